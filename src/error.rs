@@ -1,0 +1,71 @@
+//! The library's one error type.
+
+use std::path::{Path, PathBuf};
+
+/// The result of any call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message names the cause and, where there is one, the way out.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file could not be read or written.
+    #[error("{}: {source}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// What the system reported.
+        source: std::io::Error,
+    },
+
+    /// A model's file is damaged, or contradicts itself.
+    #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
+    InvalidModel {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// The model is sound, but needs something that Emberline lacks.
+    #[error("{0}")]
+    Unsupported(String),
+
+    /// An option or an argument is out of range.
+    #[error("{0}")]
+    InvalidInput(String),
+
+    /// A model could not be found or fetched.
+    #[error("{0}")]
+    Download(String),
+
+    /// The chat template is malformed, or refused the conversation.
+    #[error("chat template: {0}")]
+    Template(String),
+
+    /// More tokens were given than the context holds.
+    #[error("{needed} tokens do not fit in a context of {context}: shorten the text or enlarge the context")]
+    #[non_exhaustive]
+    ContextFull {
+        /// Tokens that the context would have to hold.
+        needed: usize,
+        /// Tokens that it holds.
+        context: usize,
+    },
+
+    /// The model computed an infinity or a NaN.
+    #[error("the model's logits are not finite: its weights are probably damaged, so fetch or convert it again")]
+    NotFinite,
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path, source: std::io::Error) -> Self {
+        Self::Io { path: path.to_owned(), source }
+    }
+
+    pub(crate) fn invalid_model(path: &Path, reason: impl Into<String>) -> Self {
+        Self::InvalidModel { path: path.to_owned(), reason: reason.into() }
+    }
+}

@@ -1,0 +1,3 @@
+//! File formats: containers, block formats and the hub.
+
+pub(crate) mod block;

@@ -1,0 +1,3 @@
+//! The `emberline` binary.
+
+fn main() {}
