@@ -22,7 +22,21 @@
 //! - A Q4_K header is f16 `d`, f16 `dmin`, a byte for each of its eight groups (`scale` in the low
 //!   six bits, the low two bits of `min` above), and a u32 whose nibble `j` is `min >> 2` of group `j`.
 
+mod pack;
+mod quantise;
+#[cfg(test)]
+mod random;
+#[cfg(test)]
+mod tests;
+mod unpack;
+
 use std::fmt;
+
+pub(crate) use pack::pack;
+pub(crate) use quantise::{largest_magnitude, quantise};
+#[cfg(test)]
+pub(crate) use random::random_row;
+pub(crate) use unpack::{QuantisedGroup, dequantise, unpack};
 
 /// Weights that share one decoding step, and activations that share one 8-bit scale.
 pub(crate) const GROUP: usize = 32;

@@ -1,0 +1,116 @@
+//! From a file's blocks to a packed row. Every weight passes through here on load.
+
+use std::array::from_fn;
+
+use super::Format;
+
+const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
+
+/// Packs whole blocks into one row of [`Format::packed_bytes`], and zeroes the rest of `out`.
+pub(crate) fn pack(format: Format, file_bytes: &[u8], out: &mut [u8]) {
+    assert!(file_bytes.len().is_multiple_of(format.block_bytes()), "a row is whole blocks");
+    let (planes, padding) = out.split_at_mut(file_bytes.len());
+    match format {
+        Format::F32 | Format::F16 | Format::BF16 => planes.copy_from_slice(file_bytes),
+        Format::Q8_0 => pack_scale_and_quants::<34, 32>(file_bytes.as_chunks().0, planes),
+        Format::Q4_0 => pack_scale_and_quants::<18, 16>(file_bytes.as_chunks().0, planes),
+        Format::Q5_0 => pack_q5_0(file_bytes.as_chunks().0, planes),
+        Format::Q4_K => pack_q4_k(file_bytes.as_chunks().0, planes),
+        Format::Q6_K => pack_q6_k(file_bytes.as_chunks().0, planes),
+    }
+    padding.fill(0);
+}
+
+/// Cuts a plane of `N` bytes for each of `blocks` off the front of `planes`.
+fn next_plane<'a, const N: usize>(planes: &mut &'a mut [u8], blocks: usize) -> &'a mut [[u8; N]] {
+    planes.split_off_mut(..N * blocks).expect("planes are as long as their blocks").as_chunks_mut().0
+}
+
+/// Four bytes at once, so that bits move for four weights in one step.
+fn word(bytes: &[u8], index: usize) -> u32 {
+    u32::from_le_bytes(bytes.as_chunks().0[index])
+}
+
+/// Writes a group's 16 nibble bytes, given the nibbles at `shift` of 32 bytes, one for each weight.
+fn pair_nibbles(bytes: &[u8], shift: usize, out: &mut [u8; 16]) {
+    let nibbles = |index| word(bytes, index) >> shift & LOW_NIBBLES;
+    let words: [[u8; 4]; 4] = from_fn(|index| (nibbles(index) | nibbles(index + 4) << 4).to_le_bytes());
+    out.copy_from_slice(words.as_flattened());
+}
+
+/// A block is f16 `d`, then quants that are already in packed order.
+fn pack_scale_and_quants<const BLOCK: usize, const QUANTS: usize>(blocks: &[[u8; BLOCK]], mut planes: &mut [u8]) {
+    let quants = next_plane::<QUANTS>(&mut planes, blocks.len());
+    let scales = next_plane::<2>(&mut planes, blocks.len());
+    for ((block, quants), scale) in blocks.iter().zip(quants).zip(scales) {
+        scale.copy_from_slice(&block[..2]);
+        quants.copy_from_slice(&block[2..]);
+    }
+}
+
+/// A block is f16 `d`, a u32 whose bit `j` belongs to weight `j`, and 16 nibble bytes.
+fn pack_q5_0(blocks: &[[u8; 22]], mut planes: &mut [u8]) {
+    let nibbles = next_plane::<16>(&mut planes, blocks.len());
+    let fifths = next_plane::<4>(&mut planes, blocks.len());
+    let scales = next_plane::<2>(&mut planes, blocks.len());
+    for (((block, nibbles), fifths), scale) in blocks.iter().zip(nibbles).zip(fifths).zip(scales) {
+        scale.copy_from_slice(&block[..2]);
+        let bits = word(&block[2..], 0);
+        *fifths = from_fn(|byte| every_fourth_bit(bits >> byte));
+        nibbles.copy_from_slice(&block[6..]);
+    }
+}
+
+/// Gathers bits 0, 4, … 28 into a byte.
+fn every_fourth_bit(bits: u32) -> u8 {
+    let ones = bits & 0x1111_1111;
+    let twos = (ones | ones >> 3) & 0x0303_0303;
+    let fours = (twos | twos >> 6) & 0x000f_000f;
+    (fours | fours >> 12) as u8
+}
+
+/// A block is f16 `d` and `dmin`, 12 bytes of scales and minimums, and 32 bytes for each two groups.
+fn pack_q4_k(blocks: &[[u8; 144]], mut planes: &mut [u8]) {
+    let nibbles = next_plane::<128>(&mut planes, blocks.len());
+    let headers = next_plane::<16>(&mut planes, blocks.len());
+    for ((block, nibbles), header) in blocks.iter().zip(nibbles).zip(headers) {
+        header[..4].copy_from_slice(&block[..4]);
+        let fields = &block[4..16];
+        let mut high_mins = 0;
+        for (group, nibbles) in nibbles.as_chunks_mut().0.iter_mut().enumerate() {
+            pair_nibbles(&block[16 + 32 * (group / 2)..], 4 * (group % 2), nibbles);
+            // The last four groups borrow their top bits from the bytes of the first four.
+            let (scale, min) = if group < 4 {
+                (fields[group] & 63, fields[group + 4] & 63)
+            } else {
+                let low = fields[group + 4];
+                (low & 15 | fields[group - 4] >> 6 << 4, low >> 4 | fields[group] >> 6 << 4)
+            };
+            header[4 + group] = scale | min << 6;
+            high_mins |= u32::from(min >> 2) << (4 * group);
+        }
+        header[12..].copy_from_slice(&high_mins.to_le_bytes());
+    }
+}
+
+/// A block is 64 nibble bytes for each four groups, 32 bytes of top bits for each four, 16 scales, and f16 `d`.
+fn pack_q6_k(blocks: &[[u8; 210]], mut planes: &mut [u8]) {
+    let nibbles = next_plane::<128>(&mut planes, blocks.len());
+    let tops = next_plane::<64>(&mut planes, blocks.len());
+    let scales = next_plane::<16>(&mut planes, blocks.len());
+    let block_scales = next_plane::<2>(&mut planes, blocks.len());
+    for (index, block) in blocks.iter().enumerate() {
+        for group in 0..8 {
+            let (four, within) = (group / 4, group % 4);
+            let low_bits = &block[64 * four + 32 * (within % 2)..];
+            pair_nibbles(low_bits, 4 * (within / 2), &mut nibbles[index].as_chunks_mut().0[group]);
+            for half in 0..2 {
+                let top_bits = |k| word(&block[128 + 32 * four..], 4 * half + k) >> (2 * within) & 0x0303_0303;
+                let top = (0..4).fold(0, |top, k| top | top_bits(k) << (2 * k));
+                tops[index].as_chunks_mut().0[2 * group + half] = top.to_le_bytes();
+            }
+        }
+        scales[index].copy_from_slice(&block[192..208]);
+        block_scales[index].copy_from_slice(&block[208..]);
+    }
+}

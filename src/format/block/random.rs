@@ -1,0 +1,34 @@
+//! Random rows for the tests of every kernel.
+
+use half::f16;
+use rand::RngExt;
+use rand_pcg::Pcg64;
+
+use super::{Format, quantise};
+
+/// A row as a file stores it, with every quant bit random: weights of about 0.05, with a mean of about zero.
+pub(crate) fn random_row(format: Format, columns: usize, rng: &mut Pcg64) -> Vec<u8> {
+    let mut row = vec![0; format.file_bytes(columns)];
+    // Each f16 field's offset in the block, and its typical size.
+    let scales: &[(usize, f32)] = match format {
+        Format::F32 | Format::F16 | Format::BF16 => {
+            let values: Vec<f32> = (0..columns).map(|_| rng.random_range(-0.09..0.09)).collect();
+            quantise(format, &values, &mut row);
+            return row;
+        }
+        Format::Q8_0 => &[(0, 7e-4)],
+        Format::Q4_0 => &[(0, 1e-2)],
+        Format::Q5_0 => &[(0, 5e-3)],
+        Format::Q4_K => &[(0, 1.8e-4), (2, 1.3e-3)],
+        Format::Q6_K => &[(208, 3.6e-5)],
+    };
+    rng.fill(&mut row[..]);
+    for block in row.chunks_exact_mut(format.block_bytes()) {
+        let sign = if rng.random() { 1.0 } else { -1.0 };
+        for &(offset, size) in scales {
+            let scale = f16::from_f32(sign * size * rng.random_range(0.6..1.4));
+            block[offset..offset + 2].copy_from_slice(&scale.to_le_bytes());
+        }
+    }
+    row
+}
