@@ -1,0 +1,164 @@
+//! GGUF files, and PowerInfer's variant of them, read in place.
+
+mod cursor;
+mod metadata;
+#[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use self::cursor::Cursor;
+pub(crate) use self::metadata::Metadata;
+use super::block::Format;
+use super::map::{self, Map};
+use super::tensor::{Tensor, Tensors};
+use crate::{Error, Result};
+
+const MAGIC: [u8; 4] = *b"GGUF";
+const POWERINFER_MAGIC: [u8; 4] = *b"PWRI";
+const DEFAULT_ALIGNMENT: u64 = 32;
+const MAX_DIMENSIONS: u32 = 4;
+
+#[derive(Debug)]
+pub(crate) struct Gguf {
+    pub metadata: Metadata,
+    /// Whether the magic is PowerInfer's, which is all that marks its models as ReLU.
+    pub powerinfer: bool,
+    pub tensors: Tensors,
+}
+
+impl Gguf {
+    /// Reads and checks the header. A tensor of an unsupported type is listed, not refused.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let map = map::open(path)?;
+        let mut cursor = Cursor::new(path, &map);
+        let powerinfer = read_magic_and_version(path, &mut cursor)?;
+        // The least that an entry takes: an empty name, and its fixed fields.
+        let tensor_count = cursor.count(24)?;
+        let key_count = cursor.count(13)?;
+        let metadata = Metadata::read(path, &mut cursor, key_count)?;
+        let entries = (0..tensor_count).map(|_| Entry::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
+
+        let alignment = metadata.integer("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+        if !alignment.is_power_of_two() {
+            return Err(cursor.damaged(format_args!("general.alignment is {alignment}, not a power of two")));
+        }
+        let data_start = (cursor.position() as u64).next_multiple_of(alignment);
+        let mut tensors = Tensors::new();
+        for entry in entries {
+            if !entry.offset.is_multiple_of(alignment) {
+                return Err(cursor.damaged(format_args!("tensor {:?} is not aligned", entry.name)));
+            }
+            if tensors.contains_key(&entry.name) {
+                return Err(cursor.damaged(format_args!("tensor {:?} appears twice", entry.name)));
+            }
+            let tensor = entry.locate(&map, data_start).map_err(|reason| Error::invalid_model(path, reason))?;
+            tensors.insert(entry.name, tensor);
+        }
+        Ok(Self { metadata, powerinfer, tensors })
+    }
+}
+
+/// Returns whether the file is PowerInfer's.
+fn read_magic_and_version(path: &Path, cursor: &mut Cursor) -> Result<bool> {
+    let unsupported = |what: &str| {
+        Error::Unsupported(format!("{}: {what} is not supported: use a GGUF file of version 2 or 3", path.display()))
+    };
+    let magic = cursor.bytes()?;
+    match &magic {
+        &MAGIC | &POWERINFER_MAGIC => {}
+        b"lmgg" | b"fmgg" | b"tjgg" => return Err(unsupported("the old GGML format")),
+        _ => {
+            let reason = "this is not a GGUF file: give a GGUF file, or a folder with config.json and safetensors";
+            return Err(Error::invalid_model(path, reason));
+        }
+    }
+    match cursor.u32()? {
+        2 | 3 => Ok(magic == POWERINFER_MAGIC),
+        version if matches!(version.swap_bytes(), 2 | 3) => Err(unsupported("big-endian byte order")),
+        version => Err(unsupported(&format!("GGUF version {version}"))),
+    }
+}
+
+/// A tensor as the header lists it.
+struct Entry {
+    name: String,
+    /// Outermost first; the file has the length of a row first.
+    shape: Vec<usize>,
+    type_id: u32,
+    /// From the start of the data.
+    offset: u64,
+}
+
+impl Entry {
+    fn read(cursor: &mut Cursor) -> Result<Self> {
+        let name = cursor.string()?;
+        let dimensions = cursor.u32()?;
+        if dimensions > MAX_DIMENSIONS {
+            return Err(cursor.damaged(format_args!("tensor {name:?} has {dimensions} dimensions")));
+        }
+        let mut shape = vec![0; dimensions as usize];
+        for size in shape.iter_mut().rev() {
+            *size = usize::try_from(cursor.u64()?).unwrap_or(usize::MAX);
+        }
+        Ok(Self { name, shape, type_id: cursor.u32()?, offset: cursor.u64()? })
+    }
+
+    fn locate(&self, map: &Map, data_start: u64) -> Result<Tensor, String> {
+        let name = &self.name;
+        let format = Format::ALL.into_iter().find(|format| format.gguf_id() == self.type_id);
+        let mut bytes = 0;
+        if let Some(format) = format {
+            let columns = self.shape.last().copied().unwrap_or(1);
+            if !columns.is_multiple_of(format.block_weights()) {
+                return Err(format!("tensor {name:?} has rows of {columns}, which are not whole {format} blocks"));
+            }
+            let weights = self.shape.iter().fold(1, |product: u64, size| product.saturating_mul(*size as u64));
+            bytes = (weights / format.block_weights() as u64).saturating_mul(format.block_bytes() as u64);
+        }
+        let start = data_start.saturating_add(self.offset);
+        let end = start.saturating_add(bytes);
+        if end > map.len() as u64 {
+            return Err(format!(
+                "tensor {name:?} ends at byte {end} of {}; the file is truncated or damaged, so download it again",
+                map.len()
+            ));
+        }
+        let format = format.ok_or_else(|| type_name(self.type_id));
+        Ok(Tensor { shape: self.shape.clone(), format, map: map.clone(), offset: start as usize })
+    }
+}
+
+/// The name of a tensor type that is not a [`Format`].
+fn type_name(id: u32) -> String {
+    let name = match id {
+        3 => "Q4_1",
+        7 => "Q5_1",
+        9 => "Q8_1",
+        10 => "Q2_K",
+        11 => "Q3_K",
+        13 => "Q5_K",
+        15 => "Q8_K",
+        16 => "IQ2_XXS",
+        17 => "IQ2_XS",
+        18 => "IQ3_XXS",
+        19 => "IQ1_S",
+        20 => "IQ4_NL",
+        21 => "IQ3_S",
+        22 => "IQ2_S",
+        23 => "IQ4_XS",
+        24 => "I8",
+        25 => "I16",
+        26 => "I32",
+        27 => "I64",
+        28 => "F64",
+        29 => "IQ1_M",
+        34 => "TQ1_0",
+        35 => "TQ2_0",
+        39 => "MXFP4",
+        _ => return format!("number {id}"),
+    };
+    name.into()
+}
