@@ -11,3 +11,4 @@ mod model;
 mod text;
 
 pub use error::{Error, Result};
+pub use model::Quantisation;

@@ -2,5 +2,13 @@
 
 pub(crate) mod block;
 pub(crate) mod gguf;
-mod map;
+#[cfg(feature = "hub")]
+mod hub;
+pub(crate) mod json;
+pub(crate) mod locate;
+pub(crate) mod map;
+#[cfg(test)]
+pub(crate) mod mutation;
+pub(crate) mod safetensors;
 pub(crate) mod tensor;
+pub(crate) mod torch;

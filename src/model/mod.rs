@@ -1,5 +1,20 @@
 //! What a model is, whatever file it came from: its description, and its weights by role.
 
+mod checks;
+mod counts;
 mod description;
+mod family;
+mod from_folder;
+mod from_gguf;
+mod matrix;
+mod quantisation;
+mod rope;
+mod source;
+#[cfg(test)]
+pub(crate) mod testing;
+mod weights;
 
 pub(crate) use description::{Activation, Description};
+pub(crate) use matrix::Matrix;
+pub use quantisation::Quantisation;
+pub(crate) use weights::{Down, LayerWeights, Predictor, Weights};

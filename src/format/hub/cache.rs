@@ -1,0 +1,62 @@
+//! One repository in the Hugging Face cache, read without the network.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::choice::COUNTS;
+use crate::format::json;
+use crate::format::locate::HubModel;
+use crate::{Error, Result};
+
+pub(super) struct CachedRepository {
+    folder: PathBuf,
+}
+
+impl CachedRepository {
+    pub(super) fn new(cache: &Path, model: &HubModel) -> Self {
+        Self { folder: cache.join(format!("models--{}--{}", model.owner, model.name)) }
+    }
+
+    /// The commit that `main` named when it was last fetched, by any program.
+    pub(super) fn commit(&self) -> Option<String> {
+        let commit = fs::read_to_string(self.folder.join("refs").join("main")).ok()?;
+        Some(commit.trim().to_owned()).filter(|commit| is_commit(commit))
+    }
+
+    pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// All the files that the hub has at `commit`. Without this, a chat template that was never
+    /// fetched looks the same as one that does not exist.
+    pub(super) fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        json::read(&self.listing_path(commit)).ok()
+    }
+
+    pub(super) fn files_present(&self, commit: &str) -> Vec<String> {
+        let names = |folder: &'static str| {
+            let entries = fs::read_dir(self.snapshot(commit).join(folder)).into_iter().flatten().flatten();
+            entries.filter_map(move |entry| Some(format!("{folder}{}", entry.file_name().to_str()?)))
+        };
+        names("").chain(names(COUNTS)).collect()
+    }
+
+    /// Notes that `main` is `commit`, and which files it has.
+    pub(super) fn record(&self, commit: &str, files: &[String]) -> Result<()> {
+        write(&self.listing_path(commit), &serde_json::Value::from(files).to_string())?;
+        if self.commit().as_deref() == Some(commit) { Ok(()) } else { write(&self.folder.join("refs/main"), commit) }
+    }
+
+    fn listing_path(&self, commit: &str) -> PathBuf {
+        self.folder.join(".emberline").join(format!("{commit}.json"))
+    }
+}
+
+pub(super) fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn write(path: &Path, content: &str) -> Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder).and_then(|()| fs::write(path, content)).map_err(|error| Error::io(path, error))
+}

@@ -1,0 +1,173 @@
+//! From a model's name to its files on this machine.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{Error, Result};
+
+/// The short name of the model to use when none is given.
+pub(crate) const DEFAULT_MODEL: &str = "smollm2-360m";
+
+/// Endings that mark a name as a file's, so that a mistyped one is not looked up on the hub.
+const FILE_EXTENSIONS: [&str; 7] = ["gguf", "safetensors", "bin", "pt", "pth", "json", "txt"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    /// Any file but safetensors; opening it checks the magic.
+    Gguf(PathBuf),
+    Folder(PathBuf),
+}
+
+/// What to download. A GGUF file is always fetched whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Needs {
+    Everything,
+    TokenizerOnly,
+}
+
+/// Called during a download, from any thread, with a file's name, its bytes so far and its size.
+pub(crate) type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+/// Finds a file or a folder, a short name from the catalogue, or `org/repo[:quant]` on the hub.
+/// Only the last two can touch the network, and not once their files are cached.
+pub(crate) fn locate(name: impl AsRef<Path>, needs: Needs, progress: Progress) -> Result<Location> {
+    match interpret(name.as_ref())? {
+        Name::Local(location) => Ok(location),
+        #[cfg(feature = "hub")]
+        Name::Hub(model) => super::hub::Hub::from_environment().fetch(&model, needs, &progress),
+        #[cfg(not(feature = "hub"))]
+        Name::Hub(HubModel { owner, name, quant }) => {
+            let _ = (quant, needs, progress);
+            Err(Error::Download(format!(
+                "{owner}/{name} is not a file or a folder, and this build cannot download: \
+                 turn on the `hub` feature, or give the path of a copy"
+            )))
+        }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Name {
+    Local(Location),
+    Hub(HubModel),
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct HubModel {
+    pub owner: String,
+    pub name: String,
+    /// Picks one of the repository's GGUF files.
+    pub quant: Option<String>,
+}
+
+impl HubModel {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let (repository, quant) = text.split_once(':').map_or((text, None), |(left, right)| (left, Some(right)));
+        let (owner, name) = repository.split_once('/')?;
+        let is_word = |word: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+                && word.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+        };
+        let model = Self { owner: owner.into(), name: name.into(), quant: quant.map(Into::into) };
+        [owner, name].into_iter().chain(quant).all(is_word).then_some(model)
+    }
+}
+
+fn interpret(path: &Path) -> Result<Name> {
+    let has_extension = |wanted: &str| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(wanted));
+    let text = path.to_str().unwrap_or_default();
+    let catalogue = catalogue();
+    match path.metadata() {
+        Ok(found) if found.is_dir() => return Ok(Name::Local(Location::Folder(path.into()))),
+        Ok(_) if has_extension("safetensors") => {
+            let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+            return Ok(Name::Local(Location::Folder(folder.into())));
+        }
+        Ok(_) => return Ok(Name::Local(Location::Gguf(path.into()))),
+        // On Windows the colon of `org/repo:quant` makes an invalid name.
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidFilename) => {}
+        Err(error) => return Err(Error::io(path, error)),
+    }
+    if let Some(model) = catalogue.get(text.to_ascii_lowercase().as_str()).and_then(|it| HubModel::parse(it)) {
+        return Ok(Name::Hub(model));
+    }
+    let advice = match HubModel::parse(text) {
+        Some(model) if model.quant.is_some() => return Ok(Name::Hub(model)),
+        _ if FILE_EXTENSIONS.into_iter().any(has_extension) => String::new(),
+        Some(model) if Path::new(&model.owner).is_dir() => {
+            format!(" (the hub was not asked, since {} is a folder here)", model.owner)
+        }
+        Some(model) => return Ok(Name::Hub(model)),
+        None => {
+            let names: Vec<_> = catalogue.into_keys().collect();
+            format!("; give a path, org/repo on the Hugging Face hub, or one of {}", names.join(", "))
+        }
+    };
+    Err(Error::Download(format!("{}: no such file or folder{advice}", path.display())))
+}
+
+/// Short names, and their repositories.
+fn catalogue() -> BTreeMap<&'static str, &'static str> {
+    serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue maps names to names")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hub(owner: &str, name: &str, quant: Option<&str>) -> Name {
+        Name::Hub(HubModel { owner: owner.into(), name: name.into(), quant: quant.map(Into::into) })
+    }
+
+    #[test]
+    fn what_exists_is_local() {
+        let folder = tempfile::tempdir().unwrap();
+        let [gguf, shard] = ["no-extension", "model-1.safetensors"].map(|name| folder.path().join(name));
+        for file in [&gguf, &shard] {
+            std::fs::write(file, "x").unwrap();
+        }
+        assert_eq!(interpret(&gguf).unwrap(), Name::Local(Location::Gguf(gguf)));
+        for path in [&shard, folder.path()] {
+            assert_eq!(interpret(path).unwrap(), Name::Local(Location::Folder(folder.path().into())));
+        }
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_path_need_not_be_utf8() {
+        use std::os::unix::ffi::OsStrExt;
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9.gguf"));
+        assert!(interpret(&path).unwrap_err().to_string().contains("no such file"));
+        std::fs::write(&path, "x").unwrap();
+        assert_eq!(interpret(&path).unwrap(), Name::Local(Location::Gguf(path)));
+    }
+
+    #[test]
+    fn short_names_and_repositories_are_on_the_hub() {
+        for (name, expected) in [
+            (DEFAULT_MODEL, hub("HuggingFaceTB", "SmolLM2-360M-Instruct", None)),
+            ("SmolLM2-1.7B", hub("HuggingFaceTB", "SmolLM2-1.7B-Instruct", None)),
+            ("org/model-v0.1", hub("org", "model-v0.1", None)),
+            ("org/model:Q4_K_M", hub("org", "model", Some("Q4_K_M"))),
+            ("org/model:model.Q4_0.gguf", hub("org", "model", Some("model.Q4_0.gguf"))),
+        ] {
+            assert_eq!(interpret(Path::new(name)).unwrap(), expected);
+        }
+        assert!(catalogue().into_keys().all(|name| matches!(interpret(Path::new(name)), Ok(Name::Hub(_)))));
+    }
+
+    #[test]
+    fn a_mistyped_path_is_not_taken_for_a_repository() {
+        // Tests run in the crate's root, where `models` is a folder.
+        for name in
+            ["org/typo.gguf", "models/typo", "./typo", "../typo", "/typo", "~/typo", "a/b/c", "a/b/", "a/..", ""]
+        {
+            assert!(interpret(Path::new(name)).unwrap_err().to_string().contains("no such file"), "{name}");
+        }
+        assert!(interpret(Path::new("smollm2")).unwrap_err().to_string().contains("smollm2-135m"));
+    }
+}

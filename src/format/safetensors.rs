@@ -1,0 +1,79 @@
+//! The safetensors of a Hugging Face folder, in one file or in shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+
+use super::block::Format;
+use super::tensor::{Tensor, Tensors};
+use super::{json, map};
+use crate::{Error, Result};
+
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) fn open(folder: &Path) -> Result<Tensors> {
+    let files = if folder.join(SINGLE_FILE).exists() {
+        BTreeSet::from([SINGLE_FILE.to_owned()])
+    } else if folder.join(INDEX).exists() {
+        shards(folder)?
+    } else {
+        let reason = format!(
+            "there is no {SINGLE_FILE} or {INDEX} here: convert other checkpoints to safetensors, \
+             and name a GGUF model by its file"
+        );
+        return Err(Error::invalid_model(folder, reason));
+    };
+    let mut tensors = Tensors::new();
+    for file in files {
+        add_tensors(&folder.join(file), &mut tensors)?;
+    }
+    Ok(tensors)
+}
+
+/// The files that the folder's index names.
+pub(super) fn shards(folder: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let path = folder.join(INDEX);
+    let shards: BTreeSet<String> = json::read::<Index>(&path)?.weight_map.into_values().collect();
+    match shards.iter().find(|shard| !is_plain_file_name(shard)) {
+        Some(shard) => Err(Error::invalid_model(&path, format!("shard {shard:?} is not a file in this folder"))),
+        None => Ok(shards),
+    }
+}
+
+/// Whether joining `name` to a folder stays in that folder.
+pub(super) fn is_plain_file_name(name: &str) -> bool {
+    Path::new(name).file_name().is_some_and(|file_name| file_name == name)
+}
+
+fn add_tensors(path: &Path, tensors: &mut Tensors) -> Result<()> {
+    let map = map::open(path)?;
+    let (header_bytes, header) = SafeTensors::read_metadata(&map).map_err(|error| {
+        let cause = match error {
+            SafeTensorError::MetadataIncompleteBuffer => "its size is not what its header says".to_owned(),
+            error => error.to_string(),
+        };
+        Error::invalid_model(path, format!("{cause}; the file is truncated or damaged, so download it again"))
+    })?;
+    let data_start = size_of::<u64>() + header_bytes;
+    for (name, info) in header.tensors() {
+        if tensors.contains_key(&name) {
+            return Err(Error::invalid_model(path, format!("tensor {name:?} is also in another shard")));
+        }
+        let format = match info.dtype {
+            Dtype::F32 => Ok(Format::F32),
+            Dtype::F16 => Ok(Format::F16),
+            Dtype::BF16 => Ok(Format::BF16),
+            other => Err(other.to_string()),
+        };
+        let offset = data_start + info.data_offsets.0;
+        tensors.insert(name, Tensor { shape: info.shape.clone(), format, map: map.clone(), offset });
+    }
+    Ok(())
+}

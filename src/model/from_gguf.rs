@@ -1,0 +1,144 @@
+//! Opens a GGUF or PowerInfer model.
+
+use std::path::Path;
+
+use super::family::{self, GGUF_LAYOUTS, Layout, Role, unsupported};
+use super::source::Source;
+use super::{Activation, Description, Quantisation, Weights, checks, counts, rope};
+use crate::format::gguf::{Gguf, Metadata};
+use crate::{Error, Result};
+
+/// Keys that change the output unless they have the value beside them.
+const NEUTRAL_FLOATS: [(&str, f32); 4] = [
+    ("attention.scale", 0.0),
+    ("attention.clamp_kqv", 0.0),
+    ("attention.max_alibi_bias", 0.0),
+    ("rope.scaling.attn_factor", 1.0),
+];
+
+pub(super) fn open(path: &Path) -> Result<Weights> {
+    let Gguf { metadata, powerinfer, tensors } = Gguf::open(path)?;
+    if metadata.integer("split.count")?.is_some_and(|count| count > 1) {
+        return Err(unsupported(path, "split GGUF files: join them with `llama-gguf-split --merge`"));
+    }
+    let architecture = required(path, "general.architecture", metadata.string("general.architecture")?)?;
+    let mut source = Source { path, layout: Layout::find(GGUF_LAYOUTS, architecture, path)?, tensors };
+    let description = Keys { metadata: &metadata, architecture }.describe(powerinfer, &mut source)?;
+    let tied = !source.has(Role::Output, 0);
+    let mut weights = Weights::assemble(description, source, tied, Quantisation::None)?;
+
+    weights.predictor_threshold = metadata.float("powerinfer.sparse_threshold")?.unwrap_or(0.0);
+    if weights.predictor_threshold.is_nan() {
+        return Err(Error::invalid_model(path, "powerinfer.sparse_threshold is not a number"));
+    }
+    // Other models may share the folder, and the counts are not theirs.
+    if powerinfer && let Some(counts) = counts::read_beside(path, &weights.description)? {
+        weights.layers.iter_mut().zip(counts).for_each(|(layer, counts)| layer.firing_counts = Some(counts));
+    }
+    Ok(weights)
+}
+
+fn required<T>(path: &Path, key: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| Error::invalid_model(path, format!("key {key:?} is missing")))
+}
+
+/// The keys under one architecture's prefix.
+struct Keys<'a> {
+    metadata: &'a Metadata,
+    architecture: &'a str,
+}
+
+impl Keys<'_> {
+    fn describe(&self, powerinfer: bool, source: &mut Source) -> Result<Description> {
+        let path = source.path;
+        self.refuse_what_is_not_computed()?;
+        let width = self.size("embedding_length", None)?;
+        let heads = self.size("attention.head_count", None)?;
+        let head_size = checks::head_size(path, self.size("attention.key_length", Some(width / heads))?)?;
+        if self.size("attention.value_length", Some(head_size))? != head_size {
+            return Err(unsupported(path, "keys and values of different sizes"));
+        }
+        let max_context = self.size("context_length", None)?;
+        checks::sliding_window(path, self.metadata.integer(&self.key("attention.sliding_window"))?, max_context)?;
+        let epsilon_key = self.key("attention.layer_norm_rms_epsilon");
+        Ok(Description {
+            layers: self.size("block_count", None)?,
+            width,
+            neurons: self.size("feed_forward_length", None)?,
+            heads,
+            kv_heads: self.size("attention.head_count_kv", Some(heads))?,
+            head_size,
+            vocabulary: source.rows(Role::Embedding, 0)?,
+            max_context,
+            norm_epsilon: required(path, &epsilon_key, self.metadata.float(&epsilon_key)?)?,
+            activation: match self.metadata.string(&self.key("hidden_activation"))? {
+                Some(name) => family::activation(name, path)?,
+                None if powerinfer => Activation::Relu,
+                None => Activation::Silu,
+            },
+            rope_frequencies: self.rope_frequencies(head_size, source)?,
+        })
+    }
+
+    fn refuse_what_is_not_computed(&self) -> Result<()> {
+        let path = self.metadata.path();
+        if self.metadata.integer(&self.key("expert_count"))?.is_some_and(|count| count > 0) {
+            return Err(unsupported(path, "mixtures of experts"));
+        }
+        if self.metadata.boolean(&self.key("attention.causal"))? == Some(false) {
+            return Err(unsupported(path, "attention that is not causal"));
+        }
+        for (name, neutral) in NEUTRAL_FLOATS {
+            if let Some(value) = self.float(name)?.filter(|value| *value != neutral) {
+                return Err(unsupported(path, format_args!("{} = {value}", self.key(name))));
+            }
+        }
+        Ok(())
+    }
+
+    fn rope_frequencies(&self, head_size: usize, source: &mut Source) -> Result<Vec<f32>> {
+        let path = source.path;
+        let rotated = self.size("rope.dimension_count", Some(head_size))?;
+        if rotated > head_size || !rotated.is_multiple_of(2) {
+            return Err(Error::invalid_model(path, format!("RoPE cannot rotate {rotated} of a head's {head_size}")));
+        }
+        if rotated < head_size && source.layout.pairs_halves {
+            return Err(unsupported(path, "RoPE over part of a head"));
+        }
+        let base = self.float("rope.freq_base")?.map_or(rope::DEFAULT_BASE, f64::from);
+        let base = checks::positive(path, "the RoPE base", base)?;
+        let factor = match self.metadata.string(&self.key("rope.scaling.type"))? {
+            Some("none") => None,
+            Some("linear") | None => self.float("rope.scaling.factor")?.or(self.float("rope.scale_linear")?),
+            Some(other) => return Err(unsupported(path, format_args!("RoPE scaling of the type {other:?}"))),
+        };
+        // Converters write zero for no scaling.
+        let factor = factor.filter(|factor| *factor != 0.0).map_or(1.0, f64::from);
+        let factor = checks::positive(path, "the RoPE scaling factor", factor)?;
+
+        let mut divisors = vec![1.0; rotated / 2];
+        if source.has(Role::RopeDivisors, 0) {
+            source.take(Role::RopeDivisors, 0, 1, divisors.len())?.read_row(0, &mut divisors);
+        }
+        for divisor in &divisors {
+            checks::positive(path, "a RoPE frequency's divisor", f64::from(*divisor))?;
+        }
+        Ok(rope::frequencies(head_size, rotated, base, |pair, _| factor * f64::from(divisors[pair])))
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}.{name}", self.architecture)
+    }
+
+    fn float(&self, name: &str) -> Result<Option<f32>> {
+        self.metadata.float(&self.key(name))
+    }
+
+    fn size(&self, name: &str, default: Option<usize>) -> Result<usize> {
+        let (path, key) = (self.metadata.path(), self.key(name));
+        match self.metadata.integer(&key)? {
+            Some(value) => checks::size(path, &key, value),
+            None => required(path, &key, default),
+        }
+    }
+}

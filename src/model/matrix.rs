@@ -1,0 +1,107 @@
+//! A matrix that stays in its file until a row is asked for.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::format::block::{self, Format, GROUP};
+use crate::format::map::Map;
+
+/// Columns that are quantised at a time, on the stack.
+const STEP: usize = 256;
+
+#[derive(Clone)]
+pub(crate) struct Matrix {
+    pub rows: usize,
+    pub columns: usize,
+    /// The format of packed rows, after any quantising on load.
+    pub format: Format,
+    map: Map,
+    offset: usize,
+    stored: Format,
+    /// The size of a head, if the file keeps the members of each RoPE pair half a head apart.
+    split_head: Option<usize>,
+}
+
+impl Matrix {
+    pub(super) fn new(map: Map, offset: usize, stored: Format, rows: usize, columns: usize) -> Self {
+        Self { rows, columns, format: stored, map, offset, stored, split_head: None }
+    }
+
+    /// A matrix over rows in a file's layout.
+    #[cfg(test)]
+    pub(crate) fn from_file_bytes(format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Self {
+        assert_eq!(bytes.len(), rows * format.file_bytes(columns));
+        let mut map = memmap2::MmapMut::map_anon(bytes.len()).unwrap();
+        map.copy_from_slice(bytes);
+        Self::new(map.make_read_only().unwrap().into(), 0, format, rows, columns)
+    }
+
+    /// Packs rows as `format`, Q8_0 or Q4_0, if there is one.
+    pub(super) fn quantised(self, format: Option<Format>) -> Self {
+        Self { format: format.unwrap_or(self.format), ..self }
+    }
+
+    /// Presents rows `i` and `i + head_size / 2` of each head as rows `2 i` and `2 i + 1`.
+    pub(super) fn with_halves_interleaved(self, head_size: usize) -> Self {
+        Self { split_head: Some(head_size), ..self }
+    }
+
+    /// Packs `columns` of one row, without allocating. They start at a multiple of
+    /// [`Format::cut_columns`], and `out` has their [`Format::packed_bytes`].
+    pub(crate) fn pack_row(&self, row: usize, columns: Range<usize>, out: &mut [u8]) {
+        assert!(columns.start.is_multiple_of(self.format.cut_columns()), "a row is cut between blocks");
+        assert!(columns.end.is_multiple_of(self.format.block_weights()), "a row is cut between blocks");
+        assert_eq!(out.len(), self.format.packed_bytes(columns.len()), "`out` is one packed row");
+        let bytes = &self.file_row(row)[self.stored.file_bytes(columns.start)..self.stored.file_bytes(columns.end)];
+        if self.format == self.stored {
+            return block::pack(self.format, bytes, out);
+        }
+        match self.format {
+            Format::Q8_0 => self.quantise_and_pack::<32>(bytes, out),
+            Format::Q4_0 => self.quantise_and_pack::<16>(bytes, out),
+            other => unreachable!("nothing is quantised to {other} on load"),
+        }
+    }
+
+    /// One row as floats, from the file's own precision, without allocating.
+    pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
+        block::dequantise(self.stored, self.file_row(row), out);
+    }
+
+    fn file_row(&self, row: usize) -> &[u8] {
+        assert!(row < self.rows, "row {row} of {}", self.rows);
+        let stored_row = self.split_head.map_or(row, |head_size| {
+            let within = row % head_size;
+            row - within + within / 2 + within % 2 * (head_size / 2)
+        });
+        let row_bytes = self.stored.file_bytes(self.columns);
+        &self.map[self.offset + stored_row * row_bytes..][..row_bytes]
+    }
+
+    /// A block is an f16 scale and `QUANTS` bytes. Each part goes straight to its plane, so that a
+    /// row of any length needs no buffer of its own.
+    fn quantise_and_pack<const QUANTS: usize>(&self, floats: &[u8], out: &mut [u8]) {
+        let groups = floats.len() / self.stored.file_bytes(GROUP);
+        let (quants, rest) = out.split_at_mut(groups * QUANTS);
+        let (scales, padding) = rest.split_at_mut(groups * 2);
+        padding.fill(0);
+        let mut places = quants.as_chunks_mut::<QUANTS>().0.iter_mut().zip(scales.as_chunks_mut::<2>().0);
+        let (mut values, mut blocks) = ([0.0; STEP], [0; Format::Q8_0.file_bytes(STEP)]);
+        for floats in floats.chunks(self.stored.file_bytes(STEP)) {
+            let values = &mut values[..floats.len() / self.stored.block_bytes()];
+            let blocks = &mut blocks[..self.format.file_bytes(values.len())];
+            block::dequantise(self.stored, floats, values);
+            block::quantise(self.format, values, blocks);
+            for (block, (quants, scale)) in blocks.chunks_exact(2 + QUANTS).zip(&mut places) {
+                scale.copy_from_slice(&block[..2]);
+                quants.copy_from_slice(&block[2..]);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Matrix {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} × {} {}", self.rows, self.columns, self.format)
+    }
+}
