@@ -12,3 +12,4 @@ mod text;
 
 pub use error::{Error, Result};
 pub use model::Quantisation;
+pub use text::{Message, Role, Sampling};

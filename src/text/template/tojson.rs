@@ -1,0 +1,158 @@
+//! The `tojson` filter of `transformers`, which is Python's `json.dumps` with `ensure_ascii` off by default.
+
+use std::fmt::Write;
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, ErrorKind, State, Value};
+
+/// Deeper values are refused, since writing them recurses.
+const MAX_DEPTH: usize = 200;
+const MAX_INDENT: usize = 1024;
+
+pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
+    let indent = match options.get::<Option<Value>>("indent")? {
+        None => None,
+        Some(indent) if indent.as_str().is_some() => Some(indent.to_string()),
+        Some(indent) => match indent.as_usize() {
+            Some(width @ ..=MAX_INDENT) => Some(" ".repeat(width)),
+            _ => return Err(invalid(format!("cannot indent by {indent}"))),
+        },
+    };
+    let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
+        Some(pair) => pair.try_into().map_err(|_| invalid("needs two separators".into()))?,
+        None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+    };
+    let flag = |name| options.get::<Option<Value>>(name).map(|flag| flag.is_some_and(|flag| flag.is_true()));
+    let (ensure_ascii, sort_keys) = (flag("ensure_ascii")?, flag("sort_keys")?);
+    options.assert_all_used()?;
+
+    let mut writer = Writer { json: String::new(), paid: 0, indent, comma, colon, ensure_ascii, sort_keys };
+    writer.value(state, value, 0)?;
+    Ok(writer.json)
+}
+
+fn invalid(reason: String) -> Error {
+    Error::new(ErrorKind::InvalidOperation, format!("tojson {reason}"))
+}
+
+struct Writer {
+    json: String,
+    /// Bytes of `json` that fuel has been spent on.
+    paid: usize,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+}
+
+impl Writer {
+    fn value(&mut self, state: &State, value: &Value, depth: usize) -> Result<(), Error> {
+        if depth > MAX_DEPTH {
+            return Err(invalid("was given a value that is nested too deeply".into()));
+        }
+        // A small value can hold one list many times over, so the output is paid for as it grows.
+        state.consume_fuel(1 + (self.json.len() - self.paid) as u64 / super::BYTES_PER_FUEL)?;
+        self.paid = self.json.len();
+
+        match value.kind() {
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable => {
+                let items = value.try_iter()?.checked().map(|item| Ok((None, item?)));
+                self.container(state, ['[', ']'], items, depth)?;
+            }
+            ValueKind::Map => {
+                let mut keys = value.try_iter()?.checked().collect::<Result<Vec<_>, _>>()?;
+                if self.sort_keys {
+                    keys.sort();
+                }
+                let items = keys.iter().map(|key| Ok((Some(key), value.get_item(key)?)));
+                self.container(state, ['{', '}'], items, depth)?;
+            }
+            _ => self.json += &scalar(value)?,
+        }
+        Ok(())
+    }
+
+    fn container<'a>(
+        &mut self,
+        state: &State,
+        [open, close]: [char; 2],
+        items: impl Iterator<Item = Result<(Option<&'a Value>, Value), Error>>,
+        depth: usize,
+    ) -> Result<(), Error> {
+        self.json.push(open);
+        let mut empty = true;
+        for item in items {
+            let (key, value) = item?;
+            if !std::mem::take(&mut empty) {
+                self.json += &self.comma;
+            }
+            self.new_line(state, depth + 1)?;
+            if let Some(key) = key {
+                match key.as_str() {
+                    Some(key) => self.string(key),
+                    None => self.string(&scalar(key)?),
+                }
+                self.json += &self.colon;
+            }
+            self.value(state, &value, depth + 1)?;
+        }
+        if !empty {
+            self.new_line(state, depth)?;
+        }
+        self.json.push(close);
+        Ok(())
+    }
+
+    fn new_line(&mut self, state: &State, depth: usize) -> Result<(), Error> {
+        if let Some(indent) = &self.indent {
+            state.consume_fuel((indent.len() * depth) as u64 / super::BYTES_PER_FUEL)?;
+            self.json.push('\n');
+            self.json.extend(std::iter::repeat_n(indent.as_str(), depth));
+        }
+        Ok(())
+    }
+
+    fn string(&mut self, text: &str) {
+        self.json.push('"');
+        for character in text.chars() {
+            match character {
+                '"' | '\\' => self.json.extend(['\\', character]),
+                '\n' => self.json += r"\n",
+                '\r' => self.json += r"\r",
+                '\t' => self.json += r"\t",
+                '\x08' => self.json += r"\b",
+                '\x0C' => self.json += r"\f",
+                _ if character < ' ' || (self.ensure_ascii && character > '~') => {
+                    for unit in character.encode_utf16(&mut [0; 2]) {
+                        // Writing to a `String` cannot fail.
+                        let _ = write!(self.json, "\\u{unit:04x}");
+                    }
+                }
+                _ => self.json.push(character),
+            }
+        }
+        self.json.push('"');
+    }
+}
+
+fn scalar(value: &Value) -> Result<String, Error> {
+    match value.kind() {
+        ValueKind::None => Ok("null".into()),
+        ValueKind::Bool => Ok(value.is_true().to_string()),
+        ValueKind::Number if value.is_integer() => Ok(value.to_string()),
+        ValueKind::Number => Ok(float(f64::try_from(value.clone())?)),
+        kind => Err(invalid(format!("cannot write a value of type {kind}"))),
+    }
+}
+
+/// Rust's `{:?}` changes to an exponent where Python does, but Python gives that a sign and at least two digits.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}").replace("inf", "Infinity");
+    let Some((digits, exponent)) = text.split_once('e') else { return text };
+    match exponent.strip_prefix('-') {
+        Some(exponent) => format!("{digits}e-{exponent:0>2}"),
+        None => format!("{digits}e+{exponent:0>2}"),
+    }
+}

@@ -1,0 +1,171 @@
+//! The tokenizer in a GGUF's `tokenizer.ggml.*` keys.
+
+use super::byte_level::ByteLevel;
+use super::finder::Finder;
+use super::sentencepiece::SentencePiece;
+use super::split::Rule;
+use super::vocabulary::{Kind, Piece, Spelling, Vocabulary, mark_end_tokens};
+use super::{Accept, Encoder, Tokenizer};
+use crate::format::gguf::Metadata;
+use crate::{Error, Result};
+
+enum Model {
+    SentencePiece(SentencePiece),
+    ByteLevel(ByteLevel),
+}
+
+pub(super) struct GgufEncoder {
+    model: Model,
+    whole_tokens: Finder,
+}
+
+impl GgufEncoder {
+    pub(super) fn encode(
+        &self,
+        text: &str,
+        vocabulary: &Vocabulary,
+        adds_leading_space: bool,
+        accept: Accept,
+    ) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        let mut leading_space = adds_leading_space;
+        let (mut done, mut from) = (0, 0);
+        while let Some((token, range)) = self.whole_tokens.find(text, from) {
+            if !accept(token, range.clone()) {
+                from = range.start + 1;
+                continue;
+            }
+            self.encode_plain(&text[done..range.start], leading_space, &mut tokens)?;
+            tokens.push(token);
+            // A control token starts a new text. A user-defined one is part of the text, which must decode back.
+            leading_space = adds_leading_space && vocabulary.is_control(token);
+            (done, from) = (range.end, range.end);
+        }
+        self.encode_plain(&text[done..], leading_space, &mut tokens)?;
+        Ok(tokens)
+    }
+
+    fn encode_plain(&self, text: &str, leading_space: bool, tokens: &mut Vec<u32>) -> Result<()> {
+        match &self.model {
+            _ if text.is_empty() => {}
+            Model::SentencePiece(model) => model.encode(text, leading_space, tokens)?,
+            Model::ByteLevel(model) => model.encode(text, tokens),
+        }
+        Ok(())
+    }
+}
+
+impl Tokenizer {
+    pub(in crate::text) fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        let spelling = match required(metadata, "tokenizer.ggml.model", Metadata::string)? {
+            "llama" => Spelling::SentencePiece,
+            "gpt2" => Spelling::ByteLevel,
+            other => {
+                return Err(Error::Unsupported(format!(
+                    "the tokenizer {other:?} is not supported: only \"llama\" (SentencePiece) and \"gpt2\" (BPE) are"
+                )));
+            }
+        };
+        let is_sentencepiece = spelling == Spelling::SentencePiece;
+        let mut pieces = read_pieces(metadata)?;
+
+        let count = pieces.len();
+        // SentencePiece has fixed places for its first three tokens.
+        let id = |role, usual: Option<u32>| {
+            let usual = usual.filter(|&token| is_sentencepiece && (token as usize) < count);
+            Ok::<_, Error>(read_id(metadata, role, count)?.or(usual))
+        };
+        let (unknown, bos, eos) = (id("unknown", Some(0))?, id("bos", Some(1))?, id("eos", Some(2))?);
+        let declared_ends: Vec<u32> = [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
+        let end_tokens = mark_end_tokens(&mut pieces, &declared_ends);
+        // Nothing is padded here, so the bad padding id that some files have does no harm.
+        let padding = id("padding", None).unwrap_or(None);
+        let roles = [("bos", bos), ("eos", eos), ("unk", unknown), ("pad", padding)].into_iter();
+        let roles = roles.filter_map(|(role, token)| Some((role, pieces[token? as usize].text.to_owned()))).collect();
+
+        let normal = pieces.iter().zip(0u32..).filter(|(piece, _)| piece.kind == Kind::Normal);
+        let (model, usually_adds_bos) = if is_sentencepiece {
+            let scores = per_token(metadata, "tokenizer.ggml.scores", Metadata::floats, count)?;
+            let score = |token: u32| scores.map_or(0.0, |scores| scores[token as usize]);
+            let normal = normal.map(|(piece, token)| (token, piece.text, score(token)));
+            (Model::SentencePiece(SentencePiece::new(normal, unknown)), true)
+        } else {
+            let rule = read_rule(metadata)?;
+            let merges = required(metadata, "tokenizer.ggml.merges", Metadata::strings)?.iter().map(String::as_str);
+            let normal = normal.map(|(piece, token)| (token, piece.text));
+            (Model::ByteLevel(ByteLevel::new(rule, normal, merges)?), rule.adds_bos)
+        };
+        let adds_bos = metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+        let adds_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+
+        let whole_tokens = Finder::new(metadata.path(), &pieces, &[Kind::Control, Kind::UserDefined])?;
+        Ok(Self {
+            encoder: Encoder::Gguf(Box::new(GgufEncoder { model, whole_tokens })),
+            vocabulary: Vocabulary::new(&pieces, spelling),
+            control_tokens: Finder::new(metadata.path(), &pieces, &[Kind::Control])?,
+            bos: bos.filter(|_| adds_bos),
+            end_tokens,
+            adds_leading_space: is_sentencepiece && adds_space,
+            roles,
+        })
+    }
+}
+
+fn read_pieces(metadata: &Metadata) -> Result<Vec<Piece<'_>>> {
+    let texts = required(metadata, "tokenizer.ggml.tokens", Metadata::strings)?;
+    if texts.is_empty() {
+        return Err(Error::invalid_model(metadata.path(), "its vocabulary is empty: convert the model again"));
+    }
+    let types = per_token(metadata, "tokenizer.ggml.token_type", Metadata::integers, texts.len())?;
+    // 1 is normal, 2 unknown, 3 control, 4 user-defined, 5 unused and 6 a byte.
+    let kind = |token: usize| match types.map(|types| types[token]) {
+        Some(2 | 3) => Kind::Control,
+        Some(4) => Kind::UserDefined,
+        Some(5) => Kind::Unused,
+        _ => Kind::Normal,
+    };
+    Ok(texts.iter().enumerate().map(|(token, text)| Piece { text, kind: kind(token) }).collect())
+}
+
+fn read_id(metadata: &Metadata, role: &str, count: usize) -> Result<Option<u32>> {
+    let key = format!("tokenizer.ggml.{role}_token_id");
+    let Some(id) = metadata.integer(&key)? else { return Ok(None) };
+    match u32::try_from(id) {
+        Ok(id) if (id as usize) < count => Ok(Some(id)),
+        _ => Err(Error::invalid_model(metadata.path(), format!("{key} is {id}, but there are only {count} tokens"))),
+    }
+}
+
+/// PowerInfer's files, and llama.cpp's before May 2024, name no rule. Some architectures imply one.
+fn read_rule(metadata: &Metadata) -> Result<&'static Rule> {
+    Rule::named(match (metadata.string("tokenizer.ggml.pre")?, metadata.string("general.architecture")?) {
+        (Some(name), _) | (None, Some(name @ ("falcon" | "mpt" | "qwen2" | "refact" | "starcoder"))) => name,
+        (None, Some("gpt2" | "opt" | "phi2")) => "gpt-2",
+        (None, _) => {
+            log::warn!("the model names no splitting rule, so text may be tokenized badly: convert it again");
+            "default"
+        }
+    })
+}
+
+type Getter<'a, T> = fn(&'a Metadata, &str) -> Result<Option<T>>;
+
+fn required<'a, T>(metadata: &'a Metadata, key: &str, get: Getter<'a, T>) -> Result<T> {
+    let missing = || format!("its tokenizer lacks the key {key:?}: convert the model again");
+    get(metadata, key)?.ok_or_else(|| Error::invalid_model(metadata.path(), missing()))
+}
+
+/// An optional array with an item for each of `count` tokens.
+fn per_token<'a, T>(
+    metadata: &'a Metadata,
+    key: &str,
+    get: Getter<'a, &'a [T]>,
+    count: usize,
+) -> Result<Option<&'a [T]>> {
+    match get(metadata, key)? {
+        Some(items) if items.len() < count => {
+            Err(Error::invalid_model(metadata.path(), format!("{key} has {} items for {count} tokens", items.len())))
+        }
+        items => Ok(items),
+    }
+}

@@ -1,0 +1,110 @@
+//! Text to tokens and back, from a GGUF's metadata or from `tokenizer.json`.
+
+pub(super) mod byte_level;
+mod finder;
+mod gguf;
+mod json;
+mod merge;
+mod sentencepiece;
+mod split;
+mod vocabulary;
+
+use std::ops::Range;
+
+use self::finder::Finder;
+use self::gguf::GgufEncoder;
+use self::json::JsonEncoder;
+use self::vocabulary::Vocabulary;
+use crate::Result;
+
+/// How to read a text.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Encode {
+    /// Starts with a BOS if the model wants one and the text does not already.
+    pub add_bos: bool,
+    /// Turns control tokens that are spelt out, such as `<|im_end|>`, into those tokens.
+    pub parse_special: bool,
+}
+
+enum Encoder {
+    Gguf(Box<GgufEncoder>),
+    Json(Box<JsonEncoder>),
+}
+
+/// Says whether a token that is spelt out at a range of bytes becomes that token, or stays text.
+type Accept<'a> = &'a dyn Fn(u32, Range<usize>) -> bool;
+
+pub(crate) struct Tokenizer {
+    encoder: Encoder,
+    vocabulary: Vocabulary,
+    control_tokens: Finder,
+    bos: Option<u32>,
+    end_tokens: Vec<u32>,
+    adds_leading_space: bool,
+    roles: Vec<(&'static str, String)>,
+}
+
+impl Tokenizer {
+    pub(crate) fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
+        self.encode_with(text, options.add_bos, |_| options.parse_special)
+    }
+
+    /// Parses control tokens, except those that cover one of the sorted byte offsets in `literal`.
+    pub(super) fn encode_prompt(&self, prompt: &str, literal: &[usize]) -> Result<Vec<u32>> {
+        self.encode_with(prompt, true, |range| {
+            let next = literal.partition_point(|&offset| offset < range.start);
+            !literal.get(next).is_some_and(|offset| range.contains(offset))
+        })
+    }
+
+    fn encode_with(&self, text: &str, add_bos: bool, parse: impl Fn(Range<usize>) -> bool) -> Result<Vec<u32>> {
+        let accept = |token, range| !self.vocabulary.is_control(token) || parse(range);
+        let mut tokens = match &self.encoder {
+            Encoder::Gguf(encoder) => encoder.encode(text, &self.vocabulary, self.adds_leading_space, &accept)?,
+            Encoder::Json(encoder) => encoder.encode(text, &accept)?,
+        };
+        if let Some(bos) = self.bos.filter(|bos| add_bos && tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        Ok(tokens)
+    }
+
+    /// The token that texts start with, if the model wants one.
+    pub(crate) fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// The EOS, and any other token that ends the model's turn.
+    pub(crate) fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    pub(crate) fn ends_reply(&self, token: u32) -> bool {
+        self.end_tokens.contains(&token)
+    }
+
+    /// What a reply shows for a token: nothing for a control token or an id past the vocabulary. It may be part of a
+    /// character.
+    pub(crate) fn token_bytes(&self, token: u32) -> &[u8] {
+        self.vocabulary.bytes(token)
+    }
+
+    /// Whether a space is put before each text, as SentencePiece does. A reply then starts with one that is not meant.
+    pub(crate) fn adds_leading_space(&self) -> bool {
+        self.adds_leading_space
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.vocabulary.len()
+    }
+
+    /// The byte at which the first control token in `text` starts.
+    pub(super) fn find_control(&self, text: &str) -> Option<usize> {
+        self.control_tokens.find(text, 0).map(|(_, range)| range.start)
+    }
+
+    /// How the tokens with a role (`bos`, `eos`, `unk`, `pad`) are spelt.
+    pub(super) fn roles(&self) -> &[(&'static str, String)] {
+        &self.roles
+    }
+}

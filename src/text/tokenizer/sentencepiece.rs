@@ -1,0 +1,95 @@
+//! SentencePiece as GGUF stores it: pieces with scores, no list of merges, and a token for each byte to fall back on.
+
+use ahash::{AHashMap, AHashSet};
+
+use super::merge::{Join, Merger, Symbol};
+use crate::{Error, Result};
+
+/// Stands for a space inside a piece.
+const SPACE: char = '▁';
+
+pub(super) struct SentencePiece {
+    pieces: AHashMap<Box<str>, Join>,
+    /// The characters that some piece has just before a space. After any other, a space starts a word of its own.
+    before_space: AHashSet<char>,
+    unknown: Option<u32>,
+}
+
+impl SentencePiece {
+    /// `pieces` are the (token, text, score) that plain text may become.
+    pub(super) fn new<'a>(pieces: impl Iterator<Item = (u32, &'a str, f32)>, unknown: Option<u32>) -> Self {
+        let mut model = Self { pieces: AHashMap::new(), before_space: AHashSet::new(), unknown };
+        model.pieces.reserve(pieces.size_hint().1.unwrap_or(0));
+        for (token, text, score) in pieces {
+            model.pieces.insert(text.into(), Join { rank: rank(score), token });
+            let pairs = text.chars().zip(text.chars().skip(1));
+            model.before_space.extend(pairs.filter(|&(_, second)| second == SPACE).map(|(first, _)| first));
+        }
+        model
+    }
+
+    pub(super) fn encode(&self, text: &str, leading_space: bool, tokens: &mut Vec<u32>) -> Result<()> {
+        let mut merger = Merger::default();
+        let mut word = String::new();
+        word.extend(leading_space.then_some(SPACE));
+        for character in text.chars() {
+            let character = if character == ' ' { SPACE } else { character };
+            // No piece spans this cut, so it changes no token; it keeps the merge queue short.
+            if character == SPACE && word.chars().next_back().is_some_and(|last| !self.before_space.contains(&last)) {
+                self.encode_word(&word, &mut merger, tokens)?;
+                word.clear();
+            }
+            word.push(character);
+        }
+        self.encode_word(&word, &mut merger, tokens)
+    }
+
+    fn encode_word(&self, word: &str, merger: &mut Merger, tokens: &mut Vec<u32>) -> Result<()> {
+        let characters = word.char_indices().map(|(start, character)| {
+            let end = start + character.len_utf8();
+            Symbol { start, end, token: self.token(&word[start..end]) }
+        });
+        for symbol in merger.merge(characters, |left, right| self.pieces.get(&word[left.start..right.end]).copied()) {
+            match symbol.token {
+                Some(token) => tokens.push(token),
+                None => self.fall_back(&word[symbol.start..symbol.end], tokens)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Spells a character in bytes or, failing that, as the unknown token.
+    fn fall_back(&self, character: &str, tokens: &mut Vec<u32>) -> Result<()> {
+        let bytes: Option<Vec<u32>> = character.bytes().map(|byte| self.token(&format!("<0x{byte:02X}>"))).collect();
+        match (bytes, self.unknown) {
+            (Some(bytes), _) => tokens.extend(bytes),
+            (None, Some(unknown)) => tokens.push(unknown),
+            (None, None) => {
+                return Err(Error::InvalidInput(format!(
+                    "the model has no token for {character:?}: take it out of the text"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn token(&self, text: &str) -> Option<u32> {
+        self.pieces.get(text).map(|piece| piece.token)
+    }
+}
+
+/// Maps scores to integers, the highest score to the lowest.
+fn rank(score: f32) -> u32 {
+    // Adding zero turns -0 into +0. A negative float's bits already grow as it falls.
+    let bits = (score + 0.0).to_bits();
+    if bits >> 31 == 1 { bits } else { (u32::MAX >> 1) - bits }
+}
+
+/// Appends the bytes that a piece stands for.
+pub(super) fn decode_piece(piece: &str, bytes: &mut Vec<u8>) {
+    let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|hex| hex.len() == 2);
+    match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+        Some(byte) => bytes.push(byte),
+        None => bytes.extend(piece.replace(SPACE, " ").bytes()),
+    }
+}

@@ -1,0 +1,100 @@
+//! What each token is and shows, whichever file it came from.
+
+use std::ops::Range;
+
+/// Tokens that end a turn in the chat formats in use. Files often declare only one of those that their model emits.
+/// `</s>` is not here: where it is not the declared EOS, it is a piece of HTML.
+const END_OF_TURN: [&str; 12] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Made by merging.
+    Normal,
+    /// Always matched whole, and shown.
+    UserDefined,
+    /// Matched whole where special tokens are parsed, and never shown.
+    Control,
+    /// Padding: never matched or shown.
+    Unused,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Piece<'a> {
+    /// As the file spells it.
+    pub text: &'a str,
+    pub kind: Kind,
+}
+
+/// How a vocabulary spells bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spelling {
+    SentencePiece,
+    ByteLevel,
+}
+
+/// Returns the tokens that end a reply, in order, and makes control tokens of those that were marked otherwise.
+pub(super) fn mark_end_tokens(pieces: &mut [Piece], declared: &[u32]) -> Vec<u32> {
+    // In the format that has `<|return|>`, `<|end|>` only closes one channel of a reply.
+    let has_channels = pieces.iter().any(|piece| piece.text == "<|return|>");
+    let mut ends = Vec::new();
+    for (piece, token) in pieces.iter_mut().zip(0..) {
+        let named = END_OF_TURN.contains(&piece.text) && !(has_channels && piece.text == "<|end|>");
+        if named || declared.contains(&token) {
+            ends.push(token);
+            // An ordinary piece that is declared an end, such as a newline, must still be usable in text.
+            if named || piece.kind == Kind::UserDefined {
+                piece.kind = Kind::Control;
+            }
+        }
+    }
+    ends
+}
+
+pub(super) struct Vocabulary {
+    /// What all the tokens show, end to end.
+    bytes: Vec<u8>,
+    tokens: Vec<(Range<usize>, Kind)>,
+}
+
+impl Vocabulary {
+    pub(super) fn new(pieces: &[Piece], spelling: Spelling) -> Self {
+        let mut bytes = Vec::new();
+        let decode = |&Piece { text, kind }: &Piece| {
+            let start = bytes.len();
+            match (kind, spelling) {
+                (Kind::Control | Kind::Unused, _) => {}
+                (_, Spelling::SentencePiece) => super::sentencepiece::decode_piece(text, &mut bytes),
+                (Kind::Normal, Spelling::ByteLevel) => super::byte_level::decode_piece(text, &mut bytes),
+                (Kind::UserDefined, Spelling::ByteLevel) => bytes.extend(text.bytes()),
+            }
+            (start..bytes.len(), kind)
+        };
+        let tokens = pieces.iter().map(decode).collect();
+        Self { bytes, tokens }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub(super) fn bytes(&self, token: u32) -> &[u8] {
+        self.tokens.get(token as usize).map_or(&[], |(range, _)| &self.bytes[range.clone()])
+    }
+
+    pub(super) fn is_control(&self, token: u32) -> bool {
+        self.tokens.get(token as usize).is_some_and(|&(_, kind)| kind == Kind::Control)
+    }
+}
