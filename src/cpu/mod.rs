@@ -1,1 +1,32 @@
 //! The CPU back end: a thread pool, scalar twins of every kernel, and SIMD kernels.
+//!
+//! The steps here share work among threads; `kernels` does the arithmetic on one thread.
+//! No step allocates, and each gives the same bits every time for a given number of threads.
+
+mod activations;
+mod attention;
+mod bandwidth;
+mod cores;
+mod disjoint;
+mod feed_forward;
+mod kernels;
+mod memory;
+mod multiply;
+mod pool;
+mod prefetch;
+mod rows;
+mod stages;
+mod streaming;
+
+pub(crate) use activations::Activations;
+pub(crate) use attention::{KvCache, attend};
+pub(crate) use bandwidth::read_bandwidth;
+pub(crate) use cores::default_threads;
+pub(crate) use disjoint::Disjoint;
+pub(crate) use feed_forward::{FeedForward, Units};
+pub(crate) use kernels::{Write, simd_name};
+pub(crate) use memory::HostMemory;
+pub(crate) use multiply::multiply;
+pub(crate) use pool::Pool;
+pub(crate) use rows::Rows;
+pub(crate) use streaming::copy_streaming;

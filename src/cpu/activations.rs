@@ -1,0 +1,124 @@
+//! The input of a matrix: floats for float weights, and 8-bit groups for quantised ones.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::kernels::Kernels;
+use super::memory::Aligned;
+use crate::format::block::GROUP;
+
+/// Columns in a [`Quad`].
+pub(super) const QUAD: usize = 4 * GROUP;
+
+/// Four groups of 8-bit activations, laid out like unpacked nibbles: 16 bytes of each field to a group.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Quad {
+    /// Quants 0 to 15, from -127 to 127.
+    pub low: [[i8; 16]; 4],
+    /// Quants 16 to 31.
+    pub high: [[i8; 16]; 4],
+    /// The group's scale, four times over.
+    pub scales: [[f32; 4]; 4],
+    /// Sum `k` is of quants `4 k` to `4 k + 3` of both halves.
+    pub sums: [[i32; 4]; 4],
+}
+
+/// Both forms of some tokens. Each token is padded with zeros to whole quads.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens<'a> {
+    pub floats: &'a [f32],
+    pub quads: &'a [Quad],
+    pub count: usize,
+    pub columns: usize,
+    /// Columns from one token to the next; a multiple of [`QUAD`].
+    pub pitch: usize,
+}
+
+impl<'a> Tokens<'a> {
+    #[inline]
+    pub(super) fn floats(&self, token: usize) -> &'a [f32] {
+        &self.floats[token * self.pitch..][..self.columns.next_multiple_of(QUAD)]
+    }
+
+    #[inline]
+    pub(super) fn quads(&self, token: usize) -> &'a [Quad] {
+        &self.quads[token * self.pitch / QUAD..][..self.columns.div_ceil(QUAD)]
+    }
+
+    /// `columns` must start on a quad, and be followed by zeros to the end of one.
+    pub(super) fn slice(&self, tokens: Range<usize>, columns: Range<usize>) -> Self {
+        let start = tokens.start * self.pitch + columns.start;
+        let (floats, quads) = (&self.floats[start..], &self.quads[start / QUAD..]);
+        Self { floats, quads, count: tokens.len(), columns: columns.len(), pitch: self.pitch }
+    }
+}
+
+/// One or more tokens, ready to be multiplied.
+pub(crate) struct Activations {
+    floats: Aligned<f32>,
+    quads: Aligned<Quad>,
+    tokens: usize,
+    columns: usize,
+}
+
+impl Activations {
+    pub(crate) fn new(max_tokens: usize, max_columns: usize) -> Self {
+        let quads = max_tokens * max_columns.div_ceil(QUAD);
+        Self { floats: Aligned::new(quads * QUAD), quads: Aligned::new(quads), tokens: 0, columns: 0 }
+    }
+
+    /// Takes `columns` values of each token. Tokens start `pitch` apart, and the last may lack its padding.
+    pub(crate) fn set(&mut self, values: &[f32], columns: usize, pitch: usize) {
+        self.fill(values, columns, pitch, |token, out| out.copy_from_slice(token));
+    }
+
+    /// Takes the RMS norm of `values`, which are `[token][norm_weights.len()]`.
+    pub(crate) fn set_normalised(&mut self, values: &[f32], norm_weights: &[f32], epsilon: f32) {
+        let columns = norm_weights.len();
+        self.fill(values, columns, columns, |token, out| {
+            let scale = (sum_of_squares(token) / columns as f64 + f64::from(epsilon)).sqrt().recip() as f32;
+            for ((out, value), weight) in out.iter_mut().zip(token).zip(norm_weights) {
+                *out = value * scale * weight;
+            }
+        });
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// One token's values, after any norm.
+    pub(crate) fn floats(&self, token: usize) -> &[f32] {
+        &self.view().floats(token)[..self.columns]
+    }
+
+    pub(super) fn view(&self) -> Tokens<'_> {
+        let pitch = self.columns.next_multiple_of(QUAD);
+        Tokens { floats: &self.floats, quads: &self.quads, count: self.tokens, columns: self.columns, pitch }
+    }
+
+    fn fill(&mut self, values: &[f32], columns: usize, pitch: usize, write: impl Fn(&[f32], &mut [f32])) {
+        (self.tokens, self.columns) = (values.len().div_ceil(pitch), columns);
+        let padded = columns.next_multiple_of(QUAD);
+        assert!(self.tokens * padded <= self.floats.len(), "the activations have room for every token");
+        let outputs = self.floats.chunks_exact_mut(padded).zip(self.quads.chunks_exact_mut(padded / QUAD));
+        for (token, (floats, quads)) in values.chunks(pitch).zip(outputs) {
+            write(&token[..columns], &mut floats[..columns]);
+            floats[columns..].fill(0.0);
+            (Kernels::best().quantise)(floats, quads);
+        }
+    }
+}
+
+/// In f64, where no f32 overflows: an infinite sum would turn the whole token into zeros.
+fn sum_of_squares(values: &[f32]) -> f64 {
+    let square = |value: &f32| f64::from(*value) * f64::from(*value);
+    let (chunks, rest) = values.as_chunks::<8>();
+    let mut sums = [0.0; 8];
+    for chunk in chunks {
+        sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += square(value));
+    }
+    sums.into_iter().chain(rest.iter().map(square)).sum()
+}

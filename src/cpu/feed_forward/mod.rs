@@ -1,0 +1,89 @@
+//! The feed-forward step: `down (activation(gate x) × up x)`, over any set of a layer's neurons.
+
+mod dense;
+mod sparse;
+
+use super::activations::{QUAD, Quad};
+use super::memory::Aligned;
+use super::{Activations, Pool, Rows};
+use crate::model::{Activation, Description};
+
+/// The weights of some neurons. `gate` and `up` have a row for each.
+#[derive(Clone, Copy)]
+pub(crate) struct Units<'a> {
+    pub gate: Rows<'a>,
+    pub up: Rows<'a>,
+    pub down: Rows<'a>,
+}
+
+/// Says whether a token (the first argument) runs a neuron (the second).
+pub(crate) type Selected<'a> = &'a (dyn Fn(usize, usize) -> bool + Sync);
+
+/// Scratch for the feed-forward step of any layer.
+///
+/// Every method adds to `out`, which is `[token][width]`. `meanwhile` is called exactly once, on the
+/// calling thread, after the other threads have started.
+pub(crate) struct FeedForward {
+    activation: Activation,
+    width: usize,
+    /// `[token][neuron]`: first the gates, then the neurons' outputs.
+    hidden: Aligned<f32>,
+    ups: Aligned<f32>,
+    hidden_quads: Aligned<Quad>,
+    partial_sums: sparse::PartialSums,
+}
+
+impl FeedForward {
+    /// `threads` is that of the pool that will be used.
+    pub(crate) fn new(description: &Description, max_tokens: usize, threads: usize) -> Self {
+        // Each run is padded to whole quads, and the shortest is a quarter of one. Pages that are not needed stay untouched.
+        let quads = max_tokens * (4 * description.neurons).div_ceil(QUAD);
+        Self {
+            activation: description.activation,
+            width: description.width,
+            hidden: Aligned::new(quads * QUAD),
+            ups: Aligned::new(quads * QUAD),
+            hidden_quads: Aligned::new(quads),
+            partial_sums: sparse::PartialSums::new(description.width, threads),
+        }
+    }
+
+    /// Runs every neuron of `runs`, for any number of tokens. Each `down` has a row for each output.
+    pub(crate) fn runs(
+        &mut self,
+        pool: &Pool,
+        runs: &[Units<'_>],
+        input: &Activations,
+        out: &mut [f32],
+        meanwhile: &mut dyn FnMut(),
+    ) {
+        dense::by_output(self, pool, runs, input.view(), out, meanwhile);
+    }
+
+    /// Runs the `picked` neurons for one token, and counts those that fired. `down` has a row for each neuron.
+    pub(crate) fn neurons(
+        &mut self,
+        pool: &Pool,
+        units: Units<'_>,
+        picked: &[u32],
+        input: &Activations,
+        out: &mut [f32],
+        meanwhile: &mut dyn FnMut(),
+    ) -> usize {
+        assert_eq!(input.tokens(), 1, "a list of neurons belongs to one token");
+        let neurons = sparse::Neurons { activation: self.activation, units, picked, input: input.view() };
+        neurons.add_to(pool, &mut self.partial_sums, &mut out[..self.width], meanwhile)
+    }
+
+    /// Runs the `selected` neurons, or all, for any number of tokens. `down` has a row for each neuron.
+    pub(crate) fn neurons_batched(
+        &mut self,
+        pool: &Pool,
+        units: Units<'_>,
+        selected: Option<Selected<'_>>,
+        input: &Activations,
+        out: &mut [f32],
+    ) {
+        dense::by_neuron(self, pool, units, selected, input.view(), out);
+    }
+}

@@ -1,0 +1,74 @@
+//! The arithmetic of one thread, in a variant for each instruction set.
+
+mod scalar;
+
+use std::sync::LazyLock;
+
+use super::activations::{Quad, Tokens};
+use super::disjoint::Tile;
+use super::prefetch::Upcoming;
+use super::rows::RowList;
+use crate::model::Activation;
+
+/// What a result does to the value in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Write {
+    Store,
+    Add,
+}
+
+impl Write {
+    #[inline(always)]
+    fn apply(self, place: &mut f32, value: f32) {
+        *place = if self == Self::Add { *place + value } else { value };
+    }
+}
+
+/// What rows are multiplied by: `[token][row]`, with tokens `pitch` apart.
+#[derive(Clone, Copy)]
+pub(super) struct Factors<'a> {
+    pub values: &'a [f32],
+    pub pitch: usize,
+}
+
+impl<'a> Factors<'a> {
+    pub(super) fn single(values: &'a [f32]) -> Self {
+        Self { values, pitch: values.len() }
+    }
+}
+
+/// One variant of every kernel.
+#[derive(Clone, Copy)]
+pub(super) struct Kernels {
+    pub name: &'static str,
+    /// Writes each row's dot product with each token, as `[token][row]`.
+    pub dots: fn(RowList<'_>, Tokens<'_>, &mut Tile<'_>, Write, &mut Upcoming),
+    /// Writes each token's sum of scaled rows, as `[token][column]`: whole groups, from the given column on.
+    /// The sum is complete before it meets the old value.
+    pub sums: fn(RowList<'_>, usize, Factors<'_>, &mut Tile<'_>, Write, &mut Upcoming),
+    /// Rounds floats to whole quads. A value that is not finite makes its group's scale so too.
+    pub quantise: fn(&[f32], &mut [Quad]),
+    /// Replaces each gate with its activation times its up.
+    pub activate: fn(Activation, &mut [f32], &[f32]),
+    /// Scales whole groups of scores, raises the peak to the largest, replaces each with `exp(score - peak)`, and sums them.
+    pub exponentiate: fn(&mut [f32], f32, &mut f32) -> f32,
+    /// The wrapping sum of the whole 32-bit words.
+    pub checksum: fn(&[u8]) -> u32,
+}
+
+impl Kernels {
+    /// The SIMD variants that this processor can run, best first.
+    fn simd() -> Vec<Self> {
+        Vec::new()
+    }
+
+    pub(super) fn best() -> &'static Self {
+        static BEST: LazyLock<Kernels> = LazyLock::new(|| Kernels::simd().first().copied().unwrap_or(scalar::KERNELS));
+        &BEST
+    }
+}
+
+/// The instruction set that the kernels use on this processor.
+pub(crate) fn simd_name() -> &'static str {
+    Kernels::best().name
+}

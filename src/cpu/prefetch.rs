@@ -1,0 +1,97 @@
+//! Prefetching that keeps pace with the arithmetic.
+//!
+//! A burst of prefetches stalls the core, and then memory idles while the core computes. So callers
+//! queue what will be read later, and kernels fetch a few lines of it at every step.
+#![allow(unsafe_code)]
+
+use super::Rows;
+use super::memory::CACHE_LINE;
+
+const CAPACITY: usize = 32;
+
+/// Addresses only: nothing is ever read through them.
+#[derive(Clone, Copy, Default)]
+struct Span {
+    start: usize,
+    bytes: usize,
+    /// The span repeats `count` times, `stride` apart.
+    count: usize,
+    stride: usize,
+}
+
+/// Memory to prefetch, first in, first out.
+#[derive(Default)]
+pub(super) struct Upcoming {
+    spans: [Span; CAPACITY],
+    first: usize,
+    len: usize,
+    /// What is left of the current span.
+    next_line: usize,
+    end: usize,
+}
+
+impl Upcoming {
+    pub(super) fn push(&mut self, bytes: &[u8]) {
+        self.push_span(Span { start: bytes.as_ptr().addr(), bytes: bytes.len(), count: 1, stride: 0 });
+    }
+
+    pub(super) fn push_rows(&mut self, rows: Rows<'_>) {
+        let (start, bytes) = (rows.bytes.as_ptr().addr(), rows.row_bytes());
+        self.push_span(if rows.stride == bytes {
+            Span { start, bytes: bytes * rows.rows, count: 1, stride: 0 }
+        } else {
+            Span { start, bytes, count: rows.rows, stride: rows.stride }
+        });
+    }
+
+    /// A prefetch is only a hint, so a full queue drops it.
+    fn push_span(&mut self, span: Span) {
+        if self.len < CAPACITY && span.bytes > 0 && span.count > 0 {
+            self.spans[self.len] = span;
+            self.len += 1;
+        }
+    }
+
+    /// Prefetches up to `lines` cache lines, and says whether there were any.
+    #[inline(always)]
+    pub(super) fn fetch(&mut self, lines: usize) -> bool {
+        if self.next_line >= self.end {
+            if self.first == self.len {
+                return false;
+            }
+            let span = &mut self.spans[self.first % CAPACITY];
+            (self.next_line, self.end) = (span.start & !(CACHE_LINE - 1), span.start + span.bytes);
+            span.start += span.stride;
+            span.count -= 1;
+            self.first += usize::from(span.count == 0);
+        }
+        for line in 0..lines {
+            prefetch((self.next_line + line * CACHE_LINE).min(self.end - 1));
+        }
+        self.next_line += lines * CACHE_LINE;
+        true
+    }
+
+    /// Prefetches all that is left, and empties the queue.
+    pub(super) fn flush(&mut self) {
+        while self.fetch(4) {}
+        (self.first, self.len) = (0, 0);
+    }
+}
+
+/// Fetches into the second-level cache, which can wait for more lines at once than the first.
+#[inline(always)]
+fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address has no effect that a program can see.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    let _ = address;
+}
