@@ -6,6 +6,8 @@ mod sampler;
 mod sampling;
 mod stream;
 mod template;
+#[cfg(test)]
+mod testing;
 mod text_file;
 mod tokenizer;
 
@@ -64,3 +66,6 @@ impl TextModel {
         Self { template: template.map(|source| ChatTemplate::unchecked(source, &tokenizer)), tokenizer, sampling }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,10 +1,13 @@
 //! Byte-level BPE, as in GPT-2: split into words by a rule, then merge each word's bytes in the order of a list.
 
+use std::path::Path;
+
 use ahash::AHashMap;
 
 use super::merge::{Join, Merger, Symbol};
+use super::no_token_for;
 use super::split::{Rule, Splitter};
-use crate::Result;
+use crate::{Error, Result};
 
 pub(super) struct ByteLevel {
     splitter: Splitter,
@@ -16,7 +19,9 @@ pub(super) struct ByteLevel {
 
 impl ByteLevel {
     /// `pieces` are the (token, text) that plain text may become. Each of `merges` is two pieces and a space between.
+    /// `path` is for errors.
     pub(super) fn new<'a>(
+        path: &Path,
         rule: &Rule,
         pieces: impl Iterator<Item = (u32, &'a str)>,
         merges: impl ExactSizeIterator<Item = &'a str>,
@@ -28,7 +33,10 @@ impl ByteLevel {
         let mut joins = AHashMap::with_capacity(merges.len());
         let mut joined = String::new();
         for (merge, rank) in merges.zip(0..) {
-            let Some((left, right)) = merge.split_once(' ') else { continue };
+            let Some((left, right)) = merge.split_once(' ') else {
+                let reason = format!("its tokenizer's merge {rank} is not two pieces: convert the model again");
+                return Err(Error::invalid_model(path, reason));
+            };
             joined.clear();
             joined.extend([left, right]);
             if let (Some(left), Some(right), Some(token)) = (token(left), token(right), token(&joined)) {
@@ -46,19 +54,24 @@ impl ByteLevel {
         Ok(Self { splitter: Splitter::new(rule)?, byte_tokens, merges: joins, whole_words })
     }
 
-    pub(super) fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
+    pub(super) fn encode(&self, text: &str, tokens: &mut Vec<u32>) -> Result<()> {
+        // Some vocabularies lack a few control characters. These are left out, as they were in training.
+        let lacks = |byte: u8| self.byte_tokens[usize::from(byte)].is_none() && !byte.is_ascii_control();
+        if let Some(at) = text.bytes().position(lacks) {
+            return Err(no_token_for(text[text.floor_char_boundary(at)..].chars().next().unwrap_or_default()));
+        }
         let mut merger = Merger::default();
         self.splitter.split(text, &mut |word| {
             if let Some(&token) = self.whole_words.get(word.as_bytes()) {
                 return tokens.push(token);
             }
-            // Some vocabularies lack a few control bytes. These are left out, as they were in training.
             let bytes = word.bytes().enumerate().filter_map(|(start, byte)| {
                 Some(Symbol { start, end: start + 1, token: Some(self.byte_tokens[usize::from(byte)]?) })
             });
             let merged = merger.merge(bytes, |left, right| self.merges.get(&(left.token?, right.token?)).copied());
             tokens.extend(merged.filter_map(|symbol| symbol.token));
         });
+        Ok(())
     }
 }
 

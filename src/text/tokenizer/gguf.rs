@@ -47,11 +47,10 @@ impl GgufEncoder {
 
     fn encode_plain(&self, text: &str, leading_space: bool, tokens: &mut Vec<u32>) -> Result<()> {
         match &self.model {
-            _ if text.is_empty() => {}
-            Model::SentencePiece(model) => model.encode(text, leading_space, tokens)?,
+            _ if text.is_empty() => Ok(()),
+            Model::SentencePiece(model) => model.encode(text, leading_space, tokens),
             Model::ByteLevel(model) => model.encode(text, tokens),
         }
-        Ok(())
     }
 }
 
@@ -86,6 +85,10 @@ impl Tokenizer {
         let normal = pieces.iter().zip(0u32..).filter(|(piece, _)| piece.kind == Kind::Normal);
         let (model, usually_adds_bos) = if is_sentencepiece {
             let scores = per_token(metadata, "tokenizer.ggml.scores", Metadata::floats, count)?;
+            if scores.is_some_and(|scores| scores.iter().any(|score| score.is_nan())) {
+                let reason = "a score in its tokenizer is not a number: convert the model again";
+                return Err(Error::invalid_model(metadata.path(), reason));
+            }
             let score = |token: u32| scores.map_or(0.0, |scores| scores[token as usize]);
             let normal = normal.map(|(piece, token)| (token, piece.text, score(token)));
             (Model::SentencePiece(SentencePiece::new(normal, unknown)), true)
@@ -93,7 +96,7 @@ impl Tokenizer {
             let rule = read_rule(metadata)?;
             let merges = required(metadata, "tokenizer.ggml.merges", Metadata::strings)?.iter().map(String::as_str);
             let normal = normal.map(|(piece, token)| (token, piece.text));
-            (Model::ByteLevel(ByteLevel::new(rule, normal, merges)?), rule.adds_bos)
+            (Model::ByteLevel(ByteLevel::new(metadata.path(), rule, normal, merges)?), rule.adds_bos)
         };
         let adds_bos = metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
         let adds_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);

@@ -13,6 +13,7 @@ use tokenizers::{
 };
 
 use super::finder::Finder;
+use super::json_checks::{check, contain};
 use super::vocabulary::{Kind, Piece, Spelling, Vocabulary, mark_end_tokens};
 use super::{Accept, Encoder, Tokenizer};
 use crate::text::folder::Configs;
@@ -24,7 +25,8 @@ pub(super) struct JsonEncoder {
 
 impl JsonEncoder {
     pub(super) fn encode(&self, text: &str, accept: Accept) -> Result<Vec<u32>> {
-        self.run_stages(text, accept).map_err(|error| Error::InvalidInput(format!("cannot tokenize the text: {error}")))
+        contain(|| self.run_stages(text, accept))
+            .map_err(|error| Error::InvalidInput(format!("cannot tokenize the text: {error}")))
     }
 
     /// The library's own stages, less truncation, padding and the post-processor. Its `encode` can only parse every
@@ -81,7 +83,8 @@ impl Tokenizer {
     /// `json` is what the file at `path` holds.
     pub(in crate::text) fn from_json(path: &Path, json: &str, configs: &Configs) -> Result<Self> {
         let damaged = |error| Error::invalid_model(path, format!("{error}: fetch the file again"));
-        let library = tokenizers::Tokenizer::from_bytes(json).map_err(damaged)?;
+        let library =
+            check(json).and_then(|()| contain(|| tokenizers::Tokenizer::from_bytes(json))).map_err(damaged)?;
         let (spelling, adds_leading_space) = read_decoder(path, library.get_decoder())?;
 
         let texts = library.get_model().get_vocab();
@@ -99,7 +102,7 @@ impl Tokenizer {
         let with_role = |role| library.token_to_id(configs.token_with_role(role)?);
         let declared_ends: Vec<u32> = configs.end_tokens().chain(with_role("eos")).collect();
         let end_tokens = mark_end_tokens(&mut pieces, &declared_ends);
-        let bos = match *read_prefix(&library).map_err(damaged)? {
+        let bos = match *contain(|| read_prefix(&library)).map_err(damaged)? {
             [] => with_role("bos").filter(|_| configs.tokenizer["add_bos_token"] == Value::Bool(true)),
             [bos] if (bos as usize) < pieces.len() => Some(bos),
             ref prefix => {

@@ -1,9 +1,10 @@
 //! Text to tokens and back, from a GGUF's metadata or from `tokenizer.json`.
 
-pub(super) mod byte_level;
+mod byte_level;
 mod finder;
 mod gguf;
 mod json;
+mod json_checks;
 mod merge;
 mod sentencepiece;
 mod split;
@@ -11,11 +12,13 @@ mod vocabulary;
 
 use std::ops::Range;
 
+#[cfg(test)]
+pub(super) use self::byte_level::ALPHABET;
 use self::finder::Finder;
 use self::gguf::GgufEncoder;
 use self::json::JsonEncoder;
 use self::vocabulary::Vocabulary;
-use crate::Result;
+use crate::{Error, Result};
 
 /// How to read a text.
 #[derive(Clone, Copy, Debug)]
@@ -108,3 +111,10 @@ impl Tokenizer {
         &self.roles
     }
 }
+
+fn no_token_for(character: char) -> Error {
+    Error::InvalidInput(format!("the model has no token for {character:?}: take it out of the text"))
+}
+
+#[cfg(test)]
+mod tests;

@@ -3,7 +3,8 @@
 use ahash::{AHashMap, AHashSet};
 
 use super::merge::{Join, Merger, Symbol};
-use crate::{Error, Result};
+use super::no_token_for;
+use crate::Result;
 
 /// Stands for a space inside a piece.
 const SPACE: char = '▁';
@@ -64,11 +65,7 @@ impl SentencePiece {
         match (bytes, self.unknown) {
             (Some(bytes), _) => tokens.extend(bytes),
             (None, Some(unknown)) => tokens.push(unknown),
-            (None, None) => {
-                return Err(Error::InvalidInput(format!(
-                    "the model has no token for {character:?}: take it out of the text"
-                )));
-            }
+            (None, None) => return Err(no_token_for(character.chars().next().unwrap_or_default())),
         }
         Ok(())
     }

@@ -46,8 +46,7 @@ const fn rule(names: &'static [&'static str], passes: &'static [Pass]) -> Rule {
 const RULES: &[Rule] = &[
     rule(&[
         "gpt-2", "mpt", "olmo", "phi-2", "jais", "trillion", "granite-docling", "exaone4", "gigachat", "mellum",
-        "a.x-4.0", "modern-bert", "roberta-bpe", "jina-es", "jina-de", "jina-v1-en", "jina-v2-es", "jina-v2-de",
-        "jina-v2-code",
+        "a.x-4.0",
     ], &[GPT2]),
     rule(
         &["starcoder", "smollm", "refact", "command-r", "codeshell", "exaone", "minerva-7b"],
@@ -56,12 +55,12 @@ const RULES: &[Rule] = &[
     rule(&["falcon"], &[Pass::Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
     rule(&["default"], &[Pass::Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, Pass::Isolate(r"\p{N}+"), THREE_DIGITS]),
     rule(
-        &["qwen2", "deepseek-r1-qwen", "kormo", "f2llmv2", "megrez", "stablelm2", "hunyuan", "solar-open", "grok-2"],
+        &["qwen2", "deepseek-r1-qwen", "kormo", "megrez", "stablelm2", "hunyuan", "solar-open", "grok-2"],
         &[QWEN2],
     ),
     rule(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[LLAMA3]),
     Rule { whole_words: true, adds_bos: true, ..rule(
-        &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "jina-v5-nano"],
+        &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
         &[LLAMA3],
     ) },
     Rule { whole_words: true, adds_bos: true, ..rule(&["tekken"], &[TEKKEN]) },
