@@ -1,27 +1,21 @@
 //! Chat templates: a conversation in, the prompt's tokens out.
 
 mod dialect;
+mod limits;
 mod mask;
 mod tojson;
 
 use std::error::Error as _;
+use std::thread;
 
-use minijinja::ErrorKind;
 use minijinja::value::Serde;
+use minijinja::{ErrorKind, Template};
 use serde_json::{Map, Value, json};
 
+use self::limits::{FUEL, MAX_PROMPT_BYTES, STACK_BYTES};
 use self::mask::Mask;
 use super::{Message, Tokenizer};
 use crate::{Error, Result};
-
-/// One unit of minijinja's fuel buys an instruction, or about this many bytes of strings and output.
-const BYTES_PER_FUEL: u64 = 64;
-
-/// Bounds a render's time, and its memory to about 256 MiB.
-const FUEL: u64 = 4_000_000;
-
-/// Millions of tokens, so past any context.
-const MAX_PROMPT_BYTES: usize = 16 << 20;
 
 /// What steers a template, beside the messages.
 #[derive(Clone, Debug, Default)]
@@ -44,9 +38,7 @@ impl ChatTemplate {
     /// Fails if `source` is malformed.
     pub(crate) fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
         let template = Self::unchecked(source, tokenizer);
-        dialect::environment()
-            .and_then(|jinja| jinja.template_from_str(&template.source).map(drop))
-            .map_err(explain)?;
+        template.with_compiled(|_| Ok(()))?;
         Ok(template)
     }
 
@@ -94,24 +86,40 @@ impl ChatTemplate {
         context.extend(variables.clone());
         context.insert("messages".into(), messages.clone());
 
-        let mut jinja = dialect::environment().map_err(explain)?;
-        jinja.set_fuel(Some(FUEL));
-        let template = jinja.template_from_str(&self.source).map_err(explain)?;
-        let mut render = |tools: &Value| {
-            context.insert("tools".into(), tools.clone());
-            template.render(Serde(&context))
+        self.with_compiled(|template| {
+            let mut render = |tools: &Value| {
+                context.insert("tools".into(), tools.clone());
+                template.render(Serde(&context))
+            };
+            let prompt = render(if has_tools { tools } else { &Value::Null }).map_err(explain)?;
+            let fault = if prompt.is_empty() {
+                "it makes an empty prompt: use another template, or a raw prompt".into()
+            } else if prompt.len() > MAX_PROMPT_BYTES {
+                format!("the prompt is over {} MiB: shorten it, or use another template", MAX_PROMPT_BYTES >> 20)
+            } else if has_tools && render(&Value::Null).is_ok_and(|without_tools| without_tools == prompt) {
+                "it has no place for tools: leave them out, or use another template".into()
+            } else {
+                return Ok(prompt);
+            };
+            Err(Error::Template(fault))
+        })
+    }
+
+    /// Compiles the template and runs `task`, on a thread with `STACK_BYTES`.
+    fn with_compiled<T: Send>(&self, task: impl FnOnce(&Template) -> Result<T> + Send) -> Result<T> {
+        limits::check_source(&self.source)?;
+        let run = || {
+            let mut jinja = dialect::environment().map_err(explain)?;
+            jinja.set_fuel(Some(FUEL));
+            task(&jinja.template_from_str(&self.source).map_err(explain)?)
         };
-        let prompt = render(if has_tools { tools } else { &Value::Null }).map_err(explain)?;
-        if prompt.len() > MAX_PROMPT_BYTES {
-            let limit = MAX_PROMPT_BYTES >> 20;
-            return Err(Error::Template(format!(
-                "the prompt is over {limit} MiB: shorten it, or use another template"
-            )));
-        }
-        if has_tools && render(&Value::Null).is_ok_and(|without_tools| without_tools == prompt) {
-            return Err(Error::Template("it has no place for tools: leave them out, or use another template".into()));
-        }
-        Ok(prompt)
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
+            let thread = thread.map_err(|error| Error::Template(format!("cannot start a thread for it: {error}")))?;
+            thread
+                .join()
+                .unwrap_or_else(|_| Err(Error::Template("it crashed: use another template, or a raw prompt".into())))
+        })
     }
 }
 
@@ -128,3 +136,6 @@ fn explain(error: minijinja::Error) -> Error {
     let place = error.line().map(|line| format!(" (line {line})")).unwrap_or_default();
     Error::Template(format!("{fault}{place}: use another template, or a raw prompt"))
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
+use super::limits::BYTES_PER_FUEL;
+
 /// Deeper values are refused, since writing them recurses.
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 1024;
@@ -52,7 +54,7 @@ impl Writer {
             return Err(invalid("was given a value that is nested too deeply".into()));
         }
         // A small value can hold one list many times over, so the output is paid for as it grows.
-        state.consume_fuel(1 + (self.json.len() - self.paid) as u64 / super::BYTES_PER_FUEL)?;
+        state.consume_fuel(1 + (self.json.len() - self.paid) as u64 / BYTES_PER_FUEL)?;
         self.paid = self.json.len();
 
         match value.kind() {
@@ -107,7 +109,7 @@ impl Writer {
 
     fn new_line(&mut self, state: &State, depth: usize) -> Result<(), Error> {
         if let Some(indent) = &self.indent {
-            state.consume_fuel((indent.len() * depth) as u64 / super::BYTES_PER_FUEL)?;
+            state.consume_fuel((indent.len() * depth) as u64 / BYTES_PER_FUEL)?;
             self.json.push('\n');
             self.json.extend(std::iter::repeat_n(indent.as_str(), depth));
         }
