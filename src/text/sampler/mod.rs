@@ -1,6 +1,6 @@
 //! Chooses the next token from a row of logits, without allocating.
 
-use std::cmp::Ordering;
+use std::cmp::{Ordering, Reverse};
 use std::collections::VecDeque;
 
 use rand::{Rng, SeedableRng};
@@ -82,16 +82,17 @@ impl Sampler {
         }
 
         let Sampling { temperature, top_k, .. } = self.settings;
-        self.keep_top_k(if temperature == 0.0 { 1 } else { top_k });
-        let Some(best) = self.candidates.iter().copied().min_by(Candidate::likeliest_first) else {
-            return Err(Error::InvalidInput("every token is banned, so none can be chosen".into()));
-        };
-        if self.candidates.len() == 1 {
-            return Ok(best.token);
+        let top_k = if temperature == 0.0 { 1 } else { top_k };
+        let (best, total) =
+            if (1..logits.len()).contains(&top_k) { self.gather_top_k(top_k) } else { self.gather_likely() };
+        match self.candidates[..] {
+            [] => return Err(Error::InvalidInput("every token is banned, so none can be chosen".into())),
+            [only] => return Ok(only.token),
+            _ => {}
         }
-        self.keep_top_p_and_min_p(best.logit);
+        self.keep_top_p_and_min_p(best, total);
 
-        let total = self.weigh(best.logit, temperature);
+        let total = self.weigh(best, temperature);
         let point = total * (f64::from(self.random.next_u32()) + 0.5) / 2f64.powi(32);
         Ok(self.candidates[self.reach(point)].token)
     }
@@ -112,43 +113,62 @@ impl Sampler {
         }
     }
 
-    /// Fills `candidates` with the `k` likeliest tokens that are not banned, or with all of them if `k` is 0.
-    fn keep_top_k(&mut self, k: usize) {
-        let k = if k == 0 { self.logits.len() } else { k.min(self.logits.len()) };
+    /// Fills `candidates` with the `k` likeliest tokens. Returns the best logit, and the sum of their weights.
+    fn gather_top_k(&mut self, k: usize) -> (f32, f64) {
         let candidates = &mut self.candidates;
         candidates.clear();
         // The k-th best logit so far: it soon rises so high that nearly every block is skipped.
         let mut bar = f32::NEG_INFINITY;
         for (block, first) in self.logits.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
-            if !block.iter().fold(false, |any, &logit| any | (logit > bar)) {
-                continue;
-            }
-            let block = block.iter().zip(first..).map(|(&logit, token)| Candidate { token, logit });
-            candidates.extend(block.filter(|candidate| candidate.logit > bar));
+            gather_above(bar, block, first, candidates);
             if candidates.len() >= 2 * k {
                 bar = candidates.select_nth_unstable_by(k - 1, Candidate::likeliest_first).1.logit;
                 candidates.truncate(k);
             }
         }
-        if k < self.logits.len() {
-            candidates.sort_unstable_by(Candidate::likeliest_first);
-            candidates.truncate(k);
-        }
+        candidates.sort_unstable_by(Candidate::likeliest_first);
+        candidates.truncate(k);
+        let best = candidates.first().map_or(f32::NEG_INFINITY, |best| best.logit);
+        (best, self.weigh(best, 1.0))
     }
 
-    /// Both cuts see the probabilities at temperature 1, and both keep the likeliest token.
-    fn keep_top_p_and_min_p(&mut self, best: f32) {
+    /// Fills `candidates` with the tokens that may survive top-p and min-p. Returns the best logit and, if top-p needs
+    /// it, the sum of all tokens' weights.
+    fn gather_likely(&mut self) -> (f32, f64) {
         let Sampling { top_p, min_p, .. } = self.settings;
-        let total = self.weigh(best, 1.0);
-        // Tokens lighter than this cannot together make up the tail that top-p drops, so they need no sorting.
-        let surely_in_tail = (1.0 - f64::from(top_p)) * total / self.candidates.len() as f64;
-        let floor = min_p.max(surely_in_tail as f32).min(1.0);
-        let mut weights = self.weights.iter();
-        self.candidates.retain(|_| weights.next().is_some_and(|&weight| weight >= floor));
+        let best = fold_lanes(&self.logits, f32::NEG_INFINITY, |best, logit| if logit > best { logit } else { best });
+        let best = best.into_iter().fold(f32::NEG_INFINITY, f32::max);
+        let total =
+            if top_p < 1.0 { sum(&fold_lanes(&self.logits, 0.0, |sum, logit| sum + exp(logit - best))) } else { 0.0 };
+        // Tokens lighter than this cannot together make up the tail that top-p drops.
+        let surely_in_tail = (1.0 - top_p) * total as f32 / self.logits.len() as f32;
+        // The slack leaves the last word to the cuts, so that `ln` need not be the same on every platform.
+        let bar = (best + min_p.max(surely_in_tail).ln() - 0.01).next_down();
+        self.candidates.clear();
+        for (block, first) in self.logits.chunks(BLOCK).zip((0..).step_by(BLOCK)) {
+            gather_above(bar, block, first, &mut self.candidates);
+        }
+        (best, total)
+    }
+
+    /// Both cuts see the weights at temperature 1, which add up to `total`, and both keep the likeliest token.
+    fn keep_top_p_and_min_p(&mut self, best: f32, total: f64) {
+        let Sampling { top_p, min_p, .. } = self.settings;
+        if min_p > 0.0 {
+            self.candidates.retain(|candidate| exp(candidate.logit - best) >= min_p);
+        }
         if top_p < 1.0 {
-            self.candidates.sort_unstable_by(Candidate::likeliest_first);
             self.weigh(best, 1.0);
-            self.candidates.truncate(self.reach(f64::from(top_p) * total) + 1);
+            let (lightest, mut ties) = nucleus(&mut self.weights, f64::from(top_p) * total);
+            self.weigh(best, 1.0);
+            let mut weights = self.weights.iter();
+            self.candidates.retain(|_| match weights.next().map(|weight| weight.total_cmp(&lightest)) {
+                Some(Ordering::Equal) if ties > 0 => {
+                    ties -= 1;
+                    true
+                }
+                order => order == Some(Ordering::Greater),
+            });
         }
     }
 
@@ -156,7 +176,7 @@ impl Sampler {
     fn weigh(&mut self, best: f32, temperature: f32) -> f64 {
         self.weights.clear();
         self.weights.extend(self.candidates.iter().map(|candidate| exp((candidate.logit - best) / temperature)));
-        self.weights.iter().copied().map(f64::from).sum()
+        sum(&self.weights)
     }
 
     /// The first candidate at which the running sum of weights reaches `target`, or else the last.
@@ -170,6 +190,46 @@ impl Sampler {
     }
 }
 
+/// Appends the tokens of `block`, which starts at token `first`, whose logits are above `bar`.
+fn gather_above(bar: f32, block: &[f32], first: u32, candidates: &mut Vec<Candidate>) {
+    if block.iter().fold(false, |any, &logit| any | (logit > bar)) {
+        let block = block.iter().zip(first..).map(|(&logit, token)| Candidate { token, logit });
+        candidates.extend(block.filter(|candidate| candidate.logit > bar));
+    }
+}
+
+/// Finds the fewest `weights` that add up to `wanted`, by halving instead of sorting. Returns the lightest of them, and
+/// how many of them have just that weight. Reorders `weights`, which must not be empty.
+fn nucleus(weights: &mut [f32], mut wanted: f64) -> (f32, usize) {
+    let (mut start, mut end) = (0, weights.len());
+    while end - start > 1 {
+        let half = (end - start) / 2;
+        let (heavier, ..) = weights[start..end].select_nth_unstable_by_key(half, |weight| Reverse(weight.to_bits()));
+        let mass = sum(heavier);
+        if mass >= wanted {
+            end = start + half;
+        } else {
+            wanted -= mass;
+            start += half;
+        }
+    }
+    (weights[start], weights[..end].iter().filter(|&&weight| weight == weights[start]).count())
+}
+
+fn sum(weights: &[f32]) -> f64 {
+    fold_lanes(weights, 0.0, |sum, weight| sum + f64::from(weight)).iter().sum()
+}
+
+/// Folds every `BLOCK`-th value into one lane: a fixed order that compiles to SIMD.
+fn fold_lanes<T: Copy>(values: &[f32], start: T, step: impl Fn(T, f32) -> T) -> [T; BLOCK] {
+    let mut lanes = [start; BLOCK];
+    let (blocks, rest) = values.as_chunks::<BLOCK>();
+    let mut fold = |block: &[f32]| lanes.iter_mut().zip(block).for_each(|(lane, &value)| *lane = step(*lane, value));
+    blocks.iter().for_each(|block| fold(block));
+    fold(rest);
+    lanes
+}
+
 /// e^x for x ≤ 0. `f32::exp` differs between platforms in its last bits, which would change a seeded draw; sums and
 /// products do not.
 fn exp(x: f32) -> f32 {
@@ -181,6 +241,9 @@ fn exp(x: f32) -> f32 {
     let rounded = power + ROUNDER;
     let rest = (power - (rounded - ROUNDER)) * std::f32::consts::LN_2;
     let taylor = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
-    let scale = f32::from_bits((rounded.to_bits() + 127) << 23);
+    let scale = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     scale * taylor.iter().fold(1.0 / 720.0, |sum, term| sum * rest + term)
 }
+
+#[cfg(test)]
+mod tests;
