@@ -17,10 +17,7 @@ const NEUTRAL_FLOATS: [(&str, f32); 4] = [
 ];
 
 pub(super) fn open(path: &Path) -> Result<Weights> {
-    let Gguf { metadata, powerinfer, tensors } = Gguf::open(path)?;
-    if metadata.integer("split.count")?.is_some_and(|count| count > 1) {
-        return Err(unsupported(path, "split GGUF files: join them with `llama-gguf-split --merge`"));
-    }
+    let Gguf { metadata, powerinfer, tensors } = Gguf::open(path)?.with_later_parts()?;
     let architecture = required(path, "general.architecture", metadata.string("general.architecture")?)?;
     let mut source = Source { path, layout: Layout::find(GGUF_LAYOUTS, architecture, path)?, tensors };
     let description = Keys { metadata: &metadata, architecture }.describe(powerinfer, &mut source)?;

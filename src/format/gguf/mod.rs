@@ -2,6 +2,7 @@
 
 mod cursor;
 mod metadata;
+pub(super) mod split;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
@@ -31,7 +32,16 @@ pub(crate) struct Gguf {
 
 impl Gguf {
     /// Reads and checks the header. A tensor of an unsupported type is listed, not refused.
+    /// Of a split model this reads only the first part, which is enough for the tokenizer.
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        let gguf = Self::read(path)?;
+        match gguf.metadata.integer("split.no")? {
+            Some(1..) => Err(Error::invalid_model(path, "this is a later part of a split model: name the first")),
+            _ => Ok(gguf),
+        }
+    }
+
+    fn read(path: &Path) -> Result<Self> {
         let map = map::open(path)?;
         let mut cursor = Cursor::new(path, &map);
         let powerinfer = read_magic_and_version(path, &mut cursor)?;

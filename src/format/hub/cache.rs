@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::choice::COUNTS;
 use crate::format::json;
 use crate::format::locate::HubModel;
 use crate::{Error, Result};
@@ -34,11 +33,7 @@ impl CachedRepository {
     }
 
     pub(super) fn files_present(&self, commit: &str) -> Vec<String> {
-        let names = |folder: &'static str| {
-            let entries = fs::read_dir(self.snapshot(commit).join(folder)).into_iter().flatten().flatten();
-            entries.filter_map(move |entry| Some(format!("{folder}{}", entry.file_name().to_str()?)))
-        };
-        names("").chain(names(COUNTS)).collect()
+        files_under(&self.snapshot(commit))
     }
 
     /// Notes that `main` is `commit`, and which files it has.
@@ -54,6 +49,20 @@ impl CachedRepository {
 
 pub(super) fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Relative paths with `/` between their parts, as the hub lists them.
+fn files_under(folder: &Path) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(files_under(&entry.path()).into_iter().map(|file| format!("{name}/{file}")));
+        } else {
+            files.push(name);
+        }
+    }
+    files
 }
 
 fn write(path: &Path, content: &str) -> Result<()> {

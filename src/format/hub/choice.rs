@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::format::gguf::split::PartName;
 use crate::format::locate::{HubModel, Location, Needs};
 use crate::format::safetensors::{self, INDEX, SINGLE_FILE, is_plain_file_name};
 use crate::{Error, Result};
@@ -16,7 +17,7 @@ const OPTIONAL_FILES: [&str; 5] = [
 ];
 
 /// The folder of a PowerInfer model's firing counts.
-pub(super) const COUNTS: &str = "activation/";
+const COUNTS: &str = "activation/";
 
 /// Picks from a repository's `files`, and calls `obtain` to put each pick into `snapshot`.
 /// Weights come last, so that a snapshot that has them has the rest.
@@ -29,8 +30,7 @@ pub(super) fn gather(
 ) -> Result<Location> {
     let has = |wanted: &str| files.iter().any(|file| file == wanted);
     let lacks = |what: &str| Error::Download(format!("{}/{} has no {what}", model.owner, model.name));
-    let ggufs: Vec<&str> =
-        files.iter().map(String::as_str).filter(|file| file.ends_with(".gguf") && is_plain_file_name(file)).collect();
+    let ggufs: Vec<&str> = files.iter().map(String::as_str).filter(|file| starts_a_gguf_model(file)).collect();
     let has_safetensors = has(SINGLE_FILE) || has(INDEX);
 
     if model.quant.is_some() || !has_safetensors && !ggufs.is_empty() {
@@ -40,6 +40,9 @@ pub(super) fn gather(
                 file.strip_prefix(COUNTS).is_some_and(|name| is_plain_file_name(name) && name.ends_with(".pt"))
             };
             files.iter().filter(is_counts).try_for_each(|file| obtain(file))?;
+            if let Some(first) = PartName::parse(gguf) {
+                first.later_parts().try_for_each(|part| obtain(&part))?;
+            }
         }
         obtain(gguf)?;
         return Ok(Location::Gguf(snapshot.join(gguf)));
@@ -63,12 +66,21 @@ pub(super) fn gather(
     Ok(Location::Folder(snapshot.into()))
 }
 
+/// Large models are often split, and kept in a folder for each quant.
+fn starts_a_gguf_model(file: &str) -> bool {
+    file.ends_with(".gguf")
+        && file.split('/').all(is_plain_file_name)
+        && PartName::parse(file).is_none_or(|part| part.number == 1)
+}
+
 /// A quant picks the file whose name ends with it, or the file of that very name.
 fn pick_gguf<'a>(model: &HubModel, ggufs: &[&'a str]) -> Result<&'a str> {
     let is_wanted = |file: &&str| {
         let Some(quant) = &model.quant else { return true };
+        let file = file.rsplit_once('/').map_or(*file, |(_, name)| name);
         let (file, quant) = (file.to_ascii_lowercase(), quant.to_ascii_lowercase());
-        let stem = file.trim_end_matches(".gguf").trim_end_matches(".powerinfer");
+        let stem = PartName::parse(&file).map_or(file.trim_end_matches(".gguf"), |part| part.stem);
+        let stem = stem.trim_end_matches(".powerinfer");
         let ends_with_quant =
             stem.strip_suffix(&quant).is_some_and(|it| it.is_empty() || it.ends_with(['.', '-', '_']));
         file == quant || ends_with_quant
@@ -79,7 +91,7 @@ fn pick_gguf<'a>(model: &HubModel, ggufs: &[&'a str]) -> Result<&'a str> {
         _ if ggufs.is_empty() => {
             return Err(Error::Download(format!("{repository} has no GGUF files: leave out the colon and the quant")));
         }
-        wanted if wanted.is_empty() => ("no single GGUF file of that quant", ggufs.join(", ")),
+        wanted if wanted.is_empty() => ("no GGUF file of that quant", ggufs.join(", ")),
         wanted => ("several GGUF files that fit", wanted.join(", ")),
     };
     Err(Error::Download(format!("{repository} has {problem}: write {repository}:QUANT or :FILE for one of {choices}")))
