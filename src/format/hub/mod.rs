@@ -4,38 +4,62 @@
 
 mod cache;
 mod choice;
+#[cfg(test)]
+mod mock;
 mod remote;
+#[cfg(test)]
+mod tests;
 
 use std::env;
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use self::cache::CachedRepository;
 use self::remote::Remote;
 use super::locate::{HubModel, Location, Needs, Progress};
 use crate::{Error, Result};
 
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+
+/// The variables that can place the cache, first to last, and the path from each to it.
+const CACHE_VARIABLES: [(&str, &[&str]); 4] = [
+    ("HF_HUB_CACHE", &[]),
+    ("HUGGINGFACE_HUB_CACHE", &[]),
+    ("HF_HOME", &["hub"]),
+    ("XDG_CACHE_HOME", &["huggingface", "hub"]),
+];
+
 pub(super) struct Hub {
     cache: PathBuf,
     offline: bool,
-    /// `None` leaves it to the client, which reads `HF_ENDPOINT`.
-    endpoint: Option<String>,
-    /// `None` leaves it to the client, which reads `HF_TOKEN` and the token that `hf auth login` saves.
+    endpoint: String,
+    /// `None` leaves it to the client, which reads the token that `hf auth login` saves.
     token: Option<String>,
 }
 
 impl Hub {
     pub(super) fn from_environment() -> Self {
-        let offline = env::var("HF_HUB_OFFLINE")
-            .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_ascii_lowercase().as_str()));
-        // The client knows the home folder only by `HOME`, which Windows does not set.
-        let variables = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"];
-        let cache = match env::home_dir() {
-            Some(home) if variables.into_iter().all(|name| env::var_os(name).is_none()) => {
-                home.join(".cache").join("huggingface").join("hub")
-            }
-            _ => hf_hub::resolve_cache_dir(),
-        };
-        Self { cache, offline, endpoint: None, token: None }
+        Self::from_variables(&env::home_dir().unwrap_or_else(env::temp_dir), |name| env::var_os(name))
+    }
+
+    /// Not left to the client, which takes an empty variable for a value and `~` for a folder's name,
+    /// and knows the home folder only by `HOME`, which Windows does not set.
+    fn from_variables(home: &Path, variable: impl Fn(&str) -> Option<OsString>) -> Self {
+        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let text = |name: &str| Some(variable(name)?.to_str()?.trim().to_owned());
+        let (base, below) = CACHE_VARIABLES
+            .into_iter()
+            .find_map(|(name, below)| Some((PathBuf::from(variable(name)?), below)))
+            .unwrap_or((home.into(), &[".cache", "huggingface", "hub"]));
+        let mut cache = base.strip_prefix("~").map_or_else(|_| base.clone(), |rest| home.join(rest));
+        cache.extend(below);
+        let is_on = |value: String| ["1", "true", "yes", "on"].contains(&value.to_ascii_lowercase().as_str());
+        Self {
+            cache,
+            offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
+            endpoint: text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
+            token: text("HF_TOKEN"),
+        }
     }
 
     pub(super) fn fetch(&self, model: &HubModel, needs: Needs, progress: &Progress) -> Result<Location> {

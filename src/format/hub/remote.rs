@@ -27,10 +27,7 @@ pub(super) struct Remote {
 impl Remote {
     pub(super) fn new(hub: &Hub, model: &HubModel) -> Result<Self> {
         let id = format!("{}/{}", model.owner, model.name);
-        let mut builder = HFClient::builder().cache_dir(&hub.cache).retry_max_attempts(RETRIES);
-        if let Some(endpoint) = &hub.endpoint {
-            builder = builder.endpoint(endpoint);
-        }
+        let mut builder = HFClient::builder().cache_dir(&hub.cache).endpoint(&hub.endpoint).retry_max_attempts(RETRIES);
         if let Some(token) = &hub.token {
             builder = builder.token(token);
         }
