@@ -8,5 +8,8 @@ use super::map;
 use crate::{Error, Result};
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_slice(&map::open(path)?).map_err(|error| Error::invalid_model(path, error.to_string()))
+    let file = map::open(path)?;
+    // Editors on Windows may add a byte order mark.
+    let json = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
+    serde_json::from_slice(json).map_err(|error| Error::invalid_model(path, error.to_string()))
 }

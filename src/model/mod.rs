@@ -12,6 +12,8 @@ mod rope;
 mod source;
 #[cfg(test)]
 pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub(crate) use description::{Activation, Description};

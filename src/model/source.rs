@@ -25,7 +25,7 @@ impl Source<'_> {
     pub(super) fn rows(&self, role: Role, layer: usize) -> Result<usize> {
         let name = self.name(role, layer);
         match self.tensors.get(&name).ok_or_else(|| self.missing(&name))?.shape[..] {
-            [rows @ 1.., _] => Ok(rows),
+            [rows, _] if rows > 0 => Ok(rows),
             ref shape => Err(Error::invalid_model(self.path, format!("tensor {name:?} has the shape {shape:?}"))),
         }
     }

@@ -1,0 +1,105 @@
+mod folder;
+mod gguf;
+mod powerinfer;
+
+use std::path::Path;
+
+use super::{Down, Matrix, Quantisation, Weights};
+use crate::Result;
+use crate::format::gguf::testing::Writer;
+use crate::format::locate::Location;
+
+fn open_file(path: &Path) -> Result<Weights> {
+    Weights::open(&Location::Gguf(path.into()), Quantisation::default())
+}
+
+fn open_bytes(bytes: &[u8]) -> Result<Weights> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    std::fs::write(&path, bytes).unwrap();
+    open_file(&path)
+}
+
+fn open(writer: &Writer) -> Result<Weights> {
+    open_bytes(&writer.to_bytes())
+}
+
+#[track_caller]
+fn assert_refused(result: Result<Weights>, expected: &str) {
+    let message = result.map(drop).expect_err(expected).to_string();
+    assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+}
+
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f32]) {
+    let is_close = |(found, expected): (&f32, &f32)| (found - expected).abs() <= 1e-6 * expected.abs();
+    assert!(found.len() == expected.len() && found.iter().zip(expected).all(is_close), "{found:?} is not {expected:?}");
+}
+
+/// Every matrix under its name in GGUF, which is spelled out here so that the loader's table is put to the test.
+fn named(weights: &Weights) -> Vec<(String, &Matrix)> {
+    let outer =
+        [("token_embd", &weights.embedding), ("output_norm", &weights.output_norm), ("output", &weights.output)];
+    let mut all: Vec<_> = outer.map(|(name, matrix)| (format!("{name}.weight"), matrix)).into();
+    for (index, layer) in weights.layers.iter().enumerate() {
+        let always = [
+            ("attn_norm", &layer.attention_norm),
+            ("attn_q", &layer.query),
+            ("attn_k", &layer.key),
+            ("attn_v", &layer.value),
+            ("attn_output", &layer.attention_output),
+            ("ffn_norm", &layer.ffn_norm),
+            ("ffn_gate", &layer.gate),
+            ("ffn_up", &layer.up),
+            match &layer.down {
+                Down::ByOutput(matrix) => ("ffn_down", matrix),
+                Down::ByNeuron(matrix) => ("ffn_down_t", matrix),
+            },
+        ];
+        let predictor = layer.predictor.iter().flat_map(|it| [("fc1", &it.reduce), ("fc2", &it.expand)]);
+        all.extend(always.into_iter().chain(predictor).map(|(name, it)| (format!("blk.{index}.{name}.weight"), it)));
+    }
+    all
+}
+
+fn row(matrix: &Matrix, index: usize) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.columns];
+    matrix.read_row(index, &mut values);
+    values
+}
+
+fn packed_row(matrix: &Matrix, index: usize) -> Vec<u8> {
+    let mut packed = vec![0xAA; matrix.format.packed_bytes(matrix.columns)];
+    matrix.pack_row(index, 0..matrix.columns, &mut packed);
+    packed
+}
+
+/// Holds every row to the bytes that were written under its tensor's name.
+fn assert_holds(weights: &Weights, written: &Writer) {
+    let matrices = named(weights);
+    assert_eq!(matrices.len(), written.tensors.len());
+    for (name, matrix) in matrices {
+        let tensor = &written.tensors[&name];
+        assert_eq!((matrix.format.gguf_id(), Some(&matrix.columns)), (tensor.type_id, tensor.shape.last()), "{name}");
+        let expected = Matrix::from_file_bytes(matrix.format, matrix.rows, matrix.columns, &tensor.bytes);
+        assert!((0..matrix.rows).all(|index| packed_row(matrix, index) == packed_row(&expected, index)), "{name}");
+    }
+}
+
+/// Damage may leave a model that opens, but never one with a row that cannot be read.
+fn assert_some_open_and_all_of_those_are_whole(results: impl Iterator<Item = Result<Weights>>) {
+    let (mut opened, mut refused) = (0, 0);
+    for result in results {
+        let Ok(weights) = result else {
+            refused += 1;
+            continue;
+        };
+        opened += 1;
+        assert_eq!(weights.description.rope_frequencies.len(), weights.description.head_size / 2);
+        for (_, matrix) in named(&weights) {
+            assert_eq!(row(matrix, matrix.rows - 1).len(), matrix.columns);
+            assert!(!packed_row(matrix, matrix.rows - 1).is_empty());
+        }
+    }
+    assert!(opened > 0 && refused > opened, "{opened} opened and {refused} were refused");
+}
