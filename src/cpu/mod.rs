@@ -17,6 +17,10 @@ mod prefetch;
 mod rows;
 mod stages;
 mod streaming;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use activations::Activations;
 pub(crate) use attention::{KvCache, attend};

@@ -65,10 +65,13 @@ impl Upcoming {
             span.count -= 1;
             self.first += usize::from(span.count == 0);
         }
-        for line in 0..lines {
-            prefetch((self.next_line + line * CACHE_LINE).min(self.end - 1));
+        let (start, stop) = (self.next_line, self.next_line.wrapping_add(lines * CACHE_LINE));
+        if stop <= self.end {
+            (0..lines).for_each(|line| prefetch(start.wrapping_add(line * CACHE_LINE)));
+        } else {
+            (start..self.end).step_by(CACHE_LINE).for_each(prefetch);
         }
-        self.next_line += lines * CACHE_LINE;
+        self.next_line = stop;
         true
     }
 

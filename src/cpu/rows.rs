@@ -78,4 +78,11 @@ impl<'a> RowList<'a> {
     pub(super) fn row(&self, index: usize) -> &'a [u8] {
         self.rows.row(self.picked.map_or(index, |picked| picked[index] as usize))
     }
+
+    /// Where a packed row starts. It may be read if `index` is less than `len`.
+    #[inline(always)]
+    pub(super) fn start(&self, index: usize) -> *const u8 {
+        let row = self.picked.map_or(index, |picked| picked[index] as usize);
+        self.rows.bytes.as_ptr().wrapping_add(row.wrapping_mul(self.rows.stride))
+    }
 }

@@ -1,6 +1,25 @@
 //! The arithmetic of one thread, in a variant for each instruction set.
+//!
+//! The SIMD kernels are written once, over `vector::Vector`. They read through raw pointers, which is
+//! sound because a `RowList` and a `Tile` have had their bounds checked, and each kernel checks the rest
+//! on entry. A table of them exists only if its instruction set has been detected.
+#![allow(unsafe_code)]
+#![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused))]
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod decode;
+mod dots;
+mod elementwise;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scalar;
+mod sums;
+#[cfg(test)]
+mod tests;
+mod vector;
 
 use std::sync::LazyLock;
 
@@ -59,7 +78,17 @@ pub(super) struct Kernels {
 impl Kernels {
     /// The SIMD variants that this processor can run, best first.
     fn simd() -> Vec<Self> {
-        Vec::new()
+        let detected: &[Option<Self>] = &[
+            #[cfg(target_arch = "x86_64")]
+            avx512::detect(),
+            #[cfg(target_arch = "x86_64")]
+            avx2::detect(),
+            #[cfg(target_arch = "aarch64")]
+            neon::detect_dotprod(),
+            #[cfg(target_arch = "aarch64")]
+            neon::detect(),
+        ];
+        detected.iter().flatten().copied().collect()
     }
 
     pub(super) fn best() -> &'static Self {

@@ -86,6 +86,6 @@ fn exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32 {
     scores.iter().sum()
 }
 
-pub(super) fn checksum(bytes: &[u8]) -> u32 {
+fn checksum(bytes: &[u8]) -> u32 {
     bytes.as_chunks().0.iter().fold(0, |sum, word| sum.wrapping_add(u32::from_le_bytes(*word)))
 }

@@ -1,0 +1,132 @@
+//! AVX2 with FMA and F16C: two groups at a time.
+
+use std::arch::x86_64::*;
+
+use super::Kernels;
+use super::decode::{Table, constant};
+use super::vector::{Vector, inlined, kernels};
+
+pub(super) fn detect() -> Option<Kernels> {
+    let present =
+        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+    present.then_some(kernels!("AVX2", Avx2, "avx2,fma,f16c"))
+}
+
+/// A byte shuffle that repeats each f16 four times.
+pub(super) const SPREAD_F16: [[u16; 4]; 4] = [[0x0100; 4], [0x0302; 4], [0x0504; 4], [0x0706; 4]];
+
+/// A byte shuffle that widens field `i` into every word of lane `i`. Indices with the top bit set give zeros.
+#[inline(always)]
+pub(super) fn spread_indices(field_bytes: usize) -> &'static Table {
+    match field_bytes {
+        1 => &[[-0x100; 4], [-0x100 | 1; 4], [-0x100 | 2; 4], [-0x100 | 3; 4]],
+        2 => &[[-0x1_0000 | 0x0100; 4], [-0x1_0000 | 0x0302; 4], [-0x1_0000 | 0x0504; 4], [-0x1_0000 | 0x0706; 4]],
+        _ => &[[0x0302_0100; 4], [0x0706_0504; 4], [0x0b0a_0908; 4], [0x0f0e_0d0c; 4]],
+    }
+}
+
+struct Avx2;
+
+inlined! {
+    /// 1, 2, 4 or 8 bytes, then zeros.
+    fn first_bytes(from: *const u8, count: usize) -> __m128i {
+        match count {
+            1 => _mm_cvtsi32_si128(from.read().into()),
+            2 => _mm_loadu_si16(from),
+            4 => _mm_loadu_si32(from),
+            _ => _mm_loadu_si64(from),
+        }
+    }
+    /// Adds neighbouring 16-bit products to each word.
+    fn add_pairs(sums: __m256i, products: __m256i) -> __m256i {
+        _mm256_add_epi32(sums, _mm256_madd_epi16(products, _mm256_set1_epi16(1)))
+    }
+}
+
+impl Vector for Avx2 {
+    const GROUPS: usize = 2;
+    const TOKENS: usize = 2;
+    // Two products of full bytes would overflow 16 bits.
+    const UNSIGNED_DOT: bool = false;
+
+    type Ints = __m256i;
+    type Floats = __m256;
+
+    inlined! {
+        fn load(from: *const u8, groups: usize) -> __m256i {
+            if groups == 2 { _mm256_loadu_si256(from.cast()) } else { _mm256_zextsi128_si256(_mm_loadu_si128(from.cast())) }
+        }
+        fn load_halves(from: *const u8, groups: usize) -> [__m256i; 2] {
+            let first = _mm256_loadu_si256(from.cast());
+            let second = if groups == 2 { _mm256_loadu_si256(from.wrapping_add(32).cast()) } else { _mm256_setzero_si256() };
+            [_mm256_permute2x128_si256::<0x20>(first, second), _mm256_permute2x128_si256::<0x31>(first, second)]
+        }
+        fn spread(from: *const u8, field_bytes: usize, groups: usize) -> __m256i {
+            let fields = _mm256_broadcastq_epi64(first_bytes(from, field_bytes * groups));
+            _mm256_shuffle_epi8(fields, constant::<Self>(spread_indices(field_bytes)))
+        }
+        fn spread_pairs(from: *const u8) -> [__m256i; 2] {
+            let words = Self::load(from, 1);
+            [
+                _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 0, 0, 0, 2, 2, 2, 2)),
+                _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(1, 1, 1, 1, 3, 3, 3, 3)),
+            ]
+        }
+        fn spread_f16(from: *const u8, groups: usize) -> __m256 {
+            _mm256_cvtph_ps(_mm_shuffle_epi8(first_bytes(from, 2 * groups), _mm_loadu_si128(SPREAD_F16.as_ptr().cast())))
+        }
+        fn splat_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned())) }
+        fn load_f32(from: *const u8) -> __m256 { _mm256_loadu_ps(from.cast()) }
+        fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        fn load_bf16(from: *const u8) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        }
+        fn store(to: *mut f32, values: __m256) { _mm256_storeu_ps(to, values) }
+
+        fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn sub_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
+        fn sub_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi8(a, b) }
+        fn shift_left(words: __m256i, bits: __m256i) -> __m256i { _mm256_sllv_epi32(words, bits) }
+        fn shift_right(words: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(words, bits) }
+        fn shuffle(bytes: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(bytes, indices) }
+        fn dot(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
+            add_pairs(sums, _mm256_maddubs_epi16(weights, values))
+        }
+        /// Four products of 63 and 127 still fit in 16 bits.
+        fn dot_pair(sums: __m256i, weights: [__m256i; 2], values: [__m256i; 2]) -> __m256i {
+            let (low, high) = (_mm256_maddubs_epi16(weights[0], values[0]), _mm256_maddubs_epi16(weights[1], values[1]));
+            add_pairs(sums, _mm256_add_epi16(low, high))
+        }
+        fn dot_signed(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
+            Self::dot(sums, _mm256_abs_epi8(weights), _mm256_sign_epi8(values, weights))
+        }
+
+        fn to_floats(words: __m256i) -> __m256 { _mm256_cvtepi32_ps(words) }
+        fn from_bits(words: __m256i) -> __m256 { _mm256_castsi256_ps(words) }
+        fn to_bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn at_least(values: __m256, bound: __m256) -> __m256 { _mm256_max_ps(bound, values) }
+        fn at_most(values: __m256, bound: __m256) -> __m256 { _mm256_min_ps(bound, values) }
+        fn totals(vectors: [__m256; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let two = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            std::mem::transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two)))
+        }
+        fn transpose_lanes(vectors: [__m256; 4]) -> [__m256; 4] {
+            let [a, b, c, d] = vectors;
+            [
+                _mm256_permute2f128_ps::<0x20>(a, b),
+                _mm256_permute2f128_ps::<0x20>(c, d),
+                _mm256_permute2f128_ps::<0x31>(a, b),
+                _mm256_permute2f128_ps::<0x31>(c, d),
+            ]
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Dot products of rows with tokens, in tiles that share each load and each decoding step.
+//!
+//! A product is summed in the same order whatever tile it is in, so batching changes no bit.
+
+use std::mem::offset_of;
+
+use super::Write;
+use super::decode::{Groups, decode, floats, format_of, lines, offset, with_format};
+use super::vector::{Vector, unrolled};
+use crate::cpu::activations::{Quad, Tokens};
+use crate::cpu::disjoint::Tile;
+use crate::cpu::prefetch::Upcoming;
+use crate::cpu::rows::RowList;
+use crate::format::block::{Format, GROUP};
+
+/// # Safety
+/// The instruction set is present.
+#[inline(always)]
+pub(super) unsafe fn dots<V: Vector>(
+    rows: RowList<'_>,
+    input: Tokens<'_>,
+    out: &mut Tile<'_>,
+    write: Write,
+    upcoming: &mut Upcoming,
+) {
+    assert_eq!(rows.columns(), input.columns, "rows are as long as their input");
+    let mut job = Job { rows, input, out, write, upcoming };
+    // SAFETY: the constant is the rows' own format, and rows and tokens have the same length.
+    with_format!(rows.format(), FORMAT => unsafe { job.run::<V, FORMAT>() });
+}
+
+struct Job<'a, 'b> {
+    rows: RowList<'a>,
+    input: Tokens<'a>,
+    out: &'a mut Tile<'b>,
+    write: Write,
+    upcoming: &'a mut Upcoming,
+}
+
+impl Job<'_, '_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector, const FORMAT: usize>(&mut self) {
+        let (rows, tokens) = (self.rows.len(), self.input.count);
+        let (tiled_rows, tiled_tokens) = (rows - rows % 4, tokens - tokens % V::TOKENS);
+        // SAFETY: the conditions of `dots`; every tile lies within the rows and the tokens.
+        unsafe {
+            for token in (0..tiled_tokens).step_by(V::TOKENS) {
+                for row in (0..tiled_rows).step_by(4) {
+                    if const { V::TOKENS == 4 } {
+                        self.tile::<V, FORMAT, 4, 4>(row, token);
+                    } else {
+                        self.tile::<V, FORMAT, 4, 2>(row, token);
+                    }
+                }
+            }
+            for token in tiled_tokens..tokens {
+                for row in (0..tiled_rows).step_by(4) {
+                    self.tile::<V, FORMAT, 4, 1>(row, token);
+                }
+            }
+            for token in 0..tokens {
+                for row in tiled_rows..rows {
+                    self.tile::<V, FORMAT, 1, 1>(row, token);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<V: Vector, const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(
+        &mut self,
+        first_row: usize,
+        first_token: usize,
+    ) {
+        let groups = self.rows.columns().div_ceil(GROUP);
+        let (mut rows, mut tokens) = ([std::ptr::null(); ROWS], [std::ptr::null::<u8>(); TOKENS]);
+        unrolled!(row < ROWS => rows[row] = self.rows.start(first_row + row));
+        // SAFETY: each row has `groups` groups, and each token has as many, padded to whole quads.
+        unsafe {
+            let mut sums = [[V::splat(0.0); 4]; TOKENS];
+            if const { format_of(FORMAT).is_quantised() } {
+                unrolled!(token < TOKENS => tokens[token] = self.input.quads(first_token + token).as_ptr().cast());
+                for step in 0..groups / V::GROUPS {
+                    if TOKENS == 1 {
+                        self.upcoming.fetch(const { lines(FORMAT, ROWS * V::GROUPS * GROUP) });
+                    }
+                    let first = step.wrapping_mul(V::GROUPS);
+                    add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, first, V::GROUPS);
+                }
+                let left = groups % V::GROUPS;
+                if const { format_of(FORMAT).block_weights() == GROUP } && left > 0 {
+                    if TOKENS == 1 {
+                        self.upcoming.fetch(const { lines(FORMAT, ROWS * V::GROUPS * GROUP) });
+                    }
+                    add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, groups - left, left);
+                }
+            } else {
+                unrolled!(token < TOKENS => tokens[token] = self.input.floats(first_token + token).as_ptr().cast());
+                for step in 0..groups * GROUP / V::WORDS {
+                    if TOKENS == 1 {
+                        self.upcoming.fetch(const { lines(FORMAT, ROWS * V::WORDS) });
+                    }
+                    let column = step.wrapping_mul(V::WORDS);
+                    unrolled!(row < ROWS => {
+                        let weights = floats::<V, FORMAT>(rows[row], column);
+                        unrolled!(token < TOKENS => {
+                            let values = V::load_f32(tokens[token].wrapping_add(column.wrapping_mul(4)));
+                            sums[token][row] = V::mul_add(weights, values, sums[token][row]);
+                        });
+                    });
+                }
+            }
+            if TOKENS > 1 {
+                // Many tokens read each row many times, so a slow trickle keeps ahead.
+                self.upcoming.fetch(groups);
+            }
+            unrolled!(token < TOKENS => {
+                let (totals, out) = (V::totals(sums[token]), &mut self.out.line(first_token + token)[first_row..][..ROWS]);
+                unrolled!(row < ROWS => self.write.apply(&mut out[row], totals[row]));
+            });
+        }
+    }
+}
+
+/// Adds the products of `count` groups from `first` on.
+#[inline(always)]
+unsafe fn add_groups<V: Vector, const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(
+    sums: &mut [[V::Floats; 4]; TOKENS],
+    rows: [*const u8; ROWS],
+    tokens: [*const u8; TOKENS],
+    groups: usize,
+    first: usize,
+    count: usize,
+) {
+    let lanes = (first / 4).wrapping_mul(size_of::<Quad>()).wrapping_add(first % 4 * 16);
+    // SAFETY: the groups are in the rows, and `first` is a multiple of the lanes, so they stay within one quad.
+    unsafe {
+        unrolled!(row < ROWS => {
+            let weights = decode::<V, FORMAT>(rows[row], groups, first, count);
+            unrolled!(token < TOKENS => {
+                sums[token][row] = add_product::<V, FORMAT>(sums[token][row], &weights, tokens[token].wrapping_add(lanes));
+            });
+        });
+    }
+}
+
+/// `lanes` is the address of a quad, plus 16 bytes for each group to skip.
+#[inline(always)]
+unsafe fn add_product<V: Vector, const FORMAT: usize>(
+    sum: V::Floats,
+    weights: &Groups<V>,
+    lanes: *const u8,
+) -> V::Floats {
+    // SAFETY: each field of the quad has a vector's worth of lanes from there on.
+    unsafe {
+        let low = V::load(lanes.wrapping_add(offset_of!(Quad, low)), V::GROUPS);
+        let high = V::load(lanes.wrapping_add(offset_of!(Quad, high)), V::GROUPS);
+        let scale = V::load_f32(lanes.wrapping_add(offset_of!(Quad, scales)));
+        let value_sums = V::load(lanes.wrapping_add(offset_of!(Quad, sums)), V::GROUPS);
+        let (zero, quants) = (V::splat_int(0), weights.quants);
+        let products = match const { format_of(FORMAT) } {
+            Format::Q8_0 if V::UNSIGNED_DOT => {
+                let sign = V::splat_int(i32::from_ne_bytes([0x80; 4]));
+                V::dot_pair(
+                    times_minus::<V>(value_sums, 128),
+                    [V::xor(quants[0], sign), V::xor(quants[1], sign)],
+                    [low, high],
+                )
+            }
+            Format::Q8_0 => V::dot_signed(V::dot_signed(zero, quants[0], low), quants[1], high),
+            Format::Q4_K => {
+                let scaled = V::mul(V::to_floats(V::dot_pair(zero, quants, [low, high])), weights.scales[0]);
+                return V::mul_add(
+                    V::mul_add(weights.min, V::to_floats(V::sub_ints(zero, value_sums)), scaled),
+                    scale,
+                    sum,
+                );
+            }
+            Format::Q6_K => {
+                let offsets = V::splat_int(offset(Format::Q6_K) * 0x0101_0101);
+                let low = V::to_floats(V::dot(V::sub_ints(zero, V::dot(zero, offsets, low)), quants[0], low));
+                let high = V::to_floats(V::dot(V::sub_ints(zero, V::dot(zero, offsets, high)), quants[1], high));
+                return V::mul_add(V::mul_add(high, weights.scales[1], V::mul(low, weights.scales[0])), scale, sum);
+            }
+            format => V::dot_pair(times_minus::<V>(value_sums, offset(format)), quants, [low, high]),
+        };
+        V::mul_add(V::to_floats(products), V::mul(weights.scales[0], scale), sum)
+    }
+}
+
+#[inline(always)]
+unsafe fn times_minus<V: Vector>(words: V::Ints, power_of_two: i32) -> V::Ints {
+    // SAFETY: the caller has the instruction set.
+    unsafe { V::sub_ints(V::splat_int(0), V::shift_left(words, V::splat_int(power_of_two.trailing_zeros() as i32))) }
+}

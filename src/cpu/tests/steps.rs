@@ -1,0 +1,236 @@
+use std::time::Duration;
+
+use half::f16;
+use rand::SeedableRng;
+use rand_pcg::Pcg64;
+
+use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
+use crate::cpu::{Activations, FeedForward, KvCache, Pool, Units, Write, attend, multiply};
+use crate::format::block::Format;
+use crate::model::{Activation, Description};
+
+const WIDTH: usize = 256;
+
+fn description(activation: Activation, heads: usize, kv_heads: usize, head_size: usize) -> Description {
+    Description {
+        layers: 1,
+        width: WIDTH,
+        neurons: 1024,
+        heads,
+        kv_heads,
+        head_size,
+        vocabulary: 1,
+        max_context: 256,
+        norm_epsilon: 1e-5,
+        activation,
+        rope_frequencies: (0..head_size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(),
+    }
+}
+
+/// Quantised weights meet activations that are rounded to one part in 254.
+fn tolerance(format: Format) -> f32 {
+    if format.is_quantised() { 0.015 } else { 1e-5 }
+}
+
+fn random_input(tokens: usize, rng: &mut Pcg64) -> (Vec<f32>, Activations) {
+    let (values, mut input) = (random_values(tokens * WIDTH, rng), Activations::new(tokens, WIDTH));
+    input.set(&values, WIDTH, WIDTH);
+    (values, input)
+}
+
+#[test]
+fn the_norm_scales_each_token_and_survives_huge_values() {
+    let mut input = Activations::new(3, 2);
+    input.set_normalised(&[3.0, -3.0, 3e30, 3e30, 0.0, 0.0], &[1.0, 2.0], 7.0);
+    let found: Vec<f32> = (0..input.tokens()).flat_map(|token| input.floats(token).to_vec()).collect();
+    assert_close(&found, &[0.75, -1.5, 1.0, 2.0, 0.0, 0.0], 1e-6, "norm");
+}
+
+#[test]
+fn stacked_matrices_give_the_same_bits_for_any_batch_and_threads() {
+    let (rng, pools) = (&mut Pcg64::seed_from_u64(1), [1, 3].map(|threads| Pool::new(threads).unwrap()));
+    for format in Format::ALL {
+        let matrices = [37, 0, 70].map(|rows| Matrix::random(format, rows, WIDTH, rng));
+        let (rows, (values, mut input)) = (matrices.each_ref().map(Matrix::rows), random_input(67, rng));
+        let mut batch = vec![1.0; 67 * 110];
+        multiply(&pools[1], &rows, &input, &mut batch, 110, Write::Add);
+        for (token, found) in values.chunks(WIDTH).zip(batch.chunks(110)) {
+            let products = matrices.iter().flat_map(|matrix| matrix.times(token)).chain([0.0; 3]);
+            assert_close(
+                found,
+                &products.map(|value| value + 1.0).collect::<Vec<_>>(),
+                tolerance(format),
+                &format.to_string(),
+            );
+            let mut alone = [f32::NAN; 107];
+            input.set(token, WIDTH, WIDTH);
+            multiply(&pools[0], &rows, &input, &mut alone, 107, Write::Store);
+            assert_eq!(alone.map(|value| value + 1.0), found[..107], "{format}");
+        }
+    }
+}
+
+struct Layer([Matrix; 3]);
+
+impl Layer {
+    fn random(format: Format, neurons: usize, by_neuron: bool, rng: &mut Pcg64) -> Self {
+        let down = if by_neuron { (neurons, WIDTH) } else { (WIDTH, neurons) };
+        Self(
+            [(neurons, WIDTH), (neurons, WIDTH), down]
+                .map(|(rows, columns)| Matrix::random(format, rows, columns, rng)),
+        )
+    }
+
+    fn units(&self) -> Units<'_> {
+        let [gate, up, down] = self.0.each_ref().map(Matrix::rows);
+        Units { gate, up, down }
+    }
+
+    fn hidden(&self, activation: Activation, token: &[f32]) -> Vec<f32> {
+        self.0[0]
+            .times(token)
+            .into_iter()
+            .zip(self.0[1].times(token))
+            .map(|(gate, up)| activation.apply(gate) * up)
+            .collect()
+    }
+
+    /// One plus the output of the `selected` neurons, for `down` by neuron.
+    fn output(&self, activation: Activation, token: &[f32], selected: impl Fn(usize) -> bool) -> Vec<f32> {
+        let mut out = vec![1.0; WIDTH];
+        for (neuron, value) in
+            self.hidden(activation, token).into_iter().enumerate().filter(|&(neuron, _)| selected(neuron))
+        {
+            out.iter_mut().zip(&self.0[2].weights[neuron]).for_each(|(out, weight)| *out += value * weight);
+        }
+        out
+    }
+}
+
+#[test]
+fn runs_of_neurons_add_up() {
+    let (rng, pool) = (&mut Pcg64::seed_from_u64(2), Pool::new(3).unwrap());
+    let mut scratch = FeedForward::new(&description(Activation::Silu, 1, 1, 32), 66, 3);
+    for (format, tokens) in Format::ALL.into_iter().flat_map(|format| [(format, 66), (format, 1)]) {
+        let layers = [1, 3].map(|blocks| Layer::random(format, blocks * format.cut_columns(), false, rng));
+        let ((values, input), mut out, mut calls) = (random_input(tokens, rng), vec![1.0; tokens * WIDTH], 0);
+        scratch.runs(&pool, &layers.each_ref().map(Layer::units), &input, &mut out, &mut || calls += 1);
+        scratch.runs(&pool, &[], &input, &mut out, &mut || calls += 1);
+        assert_eq!(calls, 2);
+        for (token, found) in values.chunks(WIDTH).zip(out.chunks(WIDTH)) {
+            let [first, second] =
+                layers.each_ref().map(|layer| layer.0[2].times(&layer.hidden(Activation::Silu, token)));
+            let expected: Vec<f32> = first.iter().zip(second).map(|(first, second)| 1.0 + first + second).collect();
+            assert_close(found, &expected, tolerance(format), &format.to_string());
+        }
+    }
+}
+
+#[test]
+fn selected_neurons_add_up_one_token_at_a_time_or_together() {
+    let (rng, pool) = (&mut Pcg64::seed_from_u64(3), Pool::new(3).unwrap());
+    let selected = |token: usize, neuron: usize| neuron % 7 < 2 * token;
+    for (format, activation) in Format::ALL.into_iter().flat_map(|f| [(f, Activation::Relu), (f, Activation::Silu)]) {
+        let (layer, case) = (Layer::random(format, 131, true, rng), format!("{format}, {activation:?}"));
+        let mut scratch = FeedForward::new(&description(activation, 1, 1, 32), 5, 3);
+        let ((values, mut input), mut batch) = (random_input(5, rng), vec![1.0; 5 * WIDTH]);
+        scratch.neurons_batched(&pool, layer.units(), Some(&selected), &input, &mut batch);
+        for (index, (token, batched)) in values.chunks(WIDTH).zip(batch.chunks(WIDTH)).enumerate() {
+            assert_close(
+                batched,
+                &layer.output(activation, token, |neuron| selected(index, neuron)),
+                tolerance(format),
+                &case,
+            );
+
+            let picked: Vec<u32> = (0..131).rev().filter(|&neuron| selected(index, neuron as usize)).collect();
+            let (mut alone, mut gates) = ([1.0; WIDTH], [0.0; 131]);
+            input.set(token, WIDTH, WIDTH);
+            let fired = scratch.neurons(&pool, layer.units(), &picked, &input, &mut alone, &mut || ());
+            assert_close(&alone, batched, 1e-5, &case);
+            multiply(&pool, &[layer.units().gate], &input, &mut gates, 131, Write::Store);
+            assert_eq!(fired, picked.iter().filter(|&&neuron| activation.apply(gates[neuron as usize]) != 0.0).count());
+        }
+    }
+}
+
+#[test]
+fn picked_neurons_give_the_same_bits_whoever_runs_them() {
+    let (rng, pool) = (&mut Pcg64::seed_from_u64(4), Pool::new(3).unwrap());
+    let (layer, (_, input)) = (Layer::random(Format::Q4_0, 2000, true, rng), random_input(1, rng));
+    let mut scratch = FeedForward::new(&description(Activation::Relu, 1, 1, 32), 1, 3);
+    // The longest list has more batches than can be stolen.
+    for count in [5, 300, 2000] {
+        let picked: Vec<u32> = (0..count).collect();
+        let mut run = |delay| {
+            let (mut out, mut meanwhile) = ([0.0; WIDTH], || std::thread::sleep(Duration::from_micros(delay)));
+            (scratch.neurons(&pool, layer.units(), &picked, &input, &mut out, &mut meanwhile), out)
+        };
+        // With the workers taken, nothing is stolen.
+        let alone = pool.team().map(|_team| run(0)).unwrap();
+        for delay in [0, 0, 50, 5000] {
+            assert_eq!(run(delay), alone);
+        }
+    }
+}
+
+#[test]
+fn a_nan_fires_a_relu_neuron() {
+    let (layer, pool) = (Layer::random(Format::Q4_0, 4, true, &mut Pcg64::seed_from_u64(5)), Pool::new(1).unwrap());
+    let (mut input, mut values, mut out) = (Activations::new(1, WIDTH), [1.0; WIDTH], [0.0; WIDTH]);
+    values[9] = f32::NAN;
+    input.set(&values, WIDTH, WIDTH);
+    let mut scratch = FeedForward::new(&description(Activation::Relu, 1, 1, 32), 1, 1);
+    assert_eq!(scratch.neurons(&pool, layer.units(), &[0, 2], &input, &mut out, &mut || ()), 2);
+    assert!(out.iter().all(|value| value.is_nan()));
+}
+
+/// Attention of every token over those up to it, with keys and values rounded to f16.
+fn plain_attention(model: &Description, qkv: &[f32], rotations: &[[f32; 2]]) -> Vec<f32> {
+    let (size, pitch) = (model.head_size, model.query_width() + 2 * model.kv_width());
+    let head = |token: usize, index: usize| qkv[token * pitch + index * size..][..size].to_vec();
+    let rotated = |token: usize, index| -> Vec<f32> {
+        let turn =
+            |(pair, [cos, sin]): (&[f32], &[f32; 2])| [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos];
+        head(token, index).chunks(2).zip(&rotations[token * size / 2..]).flat_map(turn).collect()
+    };
+    let rounded =
+        |values: Vec<f32>| -> Vec<f32> { values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect() };
+    let mut out = Vec::new();
+    for (token, index) in (0..qkv.len() / pitch).flat_map(|token| (0..model.heads).map(move |index| (token, index))) {
+        let (query, key_head) = (rotated(token, index), model.heads + index / (model.heads / model.kv_heads));
+        let weight = |past| (f64::from(dot(&query, &rounded(rotated(past, key_head)))) / (size as f64).sqrt()).exp();
+        let (mut sums, mut total) = (vec![0.0; size], 0.0);
+        for past in 0..=token {
+            let (weight, value) = (weight(past), rounded(head(past, key_head + model.kv_heads)));
+            sums.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * f64::from(value));
+            total += weight;
+        }
+        out.extend(sums.iter().map(|sum| (sum / total) as f32));
+    }
+    out
+}
+
+#[test]
+fn attention_is_causal_across_pages_batches_and_rewinds() {
+    const TOKENS: usize = 133;
+    let (rng, pool) = (&mut Pcg64::seed_from_u64(6), Pool::new(3).unwrap());
+    for (heads, kv_heads, size) in [(6, 2, 64), (4, 4, 8), (7, 1, 96), (4, 2, 40), (1, 1, 256)] {
+        let model = description(Activation::Silu, heads, kv_heads, size);
+        let (width, pitch) = (model.query_width(), model.query_width() + 2 * model.kv_width());
+        let qkv: Vec<f32> = random_values(TOKENS * pitch, rng).iter().map(|value| 3.0 * value).collect();
+        let mut rotations = vec![[0.0; 2]; TOKENS * size / 2];
+        rotations.chunks_mut(size / 2).enumerate().for_each(|(position, out)| model.rotations(position, out));
+
+        // What a rewind leaves in the cache must not matter.
+        let (mut cache, mut out) = (KvCache::new(&model, TOKENS), vec![0.0; TOKENS * width]);
+        attend(&pool, &model, &mut cache, &mut vec![f32::NAN; TOKENS * pitch], &rotations, 0, &mut out);
+        assert!(out.iter().all(|value| value.is_nan()));
+        for tokens in [0..1, 1..63, 63..64, 64..65, 65..132, 132..TOKENS] {
+            let (batch, rotations) =
+                (&mut qkv[tokens.start * pitch..tokens.end * pitch].to_vec(), &rotations[tokens.start * size / 2..]);
+            attend(&pool, &model, &mut cache, batch, rotations, tokens.start, &mut out[tokens.start * width..]);
+        }
+        assert_close(&out, &plain_attention(&model, &qkv, &rotations), 1e-5, &format!("{heads} heads of {size}"));
+    }
+}
