@@ -1,5 +1,6 @@
 //! The library's one error type.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 /// The result of any call that can fail.
@@ -55,6 +56,30 @@ pub enum Error {
         context: usize,
     },
 
+    /// No plan fits in the memory that it may use.
+    #[error(
+        "a {memory} budget of {} is too small: the least that would do is {}MiB, or less with a shorter context",
+        Size(*budget),
+        needed.div_ceil(1 << 20)
+    )]
+    #[non_exhaustive]
+    Budget {
+        /// `"VRAM"` or `"RAM"`.
+        memory: &'static str,
+        /// The least budget that would do, in bytes.
+        needed: u64,
+        /// The budget, in bytes.
+        budget: u64,
+    },
+
+    /// The system or the driver refused an allocation.
+    #[error("{0}")]
+    OutOfMemory(String),
+
+    /// The GPU could not be opened, or failed. A model that gave this error must be loaded again.
+    #[error("{0}")]
+    Device(String),
+
     /// The model computed an infinity or a NaN.
     #[error("the model's logits are not finite: its weights are probably damaged, so fetch or convert it again")]
     NotFinite,
@@ -67,5 +92,17 @@ impl Error {
 
     pub(crate) fn invalid_model(path: &Path, reason: impl Into<String>) -> Self {
         Self::InvalidModel { path: path.to_owned(), reason: reason.into() }
+    }
+}
+
+/// Bytes, shown in the unit that suits them.
+pub(crate) struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog2() / 10).min(4);
+        let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
+        let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
+        formatter.pad(&format!("{value:.0$} {unit}", usize::from(power > 0)))
     }
 }

@@ -1,0 +1,203 @@
+//! Finds the largest hot set that the budget holds.
+
+use super::lanes::Mix;
+use super::placement::{HotSet, Rules, greatest, neuron_bytes};
+use super::ranking::Ranking;
+use super::summary::{Totals, summarise};
+use super::workspace::{activations, buffers, cache_bytes};
+use super::{ALIGNMENT, GpuMemory, Layout, Machine, Options, Plan, Tier, Work};
+use crate::error::Size;
+use crate::model::Weights;
+use crate::{Error, Result};
+
+const MIB: usize = 1 << 20;
+const DEFAULT_CONTEXT: usize = 4096;
+/// Left free by default, for the desktop and for other programs.
+const MARGIN: u64 = 512 << 20;
+/// Assumed of a discrete GPU whose back end cannot say what is free.
+const ASSUMED_VRAM: u64 = 3 << 30;
+/// Larger chunks and slots make prompts no quicker.
+const MAX_CHUNK: usize = 512;
+const MAX_SLOT: usize = 128 * MIB;
+/// For the CPU's caches, and for integrated GPUs, where a larger chunk could trip the watchdog.
+const SMALL_CHUNK: usize = 128;
+
+pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
+    options.validate()?;
+    let trained = weights.description.max_context;
+    let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(trained));
+    let rules = Rules {
+        weights,
+        predictors: !options.exact,
+        mix: Mix { cpu: 1.0, ..Mix::default() },
+        hot_tier: Tier::Host,
+        binding_limit: usize::MAX,
+        buffer_limit: usize::MAX,
+        pinned_limit: 0,
+        slot_bytes: usize::MAX,
+    };
+    let ranking = Ranking::new(weights);
+    let planner = Planner { rules, ranking: &ranking, machine, options, context };
+    let mut plan = match &machine.gpu {
+        Some(memory) => planner.for_gpu(memory)?,
+        None => planner.for_cpu(),
+    };
+
+    let (needed, notes) = (plan.summary.host_bytes, &mut plan.summary.notes);
+    match options.ram_budget {
+        Some(budget) if needed > budget => return Err(Error::Budget { memory: "RAM", needed, budget }),
+        None if needed > machine.available_ram => notes.push(format!(
+            "the plan needs {} of RAM and {} is available, so the system may swap or stop the program",
+            Size(needed),
+            Size(machine.available_ram)
+        )),
+        _ => {}
+    }
+    if context > trained {
+        notes.push(format!("the model was trained for {trained} tokens, and may write nonsense past them"));
+    }
+    Ok(plan)
+}
+
+#[derive(Clone, Copy)]
+struct Planner<'a> {
+    rules: Rules<'a>,
+    ranking: &'a Ranking,
+    machine: &'a Machine,
+    options: &'a Options,
+    context: usize,
+}
+
+/// A layout with the GPU memory that it needs.
+struct Draft {
+    layout: Layout,
+    workspace: Vec<(Work, usize)>,
+    upload_bytes: usize,
+    vram_bytes: usize,
+}
+
+impl Planner<'_> {
+    fn hot_set(&self, products: usize, units: usize) -> HotSet {
+        let neurons = self.ranking.hot_neurons(units);
+        HotSet { products, orders: vec![None; neurons.len()], neurons }
+    }
+
+    /// Sorting is left until the hot set is final, since it changes no size.
+    fn ordered(&self, hot: HotSet) -> HotSet {
+        let orders = hot.neurons.iter().enumerate().map(|(layer, &hot)| self.ranking.order(layer, hot)).collect();
+        HotSet { orders, ..hot }
+    }
+
+    fn units_at(&self, hot_ratio: f64) -> usize {
+        let bytes = |units| -> usize {
+            let hot = self.rules.weights.layers.iter().zip(self.ranking.hot_neurons(units));
+            hot.map(|(layer, neurons)| neuron_bytes(layer, neurons)).sum()
+        };
+        let all = self.ranking.units();
+        let allowed = hot_ratio * bytes(all) as f64 - self.rules.predictor_bytes() as f64;
+        if hot_ratio >= 1.0 { all } else { greatest(all, |units| bytes(units) as f64 <= allowed) }
+    }
+
+    fn for_cpu(&self) -> Plan {
+        let units = self.units_at(self.options.hot_ratio.unwrap_or(0.0));
+        let layout = self.rules.lay_out(&self.ordered(self.hot_set(self.rules.products().len(), units)));
+        let totals = Totals { vram_bytes: 0, vram_budget: 0, context: self.context };
+        let summary = summarise(&self.rules, &layout, self.machine, self.options, &totals);
+        Plan { layout, workspace: Vec::new(), upload_bytes: 0, chunk: SMALL_CHUNK.min(self.context), summary }
+    }
+
+    fn for_gpu(&self, memory: &GpuMemory) -> Result<Plan> {
+        let free = memory.free.map(|free| free - MARGIN.min(free / 4));
+        let guess = if memory.shared_with_cpu { self.machine.available_ram / 2 } else { ASSUMED_VRAM };
+        let budget = self.options.vram_budget.or(free).unwrap_or(guess);
+        let limit = usize::try_from(budget).unwrap_or(usize::MAX);
+        let (planner, chunk) = self.sized_for(memory, limit)?;
+        let needs = |products, units| planner.draft(memory, chunk, &self.hot_set(products, units)).vram_bytes;
+
+        let (all_products, all_units) = (self.rules.products().len(), self.ranking.units());
+        let forced = self.options.hot_ratio.map(|ratio| self.units_at(ratio));
+        let (least_units, most_units) = forced.map_or((0, all_units), |units| (units, units));
+        // Every token needs the products, so they go cold only once no unit is hot.
+        let (products, units) = if needs(all_products, most_units) <= limit {
+            (all_products, most_units)
+        } else if needs(all_products, least_units) <= limit {
+            (all_products, greatest(most_units, |units| needs(all_products, units) <= limit))
+        } else if needs(0, least_units) <= limit {
+            (greatest(all_products, |products| needs(products, least_units) <= limit), least_units)
+        } else {
+            let needed = self.least_budget(memory, limit, least_units, most_units)? as u64;
+            return Err(Error::Budget { memory: "VRAM", needed, budget });
+        };
+
+        let hot = self.ordered(self.hot_set(products, units));
+        let Draft { layout, workspace, upload_bytes, vram_bytes } = planner.draft(memory, chunk, &hot);
+        let totals = Totals { vram_bytes, vram_budget: budget, context: self.context };
+        let summary = summarise(&planner.rules, &layout, self.machine, self.options, &totals);
+        Ok(Plan { layout, workspace, upload_bytes, chunk, summary })
+    }
+
+    /// Slots and the chunk grow with the budget, so this follows the need upwards until it is met.
+    fn least_budget(&self, memory: &GpuMemory, mut budget: usize, least: usize, most: usize) -> Result<usize> {
+        loop {
+            let (planner, chunk) = self.sized_for(memory, budget)?;
+            let needs = |products, units| planner.draft(memory, chunk, &self.hot_set(products, units)).vram_bytes;
+            // A small model may need less than the slots that would stream it.
+            let needed = needs(0, least).min(needs(self.rules.products().len(), most));
+            if needed <= budget {
+                return Ok(budget);
+            }
+            budget = needed.checked_next_multiple_of(MIB).unwrap_or(usize::MAX);
+        }
+    }
+
+    /// Fits the rules and the chunk of a prompt to a device and a budget.
+    fn sized_for(&self, memory: &GpuMemory, budget: usize) -> Result<(Self, usize)> {
+        let weights = self.rules.weights;
+        let binding_limit = memory.binding_limit.min(memory.buffer_limit) / ALIGNMENT * ALIGNMENT;
+        let indivisible = self.rules.indivisible_bytes();
+        if indivisible > binding_limit {
+            let (needed, limit) = (Size(indivisible as u64), Size(binding_limit as u64));
+            return Err(Error::Unsupported(format!(
+                "this GPU binds {limit} at a time, and the model needs {needed}: use another device, or the CPU"
+            )));
+        }
+        let longest = binding_limit / cache_bytes(&weights.description, 1);
+        if self.context > longest {
+            return Err(Error::InvalidInput(format!(
+                "this GPU can bind a layer's cache for {longest} tokens, not {}: shorten the context",
+                self.context
+            )));
+        }
+
+        let suits = |chunk| {
+            let sizes = || activations(weights, chunk).into_iter().map(|(_, bytes)| bytes);
+            sizes().sum::<usize>() <= budget / 16 && sizes().all(|bytes| bytes <= binding_limit)
+        };
+        let largest = if memory.shared_with_cpu { SMALL_CHUNK } else { MAX_CHUNK };
+        let chunk = (0..=largest.ilog2()).rev().map(|power| 1 << power).find(|&chunk| suits(chunk)).unwrap_or(1);
+        let rules = Rules {
+            mix: match &self.machine.rates {
+                Some(rates) => Mix::choose(rates, self.options.lanes.as_deref()),
+                None => Mix { staged: 1.0, ..Mix::default() },
+            },
+            hot_tier: Tier::Vram,
+            binding_limit,
+            buffer_limit: memory.buffer_limit,
+            pinned_limit: usize::try_from(self.machine.pinned_limit).unwrap_or(usize::MAX),
+            slot_bytes: (budget / 256 / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
+            ..self.rules
+        };
+        Ok((Self { rules, ..*self }, usize::min(chunk, self.context)))
+    }
+
+    fn draft(&self, memory: &GpuMemory, chunk: usize, hot: &HotSet) -> Draft {
+        let layout = self.rules.lay_out(hot);
+        let workspace = buffers(self.rules.weights, &layout, self.context, chunk, self.rules.slot_bytes);
+        let upload_bytes = self.rules.slot_bytes.min(layout.bytes_in(Tier::Vram));
+        let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);
+        let weights: usize = slabs.map(|slab| memory.footprint(slab.bytes)).sum();
+        let working: usize = workspace.iter().map(|&(_, bytes)| memory.footprint(bytes)).sum();
+        let vram_bytes = memory.driver_reserve + weights + working.max(2 * memory.footprint(upload_bytes));
+        Draft { layout, workspace, upload_bytes, vram_bytes }
+    }
+}

@@ -1,0 +1,218 @@
+//! The unit table: where each weight lies, in a form that the CPU and the GPU both read.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Lane, Share};
+use crate::format::block::Format;
+use crate::model::Matrix;
+
+/// Places start at multiples of this: the strictest alignment that a binding can need.
+pub(crate) const ALIGNMENT: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Vram,
+    /// RAM that the GPU can read too.
+    Pinned,
+    Host,
+}
+
+impl Tier {
+    /// How a [`Piece`] in this tier reaches the GPU.
+    pub(crate) fn lane(self) -> Option<Lane> {
+        match self {
+            Self::Vram => None,
+            Self::Pinned => Some(Lane::Direct),
+            Self::Host => Some(Lane::Staged),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub tier: Tier,
+    pub slab: usize,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+/// Packed rows within a [`Place`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RowLayout {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    /// Bytes to the first row, and from each row to the next.
+    pub start: usize,
+    pub stride: usize,
+}
+
+impl RowLayout {
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.format.packed_bytes(self.columns)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.rows * self.row_bytes()
+    }
+}
+
+/// Neighbouring rows of a [`Product`], in one format and one place.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub place: Place,
+    pub rows: RowLayout,
+    /// Even.
+    pub first_row: usize,
+}
+
+/// A matrix that every token needs whole, or several stacked.
+pub(crate) type Product = Vec<Piece>;
+
+/// Neighbouring neurons of a layer, in one place.
+///
+/// Each neuron's gate and up rows lie side by side. With `by_neuron` its down row follows them;
+/// otherwise the columns of `down` that belong to these neurons follow the last neuron.
+#[derive(Clone, Debug)]
+pub(crate) struct Units {
+    pub place: Place,
+    pub first_neuron: usize,
+    pub gate: RowLayout,
+    pub up: RowLayout,
+    pub down: RowLayout,
+    pub by_neuron: bool,
+    /// Empty for hot units. Only units `by_neuron` have more than one.
+    pub shares: Vec<Share>,
+}
+
+impl Units {
+    pub(crate) fn neurons(&self) -> usize {
+        self.gate.rows
+    }
+
+    pub(crate) fn is_hot(&self) -> bool {
+        self.shares.is_empty()
+    }
+
+    pub(crate) fn uses(&self, lane: Lane) -> bool {
+        self.shares.iter().any(|share| share.lane == lane)
+    }
+
+    /// Cuts units into even runs of at most `limit` bytes. Units that are not `by_neuron` always fit.
+    pub(crate) fn runs(&self, limit: usize) -> Vec<Self> {
+        if self.place.bytes <= limit {
+            return vec![self.clone()];
+        }
+        let stride = self.gate.stride;
+        let run = |range: Range<usize>| {
+            let cut = |rows| RowLayout { rows: range.len(), ..rows };
+            let offset = self.place.offset + range.start * stride;
+            Self {
+                place: Place { offset, bytes: range.len() * stride, ..self.place },
+                first_neuron: self.first_neuron + range.start,
+                gate: cut(self.gate),
+                up: cut(self.up),
+                down: cut(self.down),
+                ..self.clone()
+            }
+        };
+        split_evenly(0..self.neurons(), limit / stride, RUN_NEURONS).map(run).collect()
+    }
+}
+
+/// Runs of neurons are cut at multiples of this, which keeps them aligned.
+pub(super) const RUN_NEURONS: usize = 32;
+
+/// Cuts `range` at multiples of `step` from its start, into few and even parts of at most `limit`.
+pub(super) fn split_evenly(range: Range<usize>, limit: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    let steps = range.len().div_ceil(step);
+    let parts = steps.div_ceil((limit / step).max(1));
+    let cut = move |part: usize| (range.start + steps * part / parts * step).min(range.end);
+    (0..parts).map(move |part| cut(part)..cut(part + 1))
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PredictorLayout {
+    pub reduce: Product,
+    pub expand: Product,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct LayerLayout {
+    /// Q, K and V, stacked.
+    pub qkv: Product,
+    pub attention_output: Product,
+    pub predictor: Option<PredictorLayout>,
+    /// Hot first.
+    pub units: Vec<Units>,
+}
+
+impl LayerLayout {
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Piece> {
+        let predictor = self.predictor.iter().flat_map(|predictor| predictor.reduce.iter().chain(&predictor.expand));
+        self.qkv.iter().chain(&self.attention_output).chain(predictor)
+    }
+}
+
+/// One allocation, and what the loader writes into it.
+#[derive(Clone, Debug)]
+pub(crate) struct Slab {
+    pub tier: Tier,
+    pub bytes: usize,
+    /// With their offsets, rising.
+    pub bands: Vec<(usize, Band)>,
+}
+
+/// Records of one size, each holding a packed row of every part.
+#[derive(Clone, Debug)]
+pub(crate) struct Band {
+    /// Matrices, and which of their columns.
+    pub parts: Vec<(Matrix, Range<usize>)>,
+    pub rows: Range<usize>,
+    /// The file's row for each of `rows`, if they were reordered.
+    pub order: Option<Arc<[u32]>>,
+}
+
+impl Band {
+    pub(crate) fn record_bytes(&self) -> usize {
+        self.parts.iter().map(|(matrix, columns)| matrix.format.packed_bytes(columns.len())).sum()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.rows.len() * self.record_bytes()
+    }
+
+    /// Fills `out` with whole records, from the band's `first` on.
+    pub(crate) fn write(&self, first: usize, out: &mut [u8]) {
+        for (row, mut record) in (self.rows.start + first..).zip(out.chunks_exact_mut(self.record_bytes())) {
+            let row = self.order.as_ref().map_or(row, |order| order[row] as usize);
+            for (matrix, columns) in &self.parts {
+                let (packed, rest) = record.split_at_mut(matrix.format.packed_bytes(columns.len()));
+                matrix.pack_row(row, columns.clone(), packed);
+                record = rest;
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub slabs: Vec<Slab>,
+    pub layers: Vec<LayerLayout>,
+    pub output: Product,
+}
+
+impl Layout {
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.layers.iter().flat_map(LayerLayout::pieces).chain(&self.output)
+    }
+
+    pub(crate) fn units(&self) -> impl Iterator<Item = &Units> {
+        self.layers.iter().flat_map(|layer| &layer.units)
+    }
+
+    pub(crate) fn bytes_in(&self, tier: Tier) -> usize {
+        self.slabs.iter().filter(|slab| slab.tier == tier).map(|slab| slab.bytes).sum()
+    }
+}

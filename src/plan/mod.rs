@@ -1,0 +1,35 @@
+//! Budgets and placement. Planning is a pure function, and the plan lists every buffer.
+
+mod budget;
+mod lanes;
+mod layout;
+mod machine;
+mod options;
+mod placement;
+mod ranking;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod workspace;
+
+pub(crate) use budget::plan;
+pub(crate) use lanes::{Share, WHOLE_SHARE, entries_in};
+pub(crate) use layout::{
+    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units,
+};
+pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
+pub(crate) use options::{DeviceChoice, Lane, Options};
+pub(crate) use summary::Summary;
+pub(crate) use workspace::{MAX_SLICES, MAX_SPLITS, PITCH, SLOTS, STAGING_RING, Side, Work, norm_stride, widest};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub layout: Layout,
+    /// With their sizes. Empty on the CPU back end.
+    pub workspace: Vec<(Work, usize)>,
+    /// The size of each of the loader's two upload buffers, which it frees before the workspace is made.
+    pub upload_bytes: usize,
+    /// The most tokens of a prompt that run at once.
+    pub chunk: usize,
+    pub summary: Summary,
+}

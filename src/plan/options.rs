@@ -1,0 +1,109 @@
+//! What a user can ask of a plan.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+const MAX_THREADS: usize = 1024;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub device: DeviceChoice,
+    pub vram_budget: Option<u64>,
+    pub ram_budget: Option<u64>,
+    /// The share of feed-forward bytes in VRAM, predictors included.
+    pub hot_ratio: Option<f64>,
+    pub lanes: Option<Vec<Lane>>,
+    /// Leaves the predictors out.
+    pub exact: bool,
+    /// The least probability that selects a neuron.
+    pub threshold: Option<f32>,
+    pub context: Option<usize>,
+    pub threads: Option<usize>,
+    /// Also computes the skipped neurons, to measure what they held.
+    pub audit: bool,
+}
+
+impl Options {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let problem = if self.hot_ratio.is_some_and(|ratio| !(0.0..=1.0).contains(&ratio)) {
+            "the hot ratio must lie between 0 and 1".into()
+        } else if self.threshold.is_some_and(|threshold| !(0.0..=1.0).contains(&threshold)) {
+            "the threshold must lie between 0 and 1".into()
+        } else if self.context == Some(0) {
+            "the context must hold at least one token".into()
+        } else if self.threads.is_some_and(|threads| !(1..=MAX_THREADS).contains(&threads)) {
+            format!("the number of threads must lie between 1 and {MAX_THREADS}")
+        } else if self.lanes.as_ref().is_some_and(Vec::is_empty) {
+            "name at least one lane: staged, direct or cpu".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidInput(problem))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum DeviceChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Index(usize),
+    /// Part of an adapter's name, in any case.
+    Name(String),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match text.to_lowercase().as_str() {
+            "auto" => Self::Auto,
+            "cpu" => Self::Cpu,
+            _ => text.parse().map_or_else(|_| Self::Name(text.into()), Self::Index),
+        })
+    }
+}
+
+/// A way to run cold units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Lane {
+    /// Threads copy them into upload buffers.
+    Staged,
+    /// The GPU reads them from host memory.
+    Direct,
+    /// Threads compute them where they lie.
+    Cpu,
+}
+
+impl Lane {
+    pub(crate) const ALL: [Self; 3] = [Self::Staged, Self::Direct, Self::Cpu];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Staged => "staged",
+            Self::Direct => "direct",
+            Self::Cpu => "cpu",
+        }
+    }
+}
+
+impl FromStr for Lane {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.into_iter().find(|lane| lane.name().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| format!("there is no lane `{text}`: choose from staged, direct and cpu"))
+    }
+}
+
+impl fmt::Display for Lane {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}

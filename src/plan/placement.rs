@@ -1,0 +1,270 @@
+//! Lays the weights out in slabs, once it is known which are hot.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::lanes::{Mix, entries_in};
+use super::layout::{RUN_NEURONS, split_evenly};
+use super::ranking::unit_neurons;
+use super::{
+    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Share, Slab, Tier, Units,
+    WHOLE_SHARE,
+};
+use crate::model::{Down, LayerWeights, Matrix, Predictor, Weights};
+
+/// Slabs stop growing here, so that a driver can find room for them and the loader can copy one.
+const SLAB_BYTES: usize = 1 << 30;
+
+/// What does not change while the planner tries one hot set after another.
+#[derive(Clone, Copy)]
+pub(super) struct Rules<'a> {
+    pub weights: &'a Weights,
+    pub predictors: bool,
+    pub mix: Mix,
+    /// `Host` on the CPU back end.
+    pub hot_tier: Tier,
+    pub binding_limit: usize,
+    pub buffer_limit: usize,
+    pub pinned_limit: usize,
+    /// The most bytes that move to the GPU in one step.
+    pub slot_bytes: usize,
+}
+
+/// What stays in VRAM.
+pub(super) struct HotSet {
+    /// How many of the products, in the order of the forward pass.
+    pub products: usize,
+    /// Of each layer.
+    pub neurons: Vec<usize>,
+    /// Of each layer's neurons, if not the file's.
+    pub orders: Vec<Option<Arc<[u32]>>>,
+}
+
+fn matrix_bytes(matrix: &Matrix) -> usize {
+    matrix.rows * matrix.format.packed_bytes(matrix.columns)
+}
+
+/// The bytes that `neurons` of a layer take.
+pub(super) fn neuron_bytes(layer: &LayerWeights, neurons: usize) -> usize {
+    let row = |matrix: &Matrix| matrix.format.packed_bytes(matrix.columns);
+    let down = match &layer.down {
+        Down::ByOutput(down) => down.rows * down.format.packed_bytes(neurons),
+        Down::ByNeuron(down) => neurons * row(down),
+    };
+    neurons * (row(&layer.gate) + row(&layer.up)) + down
+}
+
+/// The greatest `n` up to `most` that `fits`, given that 0 does.
+pub(super) fn greatest(most: usize, mut fits: impl FnMut(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = high - (high - low) / 2;
+        if fits(middle) { low = middle } else { high = middle - 1 }
+    }
+    low
+}
+
+impl<'a> Rules<'a> {
+    fn predictor(&self, layer: &'a LayerWeights) -> Option<&'a Predictor> {
+        layer.predictor.as_ref().filter(|_| self.predictors)
+    }
+
+    /// The matrices of each product, in the order of the forward pass.
+    pub(super) fn products(&self) -> Vec<Vec<&'a Matrix>> {
+        let mut products = Vec::new();
+        for layer in &self.weights.layers {
+            products.extend([vec![&layer.query, &layer.key, &layer.value], vec![&layer.attention_output]]);
+            products.extend(self.predictor(layer).into_iter().flat_map(|it| [vec![&it.reduce], vec![&it.expand]]));
+        }
+        products.push(vec![&self.weights.output]);
+        products
+    }
+
+    pub(super) fn predictor_bytes(&self) -> usize {
+        let predictors = self.weights.layers.iter().filter_map(|layer| self.predictor(layer));
+        predictors.map(|it| matrix_bytes(&it.reduce) + matrix_bytes(&it.expand)).sum()
+    }
+
+    /// The largest thing that cannot be cut further.
+    pub(super) fn indivisible_bytes(&self) -> usize {
+        let pairs = self.products().into_iter().flatten().map(|it| 2 * it.format.packed_bytes(it.columns));
+        let runs = self.weights.layers.iter().map(|layer| neuron_bytes(layer, unit_neurons(layer).max(RUN_NEURONS)));
+        pairs.chain(runs).max().unwrap_or(0).next_multiple_of(ALIGNMENT)
+    }
+
+    pub(super) fn lay_out(&self, hot: &HotSet) -> Layout {
+        let Weights { description, layers, output, .. } = self.weights;
+        // Cold products are pinned first, since the CPU lane cannot take them.
+        let cold_products: usize = self.products()[hot.products..].iter().flatten().map(|it| matrix_bytes(it)).sum();
+        let cold_neurons = layers.iter().zip(&hot.neurons).map(|(it, hot)| neuron_bytes(it, description.neurons - hot));
+        let pinned_limit = if self.mix.direct > 0.0 { self.pinned_limit } else { 0 };
+        let pinned_share =
+            pinned_limit.saturating_sub(cold_products) as f64 / cold_neurons.sum::<usize>().max(1) as f64;
+
+        let mut placer = Placer {
+            rules: self,
+            slabs: Vec::new(),
+            hot_products_left: hot.products,
+            pinned_left: pinned_limit,
+            pinned_share: pinned_share.min(1.0),
+        };
+        let layers = (0..layers.len()).map(|it| placer.layer(&layers[it], hot.neurons[it], &hot.orders[it])).collect();
+        let output = placer.product(&[output], &None);
+        Layout { slabs: placer.slabs, layers, output }
+    }
+}
+
+struct Placer<'a> {
+    rules: &'a Rules<'a>,
+    slabs: Vec<Slab>,
+    hot_products_left: usize,
+    /// For cold products.
+    pinned_left: usize,
+    /// Of each layer's cold neurons.
+    pinned_share: f64,
+}
+
+type Order = Option<Arc<[u32]>>;
+
+impl<'a> Placer<'a> {
+    /// Puts `bands` side by side.
+    fn place(&mut self, tier: Tier, bands: Vec<Band>) -> Place {
+        let bytes: usize = bands.iter().map(Band::bytes).sum();
+        let limit = SLAB_BYTES.min(self.rules.buffer_limit);
+        let last = self.slabs.iter().rposition(|slab| slab.tier == tier);
+        let slab = last.filter(|&last| self.slabs[last].bytes + bytes <= limit).unwrap_or_else(|| {
+            self.slabs.push(Slab { tier, bytes: 0, bands: Vec::new() });
+            self.slabs.len() - 1
+        });
+        let offset = self.slabs[slab].bytes;
+        let mut end = offset;
+        for band in bands {
+            let start = end;
+            end += band.bytes();
+            self.slabs[slab].bands.push((start, band));
+        }
+        self.slabs[slab].bytes = end.next_multiple_of(ALIGNMENT);
+        Place { tier, slab, offset, bytes }
+    }
+
+    fn layer(&mut self, layer: &'a LayerWeights, hot_neurons: usize, order: &Order) -> LayerLayout {
+        LayerLayout {
+            qkv: self.product(&[&layer.query, &layer.key, &layer.value], &None),
+            attention_output: self.product(&[&layer.attention_output], &None),
+            predictor: self.rules.predictor(layer).map(|predictor| PredictorLayout {
+                reduce: self.product(&[&predictor.reduce], &None),
+                expand: self.product(&[&predictor.expand], order),
+            }),
+            units: self.spans(layer, hot_neurons).into_iter().flat_map(|it| self.units(layer, it, order)).collect(),
+        }
+    }
+
+    fn product(&mut self, matrices: &[&Matrix], order: &Order) -> Product {
+        let bytes = matrices.iter().map(|it| matrix_bytes(it)).sum();
+        let (tier, limit) = if self.hot_products_left > 0 {
+            self.hot_products_left -= 1;
+            (self.rules.hot_tier, self.rules.binding_limit)
+        } else if self.pinned_left >= bytes {
+            self.pinned_left -= bytes;
+            (Tier::Pinned, self.rules.slot_bytes)
+        } else {
+            (Tier::Host, self.rules.slot_bytes)
+        };
+
+        let mut pieces = Vec::new();
+        let mut first_row = 0;
+        for alike in matrices.chunk_by(|a, b| a.format == b.format) {
+            let (format, columns) = (alike[0].format, alike[0].columns);
+            let stride = format.packed_bytes(columns);
+            for range in split_evenly(0..alike.iter().map(|it| it.rows).sum(), limit / stride, 2) {
+                let mut start = 0;
+                let bands = alike.iter().map(|&matrix| {
+                    let own = |row: usize| row.saturating_sub(start).min(matrix.rows);
+                    let rows = own(range.start)..own(range.end);
+                    start += matrix.rows;
+                    Band { parts: vec![(matrix.clone(), 0..columns)], rows, order: order.clone() }
+                });
+                let place = self.place(tier, bands.collect());
+                let rows = RowLayout { format, rows: range.len(), columns, start: 0, stride };
+                pieces.push(Piece { place, rows, first_row });
+                first_row += range.len();
+            }
+        }
+        pieces
+    }
+
+    /// Divides a layer's neurons among the tiers and the lanes.
+    fn spans(&self, layer: &LayerWeights, hot: usize) -> Vec<Span> {
+        let (neurons, unit, mix) = (layer.gate.rows, unit_neurons(layer), self.rules.mix);
+        let cold_units = (neurons - hot) / unit;
+        let pinned_units = (cold_units as f64 * self.pinned_share) as usize;
+        let pinned_end = hot + pinned_units * unit;
+        let direct = (mix.direct / mix.total() * cold_units as f64 / pinned_units.max(1) as f64).min(1.0);
+        let mut spans = vec![Span { neurons: 0..hot, tier: self.rules.hot_tier, shares: Vec::new() }];
+        for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..neurons, 0.0)]
+        {
+            if matches!(layer.down, Down::ByNeuron(_)) {
+                spans.push(Span { neurons, tier, shares: mix.shares(direct) });
+                continue;
+            }
+            // With nothing to select, each lane's share is the same for every token.
+            spans.extend(mix.shares(direct).into_iter().map(|Share { lane, parts }| {
+                let units = entries_in(&parts, neurons.len() / unit);
+                let neurons = neurons.start + units.start * unit..neurons.start + units.end * unit;
+                Span { neurons, tier, shares: vec![Share { lane, parts: 0..WHOLE_SHARE }] }
+            }));
+        }
+        spans
+    }
+
+    fn units(&mut self, layer: &LayerWeights, span: Span, order: &Order) -> Vec<Units> {
+        let Rules { binding_limit, slot_bytes, .. } = *self.rules;
+        let limit = match (&layer.down, span.shares.is_empty()) {
+            (_, true) => binding_limit,
+            (Down::ByOutput(_), false) => slot_bytes,
+            // The smallest share of a list must still fit in a slot.
+            (Down::ByNeuron(_), false) => binding_limit.min(slot_bytes.saturating_mul(WHOLE_SHARE as usize / 4)),
+        };
+        let unit = unit_neurons(layer);
+        let most = unit * greatest(span.neurons.len() / unit, |units| neuron_bytes(layer, units * unit) <= limit);
+        split_evenly(span.neurons.clone(), most, unit).map(|range| self.run(layer, range, &span, order)).collect()
+    }
+
+    fn run(&mut self, layer: &LayerWeights, neurons: Range<usize>, span: &Span, order: &Order) -> Units {
+        let (width, count) = (layer.gate.columns, neurons.len());
+        let whole = |matrix: &Matrix| (matrix.clone(), 0..width);
+        let parts = vec![whole(&layer.gate), whole(&layer.up)];
+        let mut bands = vec![Band { parts, rows: neurons.clone(), order: order.clone() }];
+        let down_start = bands[0].record_bytes();
+        let down = match &layer.down {
+            Down::ByNeuron(down) => {
+                bands[0].parts.push(whole(down));
+                let stride = bands[0].record_bytes();
+                RowLayout { format: down.format, rows: count, columns: width, start: down_start, stride }
+            }
+            Down::ByOutput(down) => {
+                bands.push(Band { parts: vec![(down.clone(), neurons.clone())], rows: 0..width, order: None });
+                let stride = bands[1].record_bytes();
+                RowLayout { format: down.format, rows: width, columns: count, start: count * down_start, stride }
+            }
+        };
+        let stride = bands[0].record_bytes();
+        let gate = RowLayout { format: layer.gate.format, rows: count, columns: width, start: 0, stride };
+        Units {
+            place: self.place(span.tier, bands),
+            first_neuron: neurons.start,
+            gate,
+            up: RowLayout { format: layer.up.format, start: gate.row_bytes(), ..gate },
+            down,
+            by_neuron: matches!(layer.down, Down::ByNeuron(_)),
+            shares: span.shares.clone(),
+        }
+    }
+}
+
+/// Neighbouring neurons that are treated alike.
+struct Span {
+    neurons: Range<usize>,
+    tier: Tier,
+    shares: Vec<Share>,
+}

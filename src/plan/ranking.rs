@@ -1,0 +1,75 @@
+//! The order in which units become hot, across all layers at once.
+
+use std::sync::Arc;
+
+use crate::model::{Down, LayerWeights, Weights};
+
+pub(super) struct Ranking {
+    /// The layer of each unit, hottest first.
+    layer_of_unit: Vec<u32>,
+    /// The neurons in a unit of each layer.
+    unit_neurons: Vec<usize>,
+    /// Each layer's neurons, hottest first, if there are counts to go by.
+    hottest_first: Vec<Option<Vec<u32>>>,
+}
+
+/// The neurons in a unit: `down` can be cut only between its blocks, unless it is stored by neuron.
+pub(super) fn unit_neurons(layer: &LayerWeights) -> usize {
+    match &layer.down {
+        Down::ByOutput(down) => down.format.cut_columns(),
+        Down::ByNeuron(_) => 1,
+    }
+}
+
+/// Counts matter only where neurons are skipped.
+pub(super) fn firing_counts(layer: &LayerWeights) -> Option<&[f32]> {
+    layer.firing_counts.as_deref().filter(|_| matches!(layer.down, Down::ByNeuron(_)))
+}
+
+impl Ranking {
+    pub(super) fn new(weights: &Weights) -> Self {
+        let mut units = Vec::new();
+        let mut hottest_first = Vec::new();
+        for (index, layer) in weights.layers.iter().enumerate() {
+            let counts = firing_counts(layer);
+            let order = counts.map(|counts| {
+                let mut order: Vec<u32> = (0..counts.len() as u32).collect();
+                order.sort_by(|&a, &b| counts[b as usize].total_cmp(&counts[a as usize]));
+                order
+            });
+            for rank in (0..weights.description.neurons).step_by(unit_neurons(layer)) {
+                let count = counts.zip(order.as_ref()).map_or(0.0, |(counts, order)| counts[order[rank] as usize]);
+                // The bits of a count rise with it. Ties go round the layers, so that each keeps a like share.
+                units.push((!count.abs().to_bits(), rank as u32, index as u32));
+            }
+            hottest_first.push(order);
+        }
+        units.sort_unstable();
+        Self {
+            layer_of_unit: units.into_iter().map(|(.., layer)| layer).collect(),
+            unit_neurons: weights.layers.iter().map(unit_neurons).collect(),
+            hottest_first,
+        }
+    }
+
+    pub(super) fn units(&self) -> usize {
+        self.layer_of_unit.len()
+    }
+
+    /// The hot neurons of each layer, when the first `units` are hot.
+    pub(super) fn hot_neurons(&self, units: usize) -> Vec<usize> {
+        let mut neurons = vec![0; self.unit_neurons.len()];
+        for &layer in &self.layer_of_unit[..units] {
+            neurons[layer as usize] += self.unit_neurons[layer as usize];
+        }
+        neurons
+    }
+
+    /// A layer's `hot` neurons, then its cold ones. Each kind keeps the file's order, which loads quickest.
+    pub(super) fn order(&self, layer: usize, hot: usize) -> Option<Arc<[u32]>> {
+        let mut order = self.hottest_first[layer].clone()?;
+        order[..hot].sort_unstable();
+        order[hot..].sort_unstable();
+        Some(order.into())
+    }
+}

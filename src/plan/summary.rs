@@ -1,0 +1,189 @@
+//! A plan in a few figures, with the speed to expect.
+
+use serde::Serialize;
+
+use super::placement::Rules;
+use super::ranking::firing_counts;
+use super::workspace::cache_bytes;
+use super::{Lane, Layout, Machine, Options, Rates, Tier, Units, WHOLE_SHARE};
+use crate::error::Size;
+use crate::model::LayerWeights;
+
+/// What a kernel costs beside its bytes, and a layer's round trip through the host.
+const KERNEL_SECONDS: f64 = 3.5e-6;
+const ROUND_TRIP_SECONDS: f64 = 60e-6;
+/// Kernels in a layer, without and with a predictor.
+const LAYER_KERNELS: [f64; 2] = [9.0, 19.0];
+/// Neurons that a predictor picks for each that fires.
+const PICKS_PER_FIRING: f64 = 1.6;
+/// The share of neurons taken to fire when there are no counts.
+const ASSUMED_FIRING: f64 = 0.15;
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Summary {
+    pub device: String,
+    pub vram_bytes: u64,
+    pub host_bytes: u64,
+    pub disk_bytes: u64,
+    pub hot_ratio: f64,
+    pub selector: &'static str,
+    pub lanes: Vec<Lane>,
+    /// Of the cold bytes, for each of `lanes`.
+    pub lane_shares: Vec<f64>,
+    pub context: usize,
+    pub threads: usize,
+    pub vram_budget_bytes: u64,
+    pub vram_weight_bytes: u64,
+    pub cache_bytes: u64,
+    pub pinned_bytes: u64,
+    pub expected_tokens_per_second: Option<f64>,
+    /// What the user should know.
+    pub notes: Vec<String>,
+}
+
+pub(super) struct Totals {
+    pub vram_bytes: usize,
+    pub vram_budget: u64,
+    pub context: usize,
+}
+
+pub(super) fn summarise(
+    rules: &Rules,
+    layout: &Layout,
+    machine: &Machine,
+    options: &Options,
+    totals: &Totals,
+) -> Summary {
+    let description = &rules.weights.description;
+    let cache = cache_bytes(description, totals.context).saturating_mul(description.layers);
+    let cold = layout.bytes_in(Tier::Pinned) + layout.bytes_in(Tier::Host);
+    let reads = Reads::new(rules, layout, machine);
+    let lanes: Vec<_> = Lane::ALL.into_iter().filter(|&lane| reads.cold[lane as usize] > 0.0).collect();
+    let mut summary = Summary {
+        device: machine.name.clone(),
+        vram_bytes: totals.vram_bytes as u64,
+        host_bytes: if machine.gpu.is_some() { cold } else { cold.saturating_add(cache) } as u64,
+        disk_bytes: 0,
+        hot_ratio: hot_ratio(rules, layout),
+        selector: if rules.predictor_bytes() > 0 { "classifier" } else { "all" },
+        lane_shares: lanes.iter().map(|&lane| reads.cold[lane as usize] / reads.cold.iter().sum::<f64>()).collect(),
+        lanes,
+        context: totals.context,
+        threads: machine.threads,
+        vram_budget_bytes: totals.vram_budget,
+        vram_weight_bytes: layout.bytes_in(Tier::Vram) as u64,
+        cache_bytes: cache as u64,
+        pinned_bytes: layout.bytes_in(Tier::Pinned) as u64,
+        expected_tokens_per_second: machine.rates.map(|rates| 1.0 / reads.seconds(rules, layout, machine, &rates)),
+        notes: Vec::new(),
+    };
+    summary.notes = notes(rules, layout, machine, options, &summary);
+    summary
+}
+
+fn hot_ratio(rules: &Rules, layout: &Layout) -> f64 {
+    let bytes = |hot| layout.units().filter(|it| it.is_hot() == hot).map(|it| it.place.bytes).sum::<usize>();
+    match (bytes(true), bytes(false)) {
+        (0, _) => 0.0,
+        (_, 0) => 1.0,
+        (hot, cold) => ((hot + rules.predictor_bytes()) as f64 / (hot + cold) as f64).min(0.999),
+    }
+}
+
+fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, summary: &Summary) -> Vec<String> {
+    let mut notes = Vec::new();
+    if options.threshold.is_some() && summary.selector == "all" {
+        notes.push("the threshold has no effect, since no predictor runs".into());
+    }
+    let Some(memory) = &machine.gpu else {
+        if options.vram_budget.is_some() || options.lanes.as_ref().is_some_and(|lanes| lanes != &[Lane::Cpu]) {
+            notes.push("the CPU back end uses no VRAM and no other lane, so those options have no effect".into());
+        }
+        return notes;
+    };
+    match (memory.free, options.vram_budget) {
+        (None, None) => notes.push(format!(
+            "this back end cannot report its free VRAM, so {} is assumed: set a VRAM budget to use more",
+            Size(summary.vram_budget_bytes)
+        )),
+        (Some(free), _) if summary.vram_bytes > free + memory.driver_reserve as u64 => {
+            notes.push(format!("the plan needs {} of VRAM and only {} is free", Size(summary.vram_bytes), Size(free)));
+        }
+        _ => {}
+    }
+    let cold_units = layout.units().any(|units| !units.is_hot());
+    if cold_units && summary.selector != "all" && rules.weights.layers.iter().all(|it| it.firing_counts.is_none()) {
+        notes.push("the hot neurons are arbitrary, since the model's `activation` folder is not beside it".into());
+    }
+    if layout.pieces().any(|piece| piece.place.tier != Tier::Vram) {
+        notes.push("attention does not fit in VRAM, which is slow: raise the budget or shorten the context".into());
+    }
+    let asked_for_direct = options.lanes.as_ref().is_some_and(|lanes| lanes.contains(&Lane::Direct));
+    if cold_units && asked_for_direct && machine.rates.is_some_and(|rates| rates.direct.is_none()) {
+        notes.push("this GPU cannot read host memory, so the staged lane stands in for the direct one".into());
+    }
+    notes
+}
+
+/// The bytes that a token is expected to read.
+struct Reads {
+    hot: f64,
+    /// By lane.
+    cold: [f64; 3],
+}
+
+impl Reads {
+    fn new(rules: &Rules, layout: &Layout, machine: &Machine) -> Self {
+        let mut reads = Self { hot: 0.0, cold: [0.0; 3] };
+        for piece in layout.pieces() {
+            let lane = piece.place.tier.lane().filter(|_| machine.gpu.is_some());
+            *lane.map_or(&mut reads.hot, |lane| &mut reads.cold[lane as usize]) += piece.place.bytes as f64;
+        }
+        // The counts do not say how many tokens they cover. The hottest neuron fires for nearly all.
+        let all_counts = rules.weights.layers.iter().filter_map(firing_counts).flatten();
+        let tokens = f64::from(all_counts.fold(1.0, |most, &count| count.max(most)));
+        for (weights, layer) in rules.weights.layers.iter().zip(&layout.layers) {
+            let hot_neurons = layer.units.iter().filter(|it| it.is_hot()).map(Units::neurons).sum();
+            let [hot_firing, cold_firing] = firing_shares(weights, hot_neurons, tokens);
+            for units in &layer.units {
+                let fired = if units.is_hot() { hot_firing } else { cold_firing };
+                let picked = if layer.predictor.is_some() { (PICKS_PER_FIRING * fired).min(1.0) } else { 1.0 };
+                let gates = units.gate.bytes() as f64;
+                let rest = (units.up.bytes() + units.down.bytes()) as f64;
+                let gate_first = picked * gates + if units.by_neuron { fired } else { 1.0 } * rest;
+                reads.hot += if units.is_hot() { gate_first } else { 0.0 };
+                for share in &units.shares {
+                    let bytes = if share.lane == Lane::Staged { picked * (gates + rest) } else { gate_first };
+                    reads.cold[share.lane as usize] += bytes * share.parts.len() as f64 / f64::from(WHOLE_SHARE);
+                }
+            }
+        }
+        reads
+    }
+
+    fn seconds(&self, rules: &Rules, layout: &Layout, machine: &Machine, rates: &Rates) -> f64 {
+        if machine.gpu.is_none() {
+            return (self.hot + self.cold[Lane::Cpu as usize]) / rates.cpu;
+        }
+        let rate = |lane| Some(rules.mix.rate(lane)).filter(|&rate| rate > 0.0).unwrap_or(rates.staged);
+        let slowest_lane = Lane::ALL.map(|lane| self.cold[lane as usize] / rate(lane)).into_iter().fold(0.0, f64::max);
+        let overheads = layout.layers.iter().map(|layer| {
+            let round_trip = layer.units.iter().any(|units| units.uses(Lane::Cpu) || units.uses(Lane::Staged));
+            LAYER_KERNELS[usize::from(layer.predictor.is_some())] * KERNEL_SECONDS
+                + f64::from(round_trip) * ROUND_TRIP_SECONDS
+        });
+        self.hot / rates.vram + slowest_lane + overheads.sum::<f64>()
+    }
+}
+
+/// The mean share of `tokens` for which a layer's `hot` neurons fire, and its others.
+fn firing_shares(layer: &LayerWeights, hot: usize, tokens: f64) -> [f64; 2] {
+    let Some(counts) = firing_counts(layer) else { return [ASSUMED_FIRING; 2] };
+    let mut counts = counts.to_vec();
+    if hot < counts.len() {
+        counts.select_nth_unstable_by(hot, |a, b| b.total_cmp(a));
+    }
+    let (hot, cold) = counts.split_at(hot);
+    // One count is added, so that a lane with units is never shown as idle.
+    [hot, cold].map(|it| (1.0 + it.iter().copied().map(f64::from).sum::<f64>()) / (tokens * it.len().max(1) as f64))
+}

@@ -1,0 +1,150 @@
+//! Every GPU buffer that is not a slab of weights.
+
+use super::{ALIGNMENT, Lane, Layout, Tier};
+use crate::model::{Description, Weights};
+
+/// The most parts that decoding cuts the context into.
+pub(crate) const MAX_SPLITS: usize = 64;
+/// The most partial sums that the rows of `down` are dealt into.
+pub(crate) const MAX_SLICES: usize = 32;
+/// One slot is filled while the other is read.
+pub(crate) const SLOTS: usize = 2;
+/// One is filled, one waits to be submitted, and one is read.
+pub(crate) const STAGING_RING: usize = 3;
+/// Rows of activations are padded to a multiple of this many values.
+pub(crate) const PITCH: usize = 64;
+
+/// A product's input. There are two, since a layer's input outlives the hidden values of each run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Side {
+    Stream,
+    Hidden,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    /// Every kernel's parameters.
+    Parameters,
+    Norms,
+    /// A layer's keys and values.
+    Cache(usize),
+    Batch,
+    Rotations,
+    Residual,
+    Queries,
+    Attended,
+    SplitWeights,
+    Hidden,
+    Values(Side),
+    Quants(Side),
+    Scales(Side),
+    Mask,
+    Lists,
+    Partials,
+    CpuSum,
+    Tally,
+    Energies,
+    Logits,
+    /// Where cold weights stay while a kernel reads them.
+    Slot(usize),
+    /// Written by the host: the batch, its rotations and its embeddings.
+    Inbox,
+    /// Written by the host: the CPU lane's sum.
+    SumInbox,
+    /// Written by the host: cold weights.
+    Staging(usize),
+    /// Read by the host: the logits, the tally and the energies.
+    Outbox,
+    /// Read by the host: a layer's input and lists.
+    LaneOutbox,
+}
+
+/// Bytes of f16 keys and values in one layer.
+pub(super) fn cache_bytes(description: &Description, context: usize) -> usize {
+    context.saturating_mul(2 * 2 * description.kv_width())
+}
+
+/// Bytes from one norm's weights to the next one's.
+pub(crate) fn norm_stride(description: &Description) -> usize {
+    (4 * description.width).next_multiple_of(ALIGNMENT)
+}
+
+/// The most values in a token's row on each [`Side`].
+pub(crate) fn widest(weights: &Weights, side: Side) -> usize {
+    let description = &weights.description;
+    let ranks = weights.layers.iter().filter_map(|layer| Some(layer.predictor.as_ref()?.reduce.rows));
+    match side {
+        Side::Stream => description.width.max(description.query_width()),
+        Side::Hidden => ranks.fold(description.neurons, usize::max),
+    }
+    .next_multiple_of(PITCH)
+}
+
+/// The buffers that grow with the `chunk` of a prompt.
+pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)> {
+    let description = &weights.description;
+    let (rotations, residual) = (4 * chunk * description.head_size, 4 * chunk * description.width);
+    let mut buffers = vec![
+        (Work::Batch, 16),
+        (Work::Rotations, rotations),
+        (Work::Residual, residual),
+        (Work::Inbox, 16 + rotations + residual),
+        (Work::Queries, 4 * chunk * description.query_width()),
+        (Work::Attended, 4 * chunk.max(MAX_SPLITS) * description.query_width()),
+        (Work::SplitWeights, 8 * MAX_SPLITS * description.heads),
+        (Work::Hidden, 4 * chunk * widest(weights, Side::Hidden)),
+        (Work::Mask, chunk * description.neurons / 8),
+    ];
+    for side in [Side::Stream, Side::Hidden] {
+        let values = widest(weights, side);
+        buffers.extend([
+            (Work::Values(side), 4 * chunk * values),
+            (Work::Quants(side), values),
+            (Work::Scales(side), (values / 4).max(4 * chunk)),
+        ]);
+    }
+    buffers
+}
+
+pub(super) fn buffers(
+    weights: &Weights,
+    layout: &Layout,
+    context: usize,
+    chunk: usize,
+    slot_bytes: usize,
+) -> Vec<(Work, usize)> {
+    let description = &weights.description;
+    let row = 4 * description.width;
+    let logits = 4 * description.vocabulary.next_multiple_of(4);
+    let tally = 8 * layout.units().map(|units| units.shares.len().max(1)).sum::<usize>().next_multiple_of(2);
+    let energies = 8 * description.layers.next_multiple_of(2);
+    let lists = 4 * (description.neurons + layout.layers.iter().map(|layer| layer.units.len()).max().unwrap_or(0));
+    // No piece, and no slot's worth of units, takes more than 16 calls, even when it is staged in slices.
+    let steps = layout.pieces().count() + layout.units().map(|it| 4 + it.place.bytes / slot_bytes).sum::<usize>();
+
+    let mut buffers = activations(weights, chunk);
+    buffers.extend([
+        (Work::Parameters, 16 * steps * ALIGNMENT),
+        (Work::Norms, (2 * description.layers + 1) * norm_stride(description)),
+        (Work::Logits, logits),
+        (Work::Tally, tally),
+        (Work::Energies, energies),
+        (Work::Outbox, logits + tally + energies),
+        (Work::Lists, lists),
+        (Work::Partials, MAX_SLICES * row),
+        (Work::CpuSum, row),
+        (Work::SumInbox, row),
+        (Work::LaneOutbox, row + lists),
+    ]);
+    buffers.extend((0..description.layers).map(|layer| (Work::Cache(layer), cache_bytes(description, context))));
+
+    let places = layout.pieces().map(|it| it.place).chain(layout.units().map(|it| it.place));
+    if let Some(largest_cold) = places.filter(|it| it.tier != Tier::Vram).map(|it| it.bytes).max() {
+        let bytes = slot_bytes.min(largest_cold);
+        buffers.extend((0..SLOTS).map(|slot| (Work::Slot(slot), bytes)));
+        if layout.bytes_in(Tier::Host) > 0 || layout.units().any(|units| units.uses(Lane::Staged)) {
+            buffers.extend((0..STAGING_RING).map(|index| (Work::Staging(index), bytes)));
+        }
+    }
+    buffers
+}
