@@ -1,0 +1,140 @@
+// Causal attention for up to four QUERIES that share a key/value head, with a running softmax.
+// In a BATCH they are neighbouring tokens of one head. In decoding they are heads of one token, the
+// context is split over the grid's y, and `prepare_token` merges the splits.
+
+#import batch
+#import threads
+#import splits
+
+#buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
+#buffer read cache: array<vec4<u32>> // [K or V][KV_HEADS][context][CHUNKS], eight f16 each
+#buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4], or [head][SPLITS][HEAD_SIZE / 4]
+#if !BATCH
+#buffer write split_weights: array<vec2<f32>> // [head][SPLITS] of (top score, sum of weights)
+#endif
+#param context
+
+const CHUNKS = HEAD_SIZE / 8u;
+// Scores: KEY_TEAM threads share a position. Values: a thread owns a chunk of every VALUE_STEPth position.
+const KEY_TEAM = THREADS / POSITION_TILE;
+const VALUE_STEP = THREADS / CHUNKS;
+const LOWEST = -3e38;
+
+alias Eight = mat2x4<f32>;
+
+var<workgroup> scaled_queries: array<array<vec4<f32>, 2u * CHUNKS>, QUERIES>;
+var<workgroup> tile_weights: array<vec4<f32>, POSITION_TILE>;
+var<workgroup> outputs_of_threads: array<array<vec4<f32>, THREADS>, 2>;
+
+fn widen(halves: vec4<u32>) -> Eight {
+    return Eight(
+        vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)),
+        vec4(unpack2x16float(halves.z), unpack2x16float(halves.w)),
+    );
+}
+
+// One thread's part of every query's score for the key at chunk `key`.
+fn partial_scores(key: u32, member: u32) -> vec4<f32> {
+    var scores = vec4(0.0);
+#unroll step KEY_STEPS
+    let chunk = min(step * KEY_TEAM + member, CHUNKS - 1u);
+    let values = widen(cache[key + chunk]);
+#unroll query QUERIES
+    let low = dot(values[0], scaled_queries[query][2u * chunk]);
+    let high = dot(values[1], scaled_queries[query][2u * chunk + 1u]);
+    scores[query] += select(0.0, low + high, step * KEY_TEAM + member < CHUNKS);
+#end
+#end
+    return scores;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
+    let id = thread_id(thread);
+#if BATCH
+    let heads = vec4(workgroup.x);
+    let tokens = min(workgroup.y * QUERIES + vec4(0u, 1u, 2u, 3u), vec4(batch.tokens - 1u));
+    let begin = 0u;
+    let end = batch.position + tokens.w + 1u;
+    let outputs = tokens * HEADS + heads;
+#else
+    let heads = workgroup.x * QUERIES + vec4(0u, 1u, 2u, 3u);
+    let tokens = vec4(0u);
+    let begin = workgroup.y * split_span(batch.position + 1u);
+    let end = min(begin + split_span(batch.position + 1u), batch.position + 1u);
+    let outputs = heads * SPLITS + workgroup.y;
+    if begin >= end {
+        return;
+    }
+#endif
+    let keys = heads.x / (HEADS / KV_HEADS) * params.context * CHUNKS;
+    let values = keys + KV_HEADS * params.context * CHUNKS;
+
+    if id < 2u * CHUNKS {
+#unroll query QUERIES
+        let at = (tokens[query] * HEADS + heads[query]) * 2u * CHUNKS + id;
+        scaled_queries[query][id] = queries[at] * inverseSqrt(f32(HEAD_SIZE));
+#end
+    }
+    workgroupBarrier();
+
+    var top = vec4(LOWEST);
+    var own_weights = vec4(0.0);
+    var totals: array<Eight, QUERIES>;
+    for (var tile = begin; tile < end; tile += POSITION_TILE) {
+        // Loaded first, to arrive while the scores are computed.
+        var tile_values: array<vec4<u32>, VALUE_STEPS>;
+#unroll step VALUE_STEPS
+        tile_values[step] = cache[values + min(tile + step * VALUE_STEP + id / CHUNKS, end - 1u) * CHUNKS + id % CHUNKS];
+#end
+
+        let position = tile + id / KEY_TEAM;
+        let visible = vec4(position) < min(batch.position + tokens + 1u, vec4(end));
+        let partial = partial_scores(keys + min(position, end - 1u) * CHUNKS, id % KEY_TEAM);
+        let scores = select(vec4(LOWEST), reduce(thread, partial, KEY_TEAM, SUM), visible);
+        let new_top = max(top, reduce(thread, scores, THREADS, MAX));
+        let kept = exp(top - new_top);
+        top = new_top;
+        own_weights *= kept;
+        if id % KEY_TEAM == 0u {
+            let weights = select(vec4(0.0), exp(scores - top), visible);
+            own_weights += weights;
+            tile_weights[id / KEY_TEAM] = weights;
+        }
+        workgroupBarrier();
+
+#unroll query QUERIES
+        totals[query] *= kept[query];
+#end
+#unroll step VALUE_STEPS
+        let in_tile = step * VALUE_STEP + id / CHUNKS;
+        let weights = select(vec4(0.0), tile_weights[min(in_tile, POSITION_TILE - 1u)], in_tile < POSITION_TILE);
+        let value = widen(tile_values[step]);
+#unroll query QUERIES
+        totals[query] += value * weights[query];
+#end
+#end
+    }
+
+    let weight_sums = reduce(thread, own_weights, THREADS, SUM);
+#unroll query QUERIES
+    workgroupBarrier();
+    outputs_of_threads[0][id] = totals[query][0];
+    outputs_of_threads[1][id] = totals[query][1];
+    workgroupBarrier();
+    if id < 2u * CHUNKS {
+        var total = vec4(0.0);
+        for (var other = 0u; other < VALUE_STEP; other++) {
+            total += outputs_of_threads[id % 2u][other * CHUNKS + id / 2u];
+        }
+#if BATCH
+        out[outputs[query] * 2u * CHUNKS + id] = total / weight_sums[query];
+#else
+        out[outputs[query] * 2u * CHUNKS + id] = total;
+        if id == 0u {
+            split_weights[outputs[query]] = vec2(top[query], weight_sums[query]);
+        }
+#endif
+    }
+#end
+}

@@ -1,0 +1,10 @@
+// What changes from one forward pass to the next. It sits in a buffer so that commands can be
+// encoded before it is known.
+
+struct Batch {
+    position: u32, // of the first token
+    tokens: u32,
+    threshold: f32, // the least predictor score that selects a neuron
+}
+
+#buffer uniform batch: Batch

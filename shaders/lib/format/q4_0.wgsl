@@ -1,0 +1,15 @@
+#import quantised
+
+const SIGNED = false;
+const SPLIT_SCALES = false;
+
+struct Raw { nibbles: vec4<u32>, scale: u32 }
+
+fn fetch(row: u32, groups: u32, group: u32) -> Raw {
+    return Raw(weights[row + group], load_short(4u * (row + groups), group));
+}
+
+fn decode(raw: Raw) -> Group {
+    let scale = unpack2x16float(raw.scale).x;
+    return Group(low_nibbles(raw.nibbles), high_nibbles(raw.nibbles), vec2(scale), 8.0 * scale);
+}

@@ -1,0 +1,37 @@
+// What the quantised formats share. Each provides `decode`, and says whether its bytes are SIGNED
+// and whether its halves have SPLIT_SCALES.
+
+// 32 weights, a byte each: weight = scale * byte - offset.
+struct Group {
+    low: vec4<u32>,
+    high: vec4<u32>,
+    scale: vec2<f32>, // of `low` and of `high`
+    offset: f32,
+}
+
+fn low_nibbles(packed: vec4<u32>) -> vec4<u32> {
+    return packed & vec4(0x0f0f0f0fu);
+}
+
+fn high_nibbles(packed: vec4<u32>) -> vec4<u32> {
+    return (packed >> vec4(4u)) & vec4(0x0f0f0f0fu);
+}
+
+// Each byte goes into the mantissa of 256.0: integer-to-float conversion runs at an eighth of the
+// rate of these bit operations on NVIDIA.
+fn word_floats(word: u32, scale: f32, offset: f32) -> vec4<f32> {
+    let bytes = select(word, word ^ 0x80808080u, SIGNED);
+    let spread = vec4(bytes << 15u, bytes << 7u, bytes >> 1u, bytes >> 9u);
+    let raised = bitcast<vec4<f32>>((spread & vec4(0x007f8000u)) | vec4(0x43800000u));
+    return raised * scale - (select(256.0, 384.0, SIGNED) * scale + offset);
+}
+
+fn floats(raw: Raw) -> Floats {
+    let group = decode(raw);
+    var values: Floats;
+#unroll word 4
+    values[word] = word_floats(group.low[word], group.scale.x, group.offset);
+    values[word + 4u] = word_floats(group.high[word], group.scale.y, group.offset);
+#end
+    return values;
+}

@@ -1,0 +1,21 @@
+// Every row of a matrix, two at a time: neighbours, or a neuron's gate and up rows.
+
+#param rows
+// In chunks: to the first row, from pair to pair, and from a pair's first row to its second.
+#param matrix_start
+#param pair_stride
+#param partner_offset
+
+fn pair_count() -> u32 {
+    return (params.rows + 1u) / 2u;
+}
+
+// Rows past the end repeat the last one, so that callers need no branch.
+fn pair_rows(pair: u32) -> vec2<u32> {
+    let first = params.matrix_start + min(pair, pair_count() - 1u) * params.pair_stride;
+    return vec2(first, first + select(0u, params.partner_offset, 2u * pair + 1u < params.rows));
+}
+
+fn rows_needed(pair: u32) -> vec2<bool> {
+    return vec2(true);
+}

@@ -1,0 +1,17 @@
+// Packed weight rows (see src/format/block/mod.rs). Addresses count 16-byte chunks.
+//
+// A format provides `fetch`, which only loads one group of 32 weights, and `floats`, which decodes
+// it. They are apart so that a kernel can work while the loads are in flight.
+
+#buffer read weights: array<vec4<u32>>
+// The same bytes, for the narrow planes.
+#buffer read weight_words: array<u32>
+
+alias Floats = array<vec4<f32>, 8>;
+
+// The word that holds 16-bit entry `index` of the plane that starts at word `plane`, entry lowest.
+fn load_short(plane: u32, index: u32) -> u32 {
+    return weight_words[plane + index / 2u] >> (16u * (index & 1u));
+}
+
+#import format/$FORMAT

@@ -1,0 +1,100 @@
+//! A dispatch as plain data, before anything is compiled or bound.
+
+use std::collections::BTreeMap;
+
+use super::Binding;
+use super::shader::{Define, Variant};
+
+#[derive(Clone)]
+pub(crate) enum Command {
+    Call(Call),
+    /// With `per_token`, that many bytes for each token of the batch; otherwise all of `from`.
+    Copy {
+        from: Binding,
+        to: Binding,
+        per_token: Option<usize>,
+    },
+    Clear(Binding),
+}
+
+/// The workgroups along the grid's y.
+#[derive(Clone, Copy)]
+pub(super) enum Height {
+    Fixed(usize),
+    /// One for this many tokens of the batch.
+    PerTokens(usize),
+}
+
+/// A shader takes the bindings and the parameters that it declares, by name, and ignores the rest.
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(super) variant: Variant,
+    pub(super) bindings: BTreeMap<&'static str, Binding>,
+    pub(super) params: BTreeMap<&'static str, u32>,
+    pub(super) grid: (usize, Height),
+    /// Starts a pass, so that no barrier separates it from the next call and the two run at once.
+    pub(super) runs_beside_next: bool,
+    /// Its line in a profile.
+    pub label: &'static str,
+    /// Of the weights that it reads, if that does not depend on the token.
+    pub weight_bytes: usize,
+}
+
+impl Call {
+    pub(super) fn new(kernel: &'static str) -> Self {
+        Self {
+            variant: Variant { kernel, defines: BTreeMap::new() },
+            bindings: BTreeMap::new(),
+            params: BTreeMap::new(),
+            grid: (1, Height::Fixed(1)),
+            runs_beside_next: false,
+            label: kernel,
+            weight_bytes: 0,
+        }
+    }
+
+    pub(crate) fn labelled(self, label: &'static str) -> Self {
+        Self { label, ..self }
+    }
+
+    pub(crate) fn beside_next(self) -> Self {
+        Self { runs_beside_next: true, ..self }
+    }
+
+    pub(super) fn flag(mut self, name: &'static str, set: bool) -> Self {
+        if set {
+            self.variant.defines.insert(name, Define::Flag);
+        }
+        self
+    }
+
+    pub(super) fn number(mut self, name: &'static str, value: usize) -> Self {
+        self.variant.defines.insert(name, Define::Number(value as u32));
+        self
+    }
+
+    pub(super) fn name(mut self, name: &'static str, value: &str) -> Self {
+        self.variant.defines.insert(name, Define::Name(value.into()));
+        self
+    }
+
+    pub(super) fn bind(mut self, name: &'static str, binding: &Binding) -> Self {
+        self.bindings.insert(name, binding.clone());
+        self
+    }
+
+    pub(super) fn param(mut self, name: &'static str, value: usize) -> Self {
+        self.params.insert(name, value as u32);
+        self
+    }
+
+    pub(super) fn grid(self, width: usize, height: Height) -> Self {
+        Self { grid: (width, height), ..self }
+    }
+}
+
+impl From<Call> for Command {
+    fn from(call: Call) -> Self {
+        Self::Call(call)
+    }
+}

@@ -1,0 +1,104 @@
+//! An open GPU.
+
+use std::sync::{Arc, OnceLock};
+
+use wgpu::{Adapter, AdapterInfo, DeviceType, Features};
+
+use super::memory::Ledger;
+use super::pipelines::Pipelines;
+use super::{Tuning, native};
+use crate::plan::GpuMemory;
+use crate::{Error, Result};
+
+const MIB: usize = 1 << 20;
+const PAGE: usize = 2 * MIB;
+/// The driver's own tables, shader code and command buffers.
+const DRIVER_RESERVE: usize = 128 * MIB;
+
+pub(crate) struct Gpu {
+    pub info: AdapterInfo,
+    pub tuning: Tuning,
+    pub memory: GpuMemory,
+    pub(super) device: wgpu::Device,
+    pub(super) queue: wgpu::Queue,
+    pub(super) pipelines: Pipelines,
+    pub(super) ledger: Arc<Ledger>,
+    /// The first thing that went wrong. wgpu would panic instead.
+    failure: Arc<OnceLock<String>>,
+}
+
+impl Gpu {
+    pub(crate) fn open(adapter: &Adapter) -> Result<Self> {
+        Self::open_with(adapter, Tuning::for_adapter(adapter)?)
+    }
+
+    pub(crate) fn open_with(adapter: &Adapter, tuning: Tuning) -> Result<Self> {
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let free = native::heaps(adapter).and_then(|heaps| heaps.free);
+        let block = 2 * PAGE as u64;
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: tuning.features()
+                | (adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE)),
+            required_limits: limits.clone(),
+            experimental_features: native::experimental_features(),
+            // By default the allocator takes blocks of 256 MiB, which no budget could count on.
+            memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: block..block },
+            ..Default::default()
+        };
+        let (device, queue) = native::open(adapter, &descriptor)
+            .map_err(|reason| Error::Device(format!("{} cannot be opened: {reason}", info.name)))?;
+
+        let failure = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| drop(on_error.set(error.to_string()))));
+        device.set_device_lost_callback(move |_, message| drop(on_loss.set(format!("it was lost ({message})"))));
+
+        let software = info.device_type == DeviceType::Cpu;
+        let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
+        let memory = GpuMemory {
+            free,
+            shared_with_cpu: info.device_type != DeviceType::DiscreteGpu,
+            driver_reserve: if software { 0 } else { DRIVER_RESERVE },
+            page: if software { 256 } else { PAGE },
+            // The kernels count bytes in 31 bits.
+            binding_limit: size(limits.max_storage_buffer_binding_size.min(i32::MAX as u64)),
+            buffer_limit: size(limits.max_buffer_size),
+        };
+        let pipelines = Pipelines::new(&device, &info);
+        Ok(Self { info, tuning, memory, device, queue, pipelines, ledger: Arc::default(), failure })
+    }
+
+    pub(crate) fn is_software(&self) -> bool {
+        self.info.device_type == DeviceType::Cpu
+    }
+
+    /// Fails if the device is lost, or has refused a command.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |reason| Err(self.fail(reason)))
+    }
+
+    /// Marks the device as failed, and gives the error for its first failure.
+    pub(super) fn fail(&self, reason: impl ToString) -> Error {
+        Error::Device(format!("{} failed: {}", self.info.name, self.failure.get_or_init(|| reason.to_string())))
+    }
+
+    pub(crate) fn submit(&self, commands: impl IntoIterator<Item = wgpu::CommandBuffer>) -> Result<Submission> {
+        let index = self.queue.submit(commands);
+        self.check().map(|()| Submission(index))
+    }
+
+    /// Runs the callbacks of finished work, after waiting for a submission if one is given.
+    pub(super) fn poll(&self, wait_for: Option<&Submission>) -> Result<()> {
+        let wait = |it: &Submission| wgpu::PollType::Wait { submission_index: it.0.clone(), timeout: None };
+        self.device.poll(wait_for.map_or(wgpu::PollType::Poll, wait)).map_err(|error| self.fail(error))?;
+        self.check()
+    }
+
+    /// Waits for all work, and so frees the buffers that were dropped.
+    pub(crate) fn finish(&self) -> Result<()> {
+        self.poll(Some(&self.submit([])?))
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Submission(Option<wgpu::SubmissionIndex>);

@@ -1,0 +1,37 @@
+//! Small files that save time at the next launch. Losing one, or failing to write it, does no harm.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+/// Names another folder than the system's usual one for caches.
+const FOLDER_VARIABLE: &str = "EMBERLINE_CACHE";
+
+pub(crate) struct CacheFile(Option<PathBuf>);
+
+impl CacheFile {
+    pub(crate) fn new(name: &str) -> Self {
+        let folder = std::env::var_os(FOLDER_VARIABLE).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '.', "-");
+        Self(folder.or_else(|| Some(dirs::cache_dir()?.join("emberline"))).map(|folder| folder.join(name)))
+    }
+
+    pub(crate) fn read(&self) -> Option<Vec<u8>> {
+        std::fs::read(self.0.as_ref()?).ok()
+    }
+
+    /// Another process sees the old file or the new one, never a part.
+    pub(crate) fn write(&self, bytes: &[u8]) {
+        let Some((path, folder)) = self.0.as_ref().and_then(|path| Some((path, path.parent()?))) else { return };
+        let write = || -> std::io::Result<()> {
+            std::fs::create_dir_all(folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(bytes)?;
+            file.as_file().sync_data()?;
+            file.persist(path)?;
+            Ok(())
+        };
+        if let Err(error) = write() {
+            log::warn!("{} cannot be written: {error}", path.display());
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Attention over the cache.
+
+use super::{Input, Kernels, Source, Tokens, Transform};
+use crate::gpu::call::Height;
+use crate::gpu::{Binding, Call};
+use crate::model::Description;
+
+/// The most queries that a workgroup of `attention` takes.
+const QUERIES: usize = 4;
+
+/// One layer's attention.
+pub(crate) struct Attention<'a> {
+    pub description: &'a Description,
+    pub context: usize,
+    pub queries: Binding,
+    pub cache: Binding,
+    /// Scratch, for the result and for the weight of each split of the context.
+    pub attended: Binding,
+    pub split_weights: Binding,
+}
+
+impl Attention<'_> {
+    pub(super) fn bind(&self, call: Call) -> Call {
+        let Description { heads, kv_heads, head_size, .. } = *self.description;
+        let call = call.number("HEADS", heads).number("KV_HEADS", kv_heads).number("HEAD_SIZE", head_size);
+        call.bind("queries", &self.queries).bind("cache", &self.cache).param("context", self.context)
+    }
+}
+
+impl Kernels<'_> {
+    /// Attends, and leaves the result in `input`.
+    pub(crate) fn attend(&self, attention: &Attention, input: &Input) -> [Call; 2] {
+        let Attention { description, context, attended, split_weights, .. } = attention;
+        let (threads, tile) = (self.tuning.attention_threads, self.tuning.attention_tile);
+        let splits = self.tuning.attention_splits.min(context.div_ceil(tile));
+        let split = |call: Call| {
+            let call = attention.bind(call).number("SPLITS", splits).number("POSITION_TILE", tile);
+            call.bind("split_weights", split_weights)
+        };
+        let chunks = description.head_size / 8;
+        let call = split(self.call("attention", threads))
+            .number("KEY_STEPS", chunks.div_ceil(threads / tile))
+            .number("VALUE_STEPS", tile.div_ceil(threads / chunks))
+            .bind("out", attended);
+        let columns = description.query_width();
+        match self.tokens {
+            Tokens::One => {
+                let sharing = description.heads / description.kv_heads;
+                let queries = (1..=QUERIES).rfind(|&it| sharing.is_multiple_of(it)).unwrap_or(1);
+                let merge = split(self.prepare_token(columns, input)).flag("MERGE", true);
+                [
+                    call.number("QUERIES", queries).grid(description.heads / queries, Height::Fixed(splits)),
+                    merge.bind("split_outputs", attended).labelled("attention merge"),
+                ]
+            }
+            Tokens::Many => {
+                let call = call.flag("BATCH", true).number("QUERIES", QUERIES);
+                let source = Source { rows: attended.clone(), columns, pitch: columns };
+                [
+                    call.grid(description.heads, Height::PerTokens(QUERIES)),
+                    self.prepare(&source, &Transform::None, input),
+                ]
+            }
+        }
+    }
+}

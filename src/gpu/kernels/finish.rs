@@ -1,0 +1,43 @@
+//! What a product does with its results, in the same dispatch.
+
+use super::{Attention, Mask, Source};
+use crate::gpu::{Binding, Call};
+use crate::model::Activation;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Finish<'a> {
+    Store(&'a Source),
+    Add(&'a Source),
+    /// The rows are pairs of a gate and an up row.
+    Glu(&'a Source, Activation),
+    /// The rows are up rows, whose gates are in the output. Neurons that the mask leaves out give 0.
+    Gated(&'a Source, Activation, Option<&'a Mask>),
+    Threshold(&'a Mask),
+    /// The rows are those of Q, K and V. The binding holds the rotations.
+    Rope(&'a Attention<'a>, &'a Binding),
+}
+
+impl Finish<'_> {
+    /// `first_row` is where the call's rows begin among all the outputs.
+    pub(super) fn apply(self, call: Call, first_row: usize) -> Call {
+        let call = call.param("first_row", first_row);
+        let into = |call: Call, name, out: &Source| {
+            call.name("FINISH", name).bind("out", &out.rows).param("out_pitch", out.pitch)
+        };
+        match self {
+            Self::Store(out) => into(call, "store", out),
+            Self::Add(out) => into(call, "store", out).flag("ADD", true),
+            Self::Glu(out, activation) => into(call, "glu", out).flag("RELU", activation == Activation::Relu),
+            Self::Gated(out, activation, mask) => {
+                let call = into(call, "gated", out).flag("RELU", activation == Activation::Relu);
+                mask.into_iter().fold(call, |call, mask| mask.bind(call))
+            }
+            Self::Threshold(mask) => {
+                call.name("FINISH", "threshold").bind("out", &mask.bits).param("out_pitch", mask.pitch)
+            }
+            Self::Rope(attention, rotations) => {
+                attention.bind(call).name("FINISH", "rope").bind("rotations", rotations)
+            }
+        }
+    }
+}

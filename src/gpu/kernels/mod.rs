@@ -1,0 +1,63 @@
+//! Builds the calls of each kernel: its variant, its bindings and its grid.
+
+mod attention;
+mod finish;
+mod neurons;
+mod prepare;
+mod product;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use attention::Attention;
+pub(crate) use finish::Finish;
+pub(crate) use neurons::{List, Mask};
+pub(crate) use prepare::{Input, Source, Transform};
+pub(crate) use product::GpuRows;
+
+use super::call::Height;
+use super::{Binding, Call, Tuning};
+
+/// The most threads in a workgroup that WebGPU promises.
+const FULL_WORKGROUP: usize = 256;
+/// The most workgroups along a side of the grid.
+const GRID_LIMIT: usize = 65535;
+
+/// What changes from one forward pass to the next, as `lib/batch.wgsl` reads it.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Batch {
+    pub position: u32,
+    pub tokens: u32,
+    pub threshold: f32,
+    pub padding: u32,
+}
+
+/// Which of the two families of kernels a call belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tokens {
+    One,
+    Many,
+}
+
+#[derive(Clone)]
+pub(crate) struct Kernels<'a> {
+    pub tuning: &'a Tuning,
+    pub tokens: Tokens,
+    /// Holds the [`Batch`].
+    pub batch: Binding,
+}
+
+impl Kernels<'_> {
+    fn call(&self, kernel: &'static str, threads: usize) -> Call {
+        // Capped below any workgroup's size, so that a reduction over a whole workgroup is always a barrier too.
+        let width = self.tuning.subgroup_width.min(32);
+        Call::new(kernel).number("THREADS", threads).number("LEAST_WIDTH", width).bind("batch", &self.batch)
+    }
+
+    /// Brings all of `from`, in host memory, into VRAM.
+    pub(crate) fn copy(&self, from: &Binding, to: &Binding) -> Call {
+        let call = self.call("copy", FULL_WORKGROUP).bind("source", from).bind("out", to);
+        let call = call.param("chunks", from.bytes / 16).grid(self.tuning.copy_workgroups, Height::Fixed(1));
+        Call { weight_bytes: from.bytes, ..call }
+    }
+}

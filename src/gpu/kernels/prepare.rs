@@ -1,0 +1,79 @@
+//! Turns rows of activations into the input of a product.
+
+use super::{FULL_WORKGROUP, Kernels, Tokens};
+use crate::format::block::GROUP;
+use crate::gpu::call::Height;
+use crate::gpu::{Binding, Call};
+use crate::plan::PITCH;
+
+/// Activations in the forms that the products read.
+#[derive(Clone)]
+pub(crate) struct Input {
+    pub values: Binding,
+    pub quants: Binding,
+    pub scales: Binding,
+}
+
+impl Input {
+    pub(super) fn bind(&self, call: Call, columns: usize) -> Call {
+        let call = call.bind("input", &self.values).bind("input_quants", &self.quants);
+        call.bind("input_scales", &self.scales).param("input_pitch", columns.next_multiple_of(PITCH))
+    }
+}
+
+/// A row of floats for each token.
+#[derive(Clone)]
+pub(crate) struct Source {
+    pub rows: Binding,
+    pub columns: usize,
+    /// Floats from row to row; a multiple of 4.
+    pub pitch: usize,
+}
+
+pub(crate) enum Transform {
+    None,
+    Relu,
+    RmsNorm { weights: Binding, epsilon: f32 },
+}
+
+impl Kernels<'_> {
+    pub(crate) fn prepare(&self, source: &Source, transform: &Transform, input: &Input) -> Call {
+        match self.tokens {
+            Tokens::One => self.prepare_one(source, transform, input, false),
+            Tokens::Many => {
+                let call = self.call("prepare_batch", FULL_WORKGROUP).flag("HALVES", self.tuning.matrix_side > 0);
+                input.bind(read(call, source, transform), source.columns).grid(1, Height::PerTokens(1))
+            }
+        }
+    }
+
+    /// Readies only the batch's last token, for the kernels that take one.
+    pub(crate) fn prepare_last(&self, source: &Source, transform: &Transform, input: &Input) -> Call {
+        self.prepare_one(source, transform, input, self.tokens == Tokens::Many)
+    }
+
+    fn prepare_one(&self, source: &Source, transform: &Transform, input: &Input, last: bool) -> Call {
+        let normalises = matches!(transform, Transform::RmsNorm { .. });
+        let row_steps = if normalises { source.columns.div_ceil(4 * FULL_WORKGROUP) } else { 0 };
+        let call = self.prepare_token(source.columns, input).number("LAST_TOKEN", last.into());
+        read(call.number("ROW_STEPS", row_steps), source, transform)
+    }
+
+    pub(super) fn prepare_token(&self, columns: usize, input: &Input) -> Call {
+        let groups = columns.div_ceil(GROUP);
+        let call = input.bind(self.call("prepare_token", FULL_WORKGROUP), columns).param("groups", groups);
+        call.grid((8 * groups).div_ceil(FULL_WORKGROUP), Height::Fixed(1))
+    }
+}
+
+fn read(call: Call, source: &Source, transform: &Transform) -> Call {
+    let call = call.bind("source", &source.rows).param("source_pitch", source.pitch).param("columns", source.columns);
+    match transform {
+        Transform::None => call.labelled("prepare"),
+        Transform::Relu => call.flag("RELU", true).labelled("prepare"),
+        Transform::RmsNorm { weights, epsilon } => {
+            let call = call.flag("NORMALISE", true).bind("norm_weights", weights);
+            call.param("epsilon", epsilon.to_bits() as usize).labelled("norm")
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The device, its memory, and the kernels that run on it.
+
+mod adapter;
+mod call;
+mod device;
+mod disk_cache;
+pub(crate) mod kernels;
+mod mailbox;
+mod memory;
+mod native;
+mod pipelines;
+mod script;
+mod shader;
+#[cfg(test)]
+pub(crate) mod testing;
+mod timer;
+mod tuning;
+
+pub(crate) use adapter::{adapters, choose, find_adapter};
+pub(crate) use call::{Call, Command};
+pub(crate) use device::{Gpu, Submission};
+pub(crate) use disk_cache::CacheFile;
+pub(crate) use mailbox::Mailbox;
+pub(crate) use memory::{Allocation, Binding};
+pub(crate) use native::{Pinned, heaps};
+pub(crate) use script::Script;
+pub(crate) use timer::{KernelTime, Timer};
+pub(crate) use tuning::Tuning;

@@ -1,0 +1,82 @@
+//! Compiles each variant of a kernel once, and keeps the result on disk.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::shader::{Access, Source, Variant};
+use super::{CacheFile, native};
+
+pub(super) struct Pipeline {
+    pub compute: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    pub source: Source,
+}
+
+pub(super) struct Pipelines {
+    compiled: Mutex<HashMap<Variant, Arc<Pipeline>>>,
+    /// With the length that the file had.
+    disk: Option<(wgpu::PipelineCache, CacheFile, usize)>,
+}
+
+/// A cache only grows, so one that is larger than this is begun again.
+const LARGEST_CACHE: usize = 64 << 20;
+
+impl Pipelines {
+    pub(super) fn new(device: &wgpu::Device, info: &wgpu::AdapterInfo) -> Self {
+        let key = wgpu::util::pipeline_cache_key(info);
+        let disk = key.filter(|_| device.features().contains(wgpu::Features::PIPELINE_CACHE)).map(|key| {
+            let file = CacheFile::new(&key);
+            let data = file.read().filter(|data| data.len() <= LARGEST_CACHE);
+            (native::pipeline_cache(device, data.as_deref()), file, data.map_or(0, |data| data.len()))
+        });
+        Self { compiled: Mutex::default(), disk }
+    }
+
+    /// The pipeline of each variant. New ones are compiled side by side.
+    pub(super) fn get(&self, device: &wgpu::Device, variants: &[&Variant]) -> Vec<Arc<Pipeline>> {
+        let mut compiled = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let missing: HashSet<_> = variants.iter().copied().filter(|it| !compiled.contains_key(it)).collect();
+        std::thread::scope(|scope| {
+            let jobs: Vec<_> = missing.iter().map(|&it| (it, scope.spawn(|| self.compile(device, it)))).collect();
+            for (variant, job) in jobs {
+                let pipeline = job.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                compiled.insert(variant.clone(), Arc::new(pipeline));
+            }
+        });
+        if let Some((cache, file, length)) = self.disk.as_ref().filter(|_| !missing.is_empty())
+            && let Some(data) = cache.get_data().filter(|data| data.len() != *length)
+        {
+            file.write(&data);
+        }
+        variants.iter().map(|variant| compiled[*variant].clone()).collect()
+    }
+
+    fn compile(&self, device: &wgpu::Device, variant: &Variant) -> Pipeline {
+        let source = variant.assemble();
+        let entries = source.buffers.iter().zip(0..).map(|((_, access), binding)| {
+            let ty = match access {
+                Access::Uniform => wgpu::BufferBindingType::Uniform,
+                _ => wgpu::BufferBindingType::Storage { read_only: *access == Access::Read },
+            };
+            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+            wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
+        });
+        let label = Some(variant.kernel);
+        let entries = &entries.collect::<Vec<_>>();
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
+        let groups = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+        let compute = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&groups)),
+            module: &native::trusted_module(device, variant.kernel, &source.wgsl),
+            entry_point: None,
+            // Every kernel writes its workgroup memory before it reads it.
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: self.disk.as_ref().map(|(cache, ..)| cache),
+        });
+        Pipeline { compute, layout, source }
+    }
+}

@@ -1,0 +1,28 @@
+//! The adapter that tests run on.
+
+use std::io::Write;
+
+use wgpu::Adapter;
+
+use super::{Gpu, Tuning, adapters, choose};
+use crate::plan::DeviceChoice;
+
+/// A real GPU, or else a software one. With neither, CI fails and any other run says that it skipped.
+pub(crate) fn adapter() -> Option<Adapter> {
+    let mut all = adapters();
+    let infos: Vec<_> = all.iter().map(Adapter::get_info).collect();
+    if all.is_empty() {
+        assert!(std::env::var_os("CI").is_none(), "no GPU adapter: install mesa-vulkan-drivers");
+        // Straight to the stream, since the harness hides what a passing test prints.
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: no GPU adapter, not even a software one");
+        return None;
+    }
+    Some(all.swap_remove(choose(&infos, &DeviceChoice::Auto).unwrap().unwrap_or(0)))
+}
+
+/// The adapter with its own tuning, and with the baseline that needs no optional feature.
+pub(crate) fn tuned_and_baseline() -> Vec<Gpu> {
+    let open = |adapter| [Gpu::open(&adapter).unwrap(), Gpu::open_with(&adapter, Tuning::BASELINE).unwrap()];
+    adapter().into_iter().flat_map(open).collect()
+}

@@ -1,0 +1,118 @@
+//! Which variant of each kernel a device runs.
+
+use serde::{Deserialize, Serialize};
+use wgpu::{Adapter, Backend, CooperativeScalarType, Features};
+
+use crate::plan::{MAX_SLICES, MAX_SPLITS};
+use crate::{Error, Result};
+
+/// Holds a JSON object whose fields replace those of [`Tuning`], for work on the kernels.
+const OVERRIDE: &str = "EMBERLINE_TUNING";
+
+/// Workgroup memory that the cooperative kernels need, in bytes.
+const COOPERATIVE_MEMORY: u32 = 48 << 10;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tuning {
+    /// The least width of a subgroup, or 0 to use none.
+    pub subgroup_width: usize,
+    /// Multiplies quantised weights by 8-bit activations.
+    pub integer_dot: bool,
+    /// The side of a cooperative matrix, or 0 to use none.
+    pub matrix_side: usize,
+    /// For row dot products: the least threads of a workgroup, the most that share some rows, how many rows they
+    /// share, and the groups of a row that a thread loads at once.
+    pub dot_threads: usize,
+    pub dot_team: usize,
+    pub dot_rows: usize,
+    pub dot_depth: usize,
+    /// The grid for a list, whose length is not known when the commands are encoded.
+    pub list_workgroups: usize,
+    /// For row sums: the groups of columns in a workgroup, and the partial sums.
+    pub sum_groups: usize,
+    pub sum_slices: usize,
+    pub attention_threads: usize,
+    pub attention_tile: usize,
+    pub attention_splits: usize,
+    /// Enough to fill the bus, and few enough to leave room for a product.
+    pub copy_workgroups: usize,
+}
+
+impl Tuning {
+    /// Needs nothing beyond core WebGPU.
+    pub(crate) const BASELINE: Self = Self {
+        subgroup_width: 0,
+        integer_dot: false,
+        matrix_side: 0,
+        dot_threads: 64,
+        dot_team: 128,
+        dot_rows: 2,
+        dot_depth: 4,
+        list_workgroups: 1024,
+        sum_groups: 32,
+        sum_slices: MAX_SLICES,
+        attention_threads: 128,
+        attention_tile: 32,
+        attention_splits: 16,
+        copy_workgroups: 32,
+    };
+
+    pub(super) fn for_adapter(adapter: &Adapter) -> Result<Self> {
+        let (info, features) = (adapter.get_info(), adapter.features());
+        let subgroups = features.contains(Features::SUBGROUP);
+        // The cooperative kernels number their threads by subgroup, so its width must be certain.
+        let cooperative = features.contains(Self::COOPERATIVE_FEATURES)
+            && subgroups
+            && info.subgroup_min_size == info.subgroup_max_size
+            && info.subgroup_min_size <= 64
+            && adapter.limits().max_compute_workgroup_storage_size >= COOPERATIVE_MEMORY;
+        let matrices = adapter.cooperative_matrix_properties();
+        let has_side = |&side: &u32| {
+            matrices.iter().any(|it| {
+                [it.m_size, it.n_size, it.k_size] == [side; 3]
+                    && (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+            })
+        };
+        let tuning = Self {
+            subgroup_width: if subgroups { info.subgroup_min_size as usize } else { 0 },
+            // Metal emulates it, and so does FXC, which is what DX12 has when it has no subgroups.
+            integer_dot: info.backend == Backend::Vulkan || (info.backend == Backend::Dx12 && subgroups),
+            matrix_side: [16, 8].into_iter().find(has_side).filter(|_| cooperative).unwrap_or(0) as usize,
+            ..Self::BASELINE
+        };
+        match std::env::var(OVERRIDE) {
+            Ok(json) => tuning.overridden(&json).map_err(|reason| Error::InvalidInput(format!("{OVERRIDE}: {reason}"))),
+            Err(_) => Ok(tuning),
+        }
+    }
+
+    const COOPERATIVE_FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
+
+    pub(super) fn features(&self) -> Features {
+        let needed = |wanted: bool, features| if wanted { features } else { Features::empty() };
+        needed(self.subgroup_width > 0, Features::SUBGROUP) | needed(self.matrix_side > 0, Self::COOPERATIVE_FEATURES)
+    }
+
+    /// The shaders run without bounds checks, so this admits only values that they are written for.
+    fn overridden(&self, json: &str) -> Result<Self, Box<dyn std::error::Error>> {
+        let mut fields: serde_json::Map<_, _> = serde_json::from_value(serde_json::to_value(self)?)?;
+        fields.extend(serde_json::from_str::<serde_json::Map<_, _>>(json)?);
+        let new: Self = serde_json::from_value(fields.into())?;
+        let power = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
+        let valid = [0, self.subgroup_width].contains(&new.subgroup_width)
+            && (new.matrix_side == 0 || (new.matrix_side == self.matrix_side && new.subgroup_width > 0))
+            && power(new.dot_threads, 64, 256)
+            && power(new.dot_team, 4, 256)
+            && power(new.dot_rows, 2, 4)
+            && (1..=16).contains(&new.dot_depth)
+            && (1..=65535).contains(&new.list_workgroups)
+            && power(new.sum_groups, 4, 64)
+            && (1..=MAX_SLICES).contains(&new.sum_slices)
+            && power(new.attention_threads, 64, 256)
+            && power(new.attention_tile, 8, new.attention_threads)
+            && (1..=MAX_SPLITS).contains(&new.attention_splits)
+            && (1..=1024).contains(&new.copy_workgroups);
+        if valid { Ok(new) } else { Err("a value is out of range for this device".into()) }
+    }
+}
