@@ -1,0 +1,11 @@
+//! The weights in their tiers, and the host's side of the lanes.
+
+mod cpu_lane;
+mod probe;
+mod staging;
+mod store;
+
+pub(crate) use cpu_lane::{in_batches, run_whole_units};
+pub(crate) use probe::rates;
+pub(crate) use staging::stage;
+pub(crate) use store::{Refusal, Store};

@@ -1,0 +1,201 @@
+//! Allocates the slabs that the plan lists, and fills them from the model's files.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::staging::share_out;
+use crate::cpu::{self, HostMemory, Pool, Rows, copy_streaming};
+use crate::gpu::{Allocation, Binding, Gpu, Mailbox, Pinned};
+use crate::plan::{Band, Place, Plan, RowLayout, Slab, Tier, Units};
+use crate::{Error, Result};
+
+/// What a thread packs before it asks for more. It stays in the thread's cache.
+const JOB_BYTES: usize = 256 << 10;
+
+pub(crate) struct Store(Vec<Memory>);
+
+enum Memory {
+    Vram(Allocation),
+    Pinned(Pinned),
+    Host(HostMemory),
+}
+
+/// Why a load failed. A smaller plan may get past a lack of VRAM, or of memory to pin.
+pub(crate) struct Refusal {
+    pub error: Error,
+    /// If it was pinning that failed, the bytes pinned until then.
+    pub pinned_bytes: Option<usize>,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { error, pinned_bytes: None }
+    }
+}
+
+impl Store {
+    /// `progress` gets the bytes done and their total.
+    pub(crate) fn load(
+        plan: &Plan,
+        gpu: Option<&Gpu>,
+        pool: &Pool,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Self, Refusal> {
+        let slabs = &plan.layout.slabs;
+        let total: usize = slabs.iter().map(|slab| slab.bytes).sum();
+        let mut uploader = gpu.map(|gpu| Uploader::new(gpu, plan.upload_bytes)).transpose()?;
+        let (mut memories, mut done, mut pinned) = (Vec::new(), 0, 0);
+        progress(0, total as u64);
+        for slab in slabs {
+            memories.push(match (slab.tier, &mut uploader) {
+                (Tier::Vram, Some(uploader)) => Memory::Vram(uploader.upload(slab, pool)?),
+                (Tier::Pinned, Some(uploader)) => {
+                    let memory =
+                        Pinned::new(uploader.gpu, fill(slab, slab.bytes.next_multiple_of(Pinned::STEP), pool)?);
+                    let memory = memory.map_err(|error| Refusal { error, pinned_bytes: Some(pinned) })?;
+                    pinned += slab.bytes;
+                    Memory::Pinned(memory)
+                }
+                _ => Memory::Host(fill(slab, slab.bytes, pool)?),
+            });
+            done += slab.bytes;
+            progress(done as u64, total as u64);
+        }
+        if let Some(gpu) = gpu {
+            gpu.finish()?;
+            drop(uploader);
+            gpu.finish()?;
+        }
+        Ok(Self(memories))
+    }
+
+    /// `None` for a place that the GPU cannot read.
+    pub(crate) fn binding(&self, place: Place) -> Option<Binding> {
+        let slab = match &self.0[place.slab] {
+            Memory::Vram(allocation) => allocation.binding(),
+            Memory::Pinned(pinned) => pinned.binding(),
+            Memory::Host(_) => return None,
+        };
+        Some(slab.slice(place.offset, place.bytes))
+    }
+
+    /// The slabs in RAM.
+    pub(crate) fn host_slabs(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().filter_map(Memory::bytes)
+    }
+
+    pub(crate) fn bytes(&self, place: Place) -> &[u8] {
+        &self.0[place.slab].bytes().expect("the plan gives the host nothing in VRAM")[place.offset..][..place.bytes]
+    }
+
+    pub(crate) fn rows(&self, place: Place, layout: RowLayout) -> Rows<'_> {
+        rows(self.bytes(place), layout)
+    }
+
+    pub(crate) fn units(&self, units: &Units) -> cpu::Units<'_> {
+        let [gate, up, down] = [units.gate, units.up, units.down].map(|layout| self.rows(units.place, layout));
+        cpu::Units { gate, up, down }
+    }
+}
+
+pub(super) fn rows(place: &[u8], layout: RowLayout) -> Rows<'_> {
+    let RowLayout { format, rows, columns, start, stride } = layout;
+    Rows { bytes: &place[start..], format, columns, rows, stride }
+}
+
+impl Memory {
+    fn bytes(&self) -> Option<&[u8]> {
+        match self {
+            Self::Vram(_) => None,
+            Self::Pinned(pinned) => Some(pinned.bytes()),
+            Self::Host(memory) => Some(memory),
+        }
+    }
+}
+
+/// Some records of a band, and their bytes within the slab.
+struct Job<'a> {
+    band: &'a Band,
+    first: usize,
+    bytes: Range<usize>,
+}
+
+/// In rising order. None is larger than `limit`, unless one record is.
+fn jobs(slab: &Slab, limit: usize) -> impl Iterator<Item = Job<'_>> + Send {
+    slab.bands.iter().flat_map(move |(offset, band)| {
+        let (record, count) = (band.record_bytes(), band.rows.len());
+        let step = (limit / record).max(1);
+        (0..count).step_by(step).map(move |first| {
+            let bytes = offset + first * record..offset + count.min(first + step) * record;
+            Job { band, first, bytes }
+        })
+    })
+}
+
+fn fill(slab: &Slab, bytes: usize, pool: &Pool) -> Result<HostMemory> {
+    let mut memory = HostMemory::new(bytes)?;
+    let (mut rest, mut end) = (&mut memory[..], 0);
+    // Jobs of a huge page or more, so that threads do not queue for the same one to be cleared.
+    let parts = jobs(slab, 4 << 20).map(|job| {
+        let (taken, after) = std::mem::take(&mut rest).split_at_mut(job.bytes.end - end);
+        let out = &mut taken[job.bytes.start - end..];
+        (rest, end) = (after, job.bytes.end);
+        (job, out)
+    });
+    share_out(pool, parts, |(job, out)| job.band.write(job.first, out), &mut || ());
+    Ok(memory)
+}
+
+/// Fills one upload buffer while the other is copied.
+struct Uploader<'a> {
+    gpu: &'a Gpu,
+    buffers: [Mailbox; 2],
+    bytes: usize,
+}
+
+thread_local! {
+    /// Upload buffers may not be read and are slow to write in bits, so rows are packed here first.
+    static PACKED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+impl<'a> Uploader<'a> {
+    fn new(gpu: &'a Gpu, bytes: usize) -> Result<Self> {
+        Ok(Self { gpu, buffers: [Mailbox::for_upload(gpu, bytes)?, Mailbox::for_upload(gpu, bytes)?], bytes })
+    }
+
+    fn upload(&mut self, slab: &Slab, pool: &Pool) -> Result<Allocation> {
+        let allocation = self.gpu.allocate(slab.bytes)?;
+        let jobs: Vec<_> = jobs(slab, JOB_BYTES.min(self.bytes)).collect();
+        let mut left = &jobs[..];
+        while let Some(first) = left.first() {
+            let start = first.bytes.start;
+            let (window, rest) = left.split_at(left.partition_point(|job| job.bytes.end - start <= self.bytes));
+            let bytes = window[window.len() - 1].bytes.end - start;
+            left = rest;
+
+            self.buffers.swap(0, 1);
+            let buffer = &self.buffers[0];
+            buffer.write(self.gpu, |mut out| {
+                let mut end = start;
+                let parts = window.iter().map(|job| {
+                    let taken = out.split_off(..job.bytes.end - end).expect("the window fits the buffer");
+                    let part = taken.into_slice(job.bytes.start - end..);
+                    end = job.bytes.end;
+                    (job, part)
+                });
+                share_out(pool, parts, |(job, out)| pack_into(job, out), &mut || ());
+            })?;
+            let copy = self.gpu.encode_copy(&buffer.binding(), &allocation.binding().slice(start, bytes), bytes);
+            buffer.claim(self.gpu.submit([copy])?);
+        }
+        Ok(allocation)
+    }
+}
+
+fn pack_into(job: &Job, out: wgpu::WriteOnly<[u8]>) {
+    PACKED.with_borrow_mut(|packed| {
+        packed.resize(job.bytes.len(), 0);
+        job.band.write(job.first, packed);
+        copy_streaming(out, packed);
+    });
+}

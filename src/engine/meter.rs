@@ -1,0 +1,99 @@
+//! Counts what decoding reads.
+
+use crate::plan::{Lane, Layout, Units};
+
+/// Means over the decoded tokens.
+pub(crate) struct Traffic {
+    pub tokens: u64,
+    /// The share of neurons that ran.
+    pub picked: f64,
+    pub cold_bytes_per_token: f64,
+    /// Hot and cold.
+    pub weight_bytes_per_token: f64,
+    /// The cold bytes by lane, in the order of [`Lane::ALL`].
+    pub lane_bytes_per_token: [f64; 3],
+    /// The share of the squared activations that lay in picked neurons, as a mean over layers. Needs an audit.
+    pub energy_kept: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    picked: u64,
+    hot_bytes: u64,
+    lane_bytes: [u64; 3],
+}
+
+impl Counts {
+    fn add(&mut self, lane: Option<Lane>, picked: usize, bytes: usize) {
+        self.picked += picked as u64;
+        *lane.map_or(&mut self.hot_bytes, |lane| &mut self.lane_bytes[lane as usize]) += bytes as u64;
+    }
+}
+
+pub(super) struct Meter {
+    /// What every token reads, whatever is selected.
+    fixed: Counts,
+    /// In all layers.
+    neurons: usize,
+    tokens: u64,
+    selected: Counts,
+    /// For each layer, of the selected neurons and of all. Empty with no audit.
+    energies: Vec<[f64; 2]>,
+}
+
+impl Meter {
+    pub(super) fn new(layout: &Layout, on_gpu: bool, audit: bool) -> Self {
+        let mut fixed = Counts::default();
+        for piece in layout.pieces() {
+            fixed.add(piece.place.tier.lane().filter(|_| on_gpu), 0, piece.place.bytes);
+        }
+        for units in layout.units().filter(|units| !units.by_neuron) {
+            fixed.add(units.shares.first().map(|share| share.lane), units.neurons(), units.place.bytes);
+        }
+        let energies = vec![[0.0; 2]; if audit { layout.layers.len() } else { 0 }];
+        Self {
+            fixed,
+            neurons: layout.units().map(Units::neurons).sum(),
+            tokens: 0,
+            selected: Counts::default(),
+            energies,
+        }
+    }
+
+    pub(super) fn add_token(&mut self) {
+        self.tokens += 1;
+    }
+
+    /// Counts a list of `units` that are stored by neuron. The staged lane moves whole neurons, fired or not.
+    pub(super) fn add_list(&mut self, units: &Units, lane: Option<Lane>, picked: usize, fired: usize) {
+        let whole = if lane == Some(Lane::Staged) { picked } else { fired };
+        let gate = units.gate.row_bytes();
+        self.selected.add(lane, picked, picked * gate + whole * (units.gate.stride - gate));
+    }
+
+    pub(super) fn add_energy(&mut self, layer: usize, selected: f32, all: f32) {
+        if let Some(energy) = self.energies.get_mut(layer) {
+            energy[0] += f64::from(selected);
+            energy[1] += f64::from(all);
+        }
+    }
+
+    pub(super) fn take(&mut self) -> Traffic {
+        let (tokens, selected) = (std::mem::take(&mut self.tokens), std::mem::take(&mut self.selected));
+        let mean = |fixed: u64, selected: u64| fixed as f64 + selected as f64 / tokens.max(1) as f64;
+        let lanes = std::array::from_fn(|lane| mean(self.fixed.lane_bytes[lane], selected.lane_bytes[lane]));
+        let cold: f64 = lanes.iter().sum();
+        // A layer that skips nothing has no energies, and keeps all.
+        let kept = self.energies.iter().map(|&[selected, all]| if all > 0.0 { selected / all } else { 1.0 });
+        let energy_kept = (!self.energies.is_empty()).then(|| kept.sum::<f64>() / self.energies.len() as f64);
+        self.energies.fill([0.0; 2]);
+        Traffic {
+            tokens,
+            picked: mean(self.fixed.picked, selected.picked) / self.neurons as f64,
+            cold_bytes_per_token: cold,
+            weight_bytes_per_token: cold + mean(self.fixed.hot_bytes, selected.hot_bytes),
+            lane_bytes_per_token: lanes,
+            energy_kept,
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! A model's weights in place, with one cache of keys and values.
+
+use super::forward::Pass;
+use super::hardware::Hardware;
+use super::meter::{Meter, Traffic};
+use super::on_cpu::OnCpu;
+use super::on_gpu::OnGpu;
+use crate::cold::{Refusal, Store};
+use crate::error::Size;
+use crate::model::{Description, Matrix, Weights};
+use crate::plan::{Options, Plan, Summary, plan};
+use crate::{Error, Result, cpu};
+
+/// Plans that are tried when the driver refuses memory, each smaller than the last.
+const ATTEMPTS: usize = 4;
+/// Tokens × positions × query width in one layer's attention: a fraction of a second on a slow GPU.
+const ATTENTION_WORK: usize = 1 << 35;
+
+enum Backend {
+    Cpu(Box<OnCpu>),
+    Gpu(Box<OnGpu>),
+}
+
+pub(crate) struct Network {
+    backend: Backend,
+    store: Store,
+    hardware: Hardware,
+    plan: Plan,
+    description: Description,
+    embedding: Matrix,
+    /// A logit.
+    threshold: f32,
+    exact: bool,
+    meter: Meter,
+    tokens: Vec<u32>,
+    residual: Vec<f32>,
+    rotations: Vec<[f32; 2]>,
+    logits: Vec<f32>,
+}
+
+impl Network {
+    /// Loads no weights.
+    pub(crate) fn plan(weights: &Weights, options: &Options) -> Result<Summary> {
+        let mut hardware = Hardware::open(options)?;
+        hardware.measure(plan(weights, &hardware.machine, options)?.summary.vram_budget_bytes)?;
+        Ok(plan(weights, &hardware.machine, options)?.summary)
+    }
+
+    /// `progress` gets the bytes done and their total.
+    pub(crate) fn load(weights: Weights, options: &Options, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+        Self::load_on(Hardware::open(options)?, weights, options, progress)
+    }
+
+    pub(super) fn load_on(
+        mut hardware: Hardware,
+        weights: Weights,
+        options: &Options,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Self> {
+        let (mut options, mut refusals) = (options.clone(), Vec::new());
+        let (mut plan, store, backend) = loop {
+            let plan = measured_plan(&weights, &mut hardware, &options)?;
+            let Refusal { error, pinned_bytes } = match place(&weights, &plan, &hardware, &options, progress) {
+                Ok((store, backend)) => break (plan, store, backend),
+                Err(refusal) => refusal,
+            };
+            let (Some(gpu), Error::OutOfMemory(_), true) = (&hardware.gpu, &error, refusals.len() + 1 < ATTEMPTS)
+            else {
+                return Err(error);
+            };
+            gpu.finish()?;
+            let smaller = if let Some(pinned) = pinned_bytes {
+                hardware.machine.pinned_limit = pinned as u64 / 8 * 7;
+                hardware.machine.pinned_limit
+            } else {
+                *options.vram_budget.insert(plan.summary.vram_bytes.min(gpu.vram_peak_bytes() as u64) / 8 * 7)
+            };
+            refusals.push(format!("{error}, so the plan was made again for {}", Size(smaller)));
+        };
+        plan.summary.notes.extend(refusals);
+        // The bands would keep the files mapped.
+        plan.layout.slabs.clear();
+
+        let Weights { description, embedding, predictor_threshold, .. } = weights;
+        Ok(Self {
+            meter: Meter::new(&plan.layout, hardware.gpu.is_some(), options.audit),
+            threshold: options.threshold.map_or(predictor_threshold, |share| (share / (1.0 - share)).ln()),
+            exact: false,
+            tokens: Vec::with_capacity(plan.summary.context),
+            residual: vec![0.0; plan.chunk * description.width],
+            rotations: vec![[0.0; 2]; plan.chunk * description.head_size / 2],
+            logits: vec![0.0; description.vocabulary],
+            backend,
+            store,
+            hardware,
+            plan,
+            description,
+            embedding,
+        })
+    }
+
+    /// Keeps the device open, with its compiled kernels.
+    #[cfg(test)]
+    pub(super) fn into_hardware(self) -> Hardware {
+        self.hardware
+    }
+
+    pub(crate) fn summary(&self) -> &Summary {
+        &self.plan.summary
+    }
+
+    /// What the cache holds.
+    pub(crate) fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub(crate) fn rewind(&mut self, length: usize) {
+        self.tokens.truncate(length);
+    }
+
+    /// Switches the predictor off or on, and empties the cache.
+    pub(crate) fn set_exact(&mut self, exact: bool) {
+        self.exact = exact;
+        self.rewind(0);
+    }
+
+    /// Makes the cache hold `tokens`, computing only what follows the common prefix, and at least one.
+    pub(crate) fn advance_to(&mut self, tokens: &[u32], progress: &mut dyn FnMut(usize, usize)) -> Result<&[f32]> {
+        let common = self.tokens.iter().zip(tokens).take_while(|(held, wanted)| held == wanted).count();
+        let kept = common.min(tokens.len().saturating_sub(1));
+        self.rewind(kept);
+        self.feed(&tokens[kept..], progress)
+    }
+
+    /// Appends `tokens` and returns the logits of the last. `progress` gets the tokens done and their total.
+    pub(crate) fn feed(&mut self, tokens: &[u32], progress: &mut dyn FnMut(usize, usize)) -> Result<&[f32]> {
+        let (needed, context) = (self.tokens.len() + tokens.len(), self.plan.summary.context);
+        let vocabulary = self.description.vocabulary;
+        if tokens.is_empty() {
+            return Err(Error::InvalidInput("there are no tokens to run: give some text".into()));
+        } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(Error::InvalidInput(format!("token {token} is not among the model's {vocabulary}")));
+        } else if needed > context {
+            return Err(Error::ContextFull { needed, context });
+        }
+        let mut done = 0;
+        while done < tokens.len() {
+            let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
+            self.run(chunk)?;
+            self.tokens.extend(chunk);
+            done += chunk.len();
+            progress(done, tokens.len());
+        }
+        Ok(&self.logits)
+    }
+
+    /// Chunks shrink as the context grows, so that no submission trips the driver's watchdog.
+    fn chunk_length(&self, left: usize) -> usize {
+        match &self.backend {
+            Backend::Gpu(gpu) if left <= gpu.quicker_one_by_one => 1,
+            _ => chunk_at(self.tokens.len(), self.plan.chunk, self.description.query_width()).min(left),
+        }
+    }
+
+    fn run(&mut self, tokens: &[u32]) -> Result<()> {
+        let (position, width, pairs) = (self.tokens.len(), self.description.width, self.description.head_size / 2);
+        let residual = &mut self.residual[..tokens.len() * width];
+        let rotations = &mut self.rotations[..tokens.len() * pairs];
+        for (index, &token) in tokens.iter().enumerate() {
+            self.embedding.read_row(token as usize, &mut residual[index * width..][..width]);
+            self.description.rotations(position + index, &mut rotations[index * pairs..][..pairs]);
+        }
+        // Finite, since shaders may assume that floats are.
+        let threshold = if self.exact { f32::MIN } else { self.threshold.clamp(f32::MIN, f32::MAX) };
+        let pass = Pass { position, tokens: tokens.len(), threshold, residual, rotations };
+        let weights = (&self.plan.layout, &self.store, &self.hardware.pool);
+        match &mut self.backend {
+            Backend::Cpu(cpu) => cpu.run(weights, pass, &mut self.logits, &mut self.meter),
+            Backend::Gpu(on_gpu) => {
+                let gpu = self.hardware.gpu.as_ref().expect("the GPU back end has a GPU");
+                on_gpu.run(gpu, weights, &pass, &mut self.logits, &mut self.meter)?;
+            }
+        }
+        if tokens.len() == 1 {
+            self.meter.add_token();
+        }
+        // Not `all`, whose early exit keeps it from being vectorised.
+        if self.logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            Ok(())
+        } else {
+            Err(Error::NotFinite)
+        }
+    }
+
+    /// Of the passes of one token since the last call.
+    pub(crate) fn take_traffic(&mut self) -> Traffic {
+        self.meter.take()
+    }
+
+    pub(crate) fn vram_peak_bytes(&self) -> u64 {
+        self.hardware.gpu.as_ref().map_or(0, |gpu| gpu.vram_peak_bytes() as u64)
+    }
+
+    /// On the CPU back end, the bytes a second that its threads reach in a plain read of the weights.
+    pub(crate) fn read_bandwidth(&self) -> Option<f64> {
+        let largest = self.store.host_slabs().max_by_key(|slab| slab.len()).filter(|_| self.hardware.gpu.is_none())?;
+        Some(cpu::read_bandwidth(&self.hardware.pool, largest))
+    }
+
+    /// Times what follows, which slows it a little, until `take_profile`.
+    pub(crate) fn start_profile(&mut self) -> Result<()> {
+        match (&mut self.backend, &self.hardware.gpu) {
+            (Backend::Gpu(on_gpu), Some(gpu)) => on_gpu.start_profile(gpu),
+            _ => Err(Error::Unsupported("only a GPU's kernels can be profiled".into())),
+        }
+    }
+
+    pub(crate) fn take_profile(&mut self) -> super::Profile {
+        match &mut self.backend {
+            Backend::Gpu(on_gpu) => on_gpu.take_profile(),
+            Backend::Cpu(_) => super::Profile::default(),
+        }
+    }
+}
+
+pub(super) fn chunk_at(position: usize, largest: usize, query_width: usize) -> usize {
+    let affordable = ATTENTION_WORK / ((position + largest) * query_width);
+    largest.min(1 << affordable.max(1).ilog2())
+}
+
+/// The lanes are measured only for a model that needs them.
+fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options) -> Result<Plan> {
+    let first = plan(weights, &hardware.machine, options)?;
+    if hardware.gpu.is_none() || hardware.machine.rates.is_some() || first.summary.host_bytes == 0 {
+        return Ok(first);
+    }
+    hardware.measure(first.summary.vram_budget_bytes)?;
+    plan(weights, &hardware.machine, options)
+}
+
+fn place(
+    weights: &Weights,
+    plan: &Plan,
+    Hardware { gpu, pool, .. }: &Hardware,
+    options: &Options,
+    progress: &dyn Fn(u64, u64),
+) -> Result<(Store, Backend), Refusal> {
+    if let Some(gpu) = gpu {
+        gpu.limit_vram(usize::try_from(plan.summary.vram_budget_bytes).unwrap_or(usize::MAX));
+    }
+    let store = Store::load(plan, gpu.as_ref(), pool, progress)?;
+    let backend = match gpu {
+        Some(gpu) => Backend::Gpu(Box::new(OnGpu::new(gpu, weights, plan, &store, options.audit)?)),
+        None => Backend::Cpu(Box::new(OnCpu::new(weights, plan, pool.threads(), options.audit))),
+    };
+    Ok((store, backend))
+}

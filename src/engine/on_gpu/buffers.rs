@@ -1,0 +1,45 @@
+//! The plan's workspace, allocated.
+
+use std::collections::HashMap;
+
+use crate::Result;
+use crate::gpu::kernels::Input;
+use crate::gpu::{Allocation, Binding, Gpu, Mailbox};
+use crate::plan::{Side, Work};
+
+#[derive(Default)]
+pub(super) struct Buffers {
+    plain: HashMap<Work, Allocation>,
+    mailboxes: HashMap<Work, Mailbox>,
+}
+
+impl Buffers {
+    pub(super) fn new(gpu: &Gpu, workspace: &[(Work, usize)]) -> Result<Self> {
+        let mut buffers = Self::default();
+        for &(work, bytes) in workspace {
+            let mailbox = match work {
+                Work::Inbox | Work::SumInbox | Work::Staging(_) => Mailbox::for_upload(gpu, bytes)?,
+                Work::Outbox | Work::LaneOutbox => Mailbox::for_download(gpu, bytes)?,
+                _ => {
+                    buffers.plain.insert(work, gpu.allocate(bytes)?);
+                    continue;
+                }
+            };
+            buffers.mailboxes.insert(work, mailbox);
+        }
+        Ok(buffers)
+    }
+
+    pub(super) fn get(&self, work: Work) -> Binding {
+        self.plain.get(&work).map_or_else(|| self.mailbox(work).binding(), Allocation::binding)
+    }
+
+    pub(super) fn mailbox(&self, work: Work) -> &Mailbox {
+        &self.mailboxes[&work]
+    }
+
+    pub(super) fn input(&self, side: Side) -> Input {
+        let [values, quants, scales] = [Work::Values, Work::Quants, Work::Scales].map(|work| self.get(work(side)));
+        Input { values, quants, scales }
+    }
+}

@@ -1,0 +1,122 @@
+//! The forward pass on a GPU: recorded when the model loads, and played for each batch of tokens.
+
+mod buffers;
+mod feeder;
+mod lanes;
+mod play;
+mod program;
+mod record;
+
+use serde::Serialize;
+
+use self::buffers::Buffers;
+use self::feeder::Feeder;
+use self::play::{HostLanes, Player};
+use self::program::{Stage, Tallied, Tape};
+use self::record::Recorder;
+use super::forward::{Pass, norms};
+use super::meter::Meter;
+use crate::Result;
+use crate::cold::Store;
+use crate::cpu::Pool;
+use crate::gpu::kernels::{Kernels, Tokens};
+use crate::gpu::{Gpu, KernelTime, Timer};
+use crate::model::Weights;
+use crate::plan::{Layout, Plan, Work, norm_stride};
+
+/// Where the time of some passes went.
+#[derive(Default, Serialize)]
+pub(crate) struct Profile {
+    pub kernels: Vec<KernelTime>,
+    pub host: HostTimes,
+}
+
+/// What the host did, in seconds.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(crate) struct HostTimes {
+    pub cpu_lane: f64,
+    pub staging: f64,
+    /// For a layer's input and lists.
+    pub waiting_for_layers: f64,
+    pub waiting_for_logits: f64,
+    pub submitting: f64,
+}
+
+struct Program {
+    stages: Vec<Stage>,
+    tallied: Vec<Tallied>,
+    feeder: Feeder,
+}
+
+pub(super) struct OnGpu {
+    /// For one token, and for many.
+    programs: [Program; 2],
+    buffers: Buffers,
+    host: HostLanes,
+    times: HostTimes,
+    /// So few tokens run sooner one at a time than as a batch.
+    pub quicker_one_by_one: usize,
+}
+
+impl OnGpu {
+    pub(super) fn new(gpu: &Gpu, weights: &Weights, plan: &Plan, store: &Store, audit: bool) -> Result<Self> {
+        let description = &weights.description;
+        let buffers = Buffers::new(gpu, &plan.workspace)?;
+        let mut norms = norms(weights);
+        norms.iter_mut().for_each(|norm| norm.resize(norm_stride(description) / 4, 0.0));
+        gpu.write(&buffers.get(Work::Norms), bytemuck::cast_slice(&norms.concat()))?;
+
+        let [mut token, mut prompt] = [Tokens::One, Tokens::Many].map(|tokens| {
+            let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(Work::Batch) };
+            Recorder { description, plan, store, buffers: &buffers, kernels, audit, tape: Tape::default() }.record()
+        });
+        let token_scripts = token.scripts.len();
+        let all = token.scripts.drain(..).chain(prompt.scripts.drain(..)).collect();
+        let mut scripts = gpu.link(all, &buffers.get(Work::Parameters))?;
+        let prompt_feeder = Feeder::new(scripts.split_off(token_scripts), false);
+        let programs = [(token, Feeder::new(scripts, true)), (prompt, prompt_feeder)].map(|(tape, feeder)| Program {
+            stages: tape.stages,
+            tallied: tape.tallied,
+            feeder,
+        });
+
+        // A batch fills whole tiles and moves every cold byte. One token of a dense model moves them all too.
+        let streams_all = plan.layout.units().any(|units| !units.is_hot() && !units.by_neuron);
+        let host = HostLanes::new(description, plan);
+        Ok(Self {
+            programs,
+            buffers,
+            host,
+            times: HostTimes::default(),
+            quicker_one_by_one: if streams_all { 2 } else { 6 },
+        })
+    }
+
+    pub(super) fn run(
+        &mut self,
+        gpu: &Gpu,
+        (layout, store, pool): (&Layout, &Store, &Pool),
+        pass: &Pass,
+        logits: &mut [f32],
+        meter: &mut Meter,
+    ) -> Result<()> {
+        gpu.check()?;
+        let Self { programs, buffers, host, times, .. } = self;
+        let Program { stages, tallied, feeder } = &mut programs[usize::from(pass.tokens > 1)];
+        Player { gpu, layout, store, pool, buffers, feeder, host, times, meter }.play(stages, tallied, pass, logits)
+    }
+
+    pub(super) fn start_profile(&mut self, gpu: &Gpu) -> Result<()> {
+        self.times = HostTimes::default();
+        for Program { feeder, .. } in &mut self.programs {
+            feeder.restart();
+            feeder.timer = Some(Timer::new(gpu)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_profile(&mut self) -> Profile {
+        let timers = self.programs.iter_mut().filter_map(|program| program.feeder.timer.take());
+        Profile { kernels: timers.flat_map(|timer| timer.kernels).collect(), host: self.times }
+    }
+}

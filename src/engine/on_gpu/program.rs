@@ -1,0 +1,107 @@
+//! A recorded forward pass: submissions, and what the host does between them.
+
+use std::ops::Range;
+
+use crate::gpu::{Binding, Call, Command};
+use crate::plan::{Lane, Place, SLOTS, STAGING_RING, Work};
+
+pub(super) enum Stage {
+    /// Submits the program's next script, then claims the mailboxes that it used.
+    Submit(Vec<Work>),
+    /// Waits for a layer's input and this many words of its lists.
+    Await { words: usize },
+    /// Fills a buffer of the ring from a place, and has it copied to a slot.
+    Fill { ring: usize, slot: usize, place: Place, listed: Option<Listed> },
+    /// Runs the CPU lane's share of a layer, and posts its sum.
+    CpuLane { layer: usize },
+}
+
+/// The neurons that a part of a list names.
+pub(super) struct Listed {
+    pub start: usize,
+    pub parts: Range<u32>,
+    pub neuron_bytes: usize,
+}
+
+/// What a pair of words in the tally counts.
+pub(super) struct Tallied {
+    pub layer: usize,
+    pub units: usize,
+    pub lane: Option<Lane>,
+}
+
+/// Builds a program, command by command.
+#[derive(Default)]
+pub(super) struct Tape {
+    pub stages: Vec<Stage>,
+    pub scripts: Vec<Vec<Command>>,
+    pub tallied: Vec<Tallied>,
+    open: Vec<Command>,
+    mailboxes: Vec<Work>,
+    /// Where in `open` the last slot was taken. No later call reads the other slot.
+    slot_taken_at: usize,
+    slots_taken: usize,
+    fills: usize,
+}
+
+impl Tape {
+    pub(super) fn push(&mut self, command: impl Into<Command>) {
+        self.open.push(command.into());
+    }
+
+    /// Notes that the open script uses a mailbox.
+    pub(super) fn uses(&mut self, mailbox: Work) {
+        self.mailboxes.push(mailbox);
+    }
+
+    /// Ends the open script.
+    pub(super) fn submit(&mut self) {
+        if !self.open.is_empty() {
+            self.scripts.push(std::mem::take(&mut self.open));
+            self.stages.push(Stage::Submit(std::mem::take(&mut self.mailboxes)));
+            self.slot_taken_at = 0;
+        }
+    }
+
+    pub(super) fn on_host(&mut self, stage: Stage) {
+        self.submit();
+        self.stages.push(stage);
+    }
+
+    pub(super) fn next_slot(&self) -> usize {
+        self.slots_taken % SLOTS
+    }
+
+    /// Stages a place, or its listed neurons, into the next slot.
+    pub(super) fn fill(&mut self, place: Place, listed: Option<Listed>) {
+        self.on_host(Stage::Fill { ring: self.fills % STAGING_RING, slot: self.next_slot(), place, listed });
+        self.fills += 1;
+        self.slots_taken += 1;
+    }
+
+    /// Copies `from` into the next slot, in parts that run beside the products since the last slot was taken.
+    /// `copy` makes the call for one part.
+    pub(super) fn prefetch(&mut self, from: &Binding, slot: &Binding, copy: impl Fn(&Binding, &Binding) -> Call) {
+        let weight = |command: &Command| if let Command::Call(call) = command { call.weight_bytes } else { 0 };
+        let part =
+            |range: Range<usize>| copy(&from.slice(range.start, range.len()), &slot.slice(range.start, range.len()));
+        let carriers = self.open.split_off(self.slot_taken_at);
+        let total: usize = carriers.iter().map(weight).sum();
+        let (mut carried, mut copied) = (0, 0);
+        for command in carriers {
+            carried += weight(&command);
+            let share = from.bytes as u128 * carried as u128 / total.max(1) as u128;
+            let end = (share as usize).next_multiple_of(crate::plan::ALIGNMENT).min(from.bytes);
+            if end > copied {
+                self.push(part(copied..end).beside_next());
+                copied = end;
+            }
+            self.push(command);
+        }
+        if copied < from.bytes {
+            self.push(part(copied..from.bytes));
+        }
+        self.slot_taken_at = self.open.len();
+        self.slots_taken += 1;
+    }
+}

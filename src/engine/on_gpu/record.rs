@@ -1,0 +1,161 @@
+//! Records the forward pass as commands, once for one token and once for many.
+
+use super::buffers::Buffers;
+use super::program::Tape;
+use crate::cold::Store;
+use crate::engine::forward::{Steps, forward};
+use crate::gpu::kernels::{Attention, Finish, GpuRows, Input, Kernels, Mask, Source, Tokens, Transform};
+use crate::gpu::{Binding, Command};
+use crate::model::Description;
+use crate::plan::{PITCH, Place, Plan, PredictorLayout, Product, Side, Units, Work, norm_stride};
+
+/// The inbox holds the batch, then the rotations of a whole chunk, then the embeddings.
+pub(super) const BATCH_BYTES: usize = size_of::<crate::gpu::kernels::Batch>();
+
+pub(super) struct Recorder<'a> {
+    pub description: &'a Description,
+    pub plan: &'a Plan,
+    pub store: &'a Store,
+    pub buffers: &'a Buffers,
+    pub kernels: Kernels<'a>,
+    pub audit: bool,
+    pub tape: Tape,
+}
+
+impl Recorder<'_> {
+    pub(super) fn record(mut self) -> Tape {
+        let inbox = self.buffers.get(Work::Inbox);
+        let Description { head_size, width, .. } = *self.description;
+        let mut offset = 0;
+        for (work, per_token) in
+            [(Work::Batch, None), (Work::Rotations, Some(4 * head_size)), (Work::Residual, Some(4 * width))]
+        {
+            let to = self.buffers.get(work);
+            let from = inbox.slice(offset, to.bytes);
+            offset += to.bytes;
+            self.tape.push(Command::Copy { from, to, per_token });
+        }
+        self.tape.uses(Work::Inbox);
+
+        forward(&self.plan.layout, &mut self);
+
+        let outbox = self.buffers.get(Work::Outbox);
+        let mut offset = 0;
+        for work in [Work::Logits, Work::Tally, Work::Energies] {
+            let from = self.buffers.get(work);
+            let to = outbox.slice(offset, from.bytes);
+            offset += from.bytes;
+            self.tape.push(Command::Copy { from, to, per_token: None });
+        }
+        for work in [Work::Tally, Work::Energies] {
+            self.tape.push(Command::Clear(self.buffers.get(work)));
+        }
+        self.tape.uses(Work::Outbox);
+        self.tape.submit();
+        self.tape
+    }
+
+    pub(super) fn stream(&self) -> Input {
+        self.buffers.input(Side::Stream)
+    }
+
+    pub(super) fn residual(&self) -> Source {
+        let width = self.description.width;
+        Source { rows: self.buffers.get(Work::Residual), columns: width, pitch: width }
+    }
+
+    pub(super) fn hidden(&self, columns: usize) -> Source {
+        Source { rows: self.buffers.get(Work::Hidden), columns, pitch: columns.next_multiple_of(PITCH) }
+    }
+
+    pub(super) fn mask(&self, first_neuron: usize) -> Mask {
+        Mask { bits: self.buffers.get(Work::Mask), pitch: self.description.neurons, first_neuron }
+    }
+
+    pub(super) fn slot_bytes(&self) -> usize {
+        self.buffers.get(Work::Slot(0)).bytes
+    }
+
+    /// Where the next calls can read a place. It stays there until the next but one is fetched.
+    pub(super) fn fetch(&mut self, place: Place, staged: bool) -> Binding {
+        let readable = self.store.binding(place).filter(|_| !staged);
+        // One token reads each weight once, so it gains nothing from a copy in VRAM.
+        let in_place = place.tier.lane().is_none() || self.kernels.tokens == Tokens::One;
+        if let Some(binding) = readable.clone().filter(|_| in_place) {
+            return binding;
+        }
+        let slot = self.buffers.get(Work::Slot(self.tape.next_slot())).slice(0, place.bytes);
+        match readable {
+            Some(pinned) => self.tape.prefetch(&pinned, &slot, |from, to| self.kernels.copy(from, to)),
+            None => self.tape.fill(place, None),
+        }
+        slot
+    }
+
+    fn multiply(&mut self, label: &'static str, product: &Product, side: Side, finish: Finish) {
+        for piece in product {
+            let rows = GpuRows { place: self.fetch(piece.place, false), layout: piece.rows };
+            let call = self.kernels.product(&rows, &self.buffers.input(side), finish, piece.first_row);
+            self.tape.push(call.labelled(label));
+        }
+    }
+
+    fn norm(&self, norm: usize) -> Transform {
+        let Description { width, norm_epsilon: epsilon, .. } = *self.description;
+        let weights = self.buffers.get(Work::Norms).slice(norm * norm_stride(self.description), 4 * width);
+        Transform::RmsNorm { weights, epsilon }
+    }
+}
+
+impl Steps for Recorder<'_> {
+    fn normalise(&mut self, norm: usize) {
+        self.tape.push(self.kernels.prepare(&self.residual(), &self.norm(norm), &self.stream()));
+    }
+
+    fn attend(&mut self, layer: usize, qkv: &Product) {
+        let attention = Attention {
+            description: self.description,
+            context: self.plan.summary.context,
+            queries: self.buffers.get(Work::Queries),
+            cache: self.buffers.get(Work::Cache(layer)),
+            attended: self.buffers.get(Work::Attended),
+            split_weights: self.buffers.get(Work::SplitWeights),
+        };
+        self.multiply("qkv", qkv, Side::Stream, Finish::Rope(&attention, &self.buffers.get(Work::Rotations)));
+        for call in self.kernels.attend(&attention, &self.stream()) {
+            self.tape.push(call);
+        }
+    }
+
+    fn add_product(&mut self, product: &Product) {
+        self.multiply("attention output", product, Side::Stream, Finish::Add(&self.residual()));
+    }
+
+    fn select(&mut self, predictor: &PredictorLayout) {
+        let reduced = self.hidden(predictor.expand[0].rows.columns);
+        self.tape.push(self.kernels.prepare(&self.residual(), &Transform::None, &self.stream()));
+        self.multiply("predictor reduce", &predictor.reduce, Side::Stream, Finish::Store(&reduced));
+        self.tape.push(self.kernels.prepare(&reduced, &Transform::Relu, &self.buffers.input(Side::Hidden)));
+        self.multiply("predictor expand", &predictor.expand, Side::Hidden, Finish::Threshold(&self.mask(0)));
+    }
+
+    fn feed_forward(&mut self, layer: usize, units: &[Units], selected: bool) {
+        if self.kernels.tokens == Tokens::One {
+            self.share_among_lanes(layer, units, selected);
+        } else {
+            self.stream_units(units, selected);
+        }
+        // A prompt's submissions must be short. A token's first one is, so that the GPU starts soon.
+        if self.kernels.tokens == Tokens::Many || layer == 0 {
+            self.tape.submit();
+        }
+    }
+
+    fn logits(&mut self, norm: usize, output: &Product) {
+        self.tape.push(self.kernels.prepare_last(&self.residual(), &self.norm(norm), &self.stream()));
+        self.kernels.tokens = Tokens::One;
+        let columns = self.description.vocabulary;
+        let logits = Source { rows: self.buffers.get(Work::Logits), columns, pitch: columns.next_multiple_of(4) };
+        self.multiply("logits", output, Side::Stream, Finish::Store(&logits));
+    }
+}

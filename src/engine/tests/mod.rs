@@ -1,0 +1,263 @@
+//! Whole forward passes on small random models, against a plain reference.
+
+mod reference;
+
+use super::Network;
+use super::hardware::Hardware;
+use super::network::chunk_at;
+use crate::Error;
+use crate::format::block::Format;
+use crate::format::locate::Location;
+use crate::gpu::{Gpu, Tuning, testing};
+use crate::model::testing::RandomModel;
+use crate::model::{Quantisation, Weights};
+use crate::plan::{DirectRates, Lane, Options, Rates};
+
+const PROMPT: usize = 19;
+const DECODED: usize = 4;
+/// Errors, as a share of the logits' RMS. The cache holds f16, and quantised weights take 8-bit activations.
+const FLOAT_ERROR: f32 = 0.003;
+const QUANTISED_ERROR: f32 = 0.04;
+
+const LANE_SETS: [&[Lane]; 5] =
+    [&[Lane::Staged], &[Lane::Direct], &[Lane::Cpu], &[Lane::Direct, Lane::Cpu], &Lane::ALL];
+
+fn open(model: &RandomModel) -> Weights {
+    let folder = tempfile::tempdir().unwrap();
+    Weights::open(&Location::Gguf(model.write(folder.path())), Quantisation::None).unwrap()
+}
+
+fn tokens() -> Vec<u32> {
+    (0..(PROMPT + DECODED) as u32).map(|index| index * 37 % 260).collect()
+}
+
+fn cpu() -> Hardware {
+    Hardware::new(None, Some(2)).unwrap()
+}
+
+/// With made-up rates, so that every lane gets a share whatever this machine is.
+fn with_gpu(gpu: Gpu) -> Hardware {
+    let mut hardware = Hardware::new(Some(gpu), Some(2)).unwrap();
+    let direct = Some(DirectRates { alone: 5e10, beside_cpu: 4e10, cpu_beside: 3e10 });
+    hardware.machine.rates = Some(Rates { vram: 1e12, staged: 3e10, cpu: 5e10, direct });
+    hardware
+}
+
+fn gpu() -> Option<Hardware> {
+    testing::adapter().map(|adapter| with_gpu(Gpu::open(&adapter).unwrap()))
+}
+
+fn load(hardware: Hardware, weights: &Weights, options: &Options) -> Network {
+    Network::load_on(hardware, weights.clone(), options, &|_, _| ()).unwrap()
+}
+
+fn error(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let squares: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / expected.iter().map(|it| it * it).sum::<f32>()).sqrt()
+}
+
+/// The logits after a prompt, and after each decoded token.
+fn run(network: &mut Network) -> Vec<Vec<f32>> {
+    let tokens = tokens();
+    network.rewind(0);
+    let steps = [&tokens[..PROMPT]].into_iter().chain(tokens[PROMPT..].chunks(1));
+    steps.map(|step| network.feed(step, &mut |_, _| ()).unwrap().to_vec()).collect()
+}
+
+#[track_caller]
+fn check(network: &mut Network, expected: &[Vec<f32>], allowed: f32) {
+    for (step, (actual, expected)) in run(network).iter().zip(&expected[expected.len() - DECODED - 1..]).enumerate() {
+        let error = error(actual, expected);
+        assert!(error < allowed, "step {step} is off by {error}: {:?}", network.summary());
+    }
+    assert!(network.vram_peak_bytes() <= network.summary().vram_bytes);
+}
+
+fn floats(model: RandomModel) -> RandomModel {
+    RandomModel { format: Format::F16, output_format: Some(Format::F16), ..model }
+}
+
+/// Dense and sparse, in floats: a neuron that is lost or counted twice shows, and no choice turns on rounding.
+fn float_models() -> [(Weights, Vec<Vec<f32>>); 2] {
+    [RandomModel::default(), RandomModel { predictor_rank: Some(21), ..RandomModel::powerinfer() }].map(|model| {
+        let weights = open(&floats(RandomModel { neurons: 416, ..model }));
+        let expected = reference::logits(&weights, &tokens(), Some(0.0));
+        (weights, expected)
+    })
+}
+
+#[test]
+fn the_cpu_back_end_matches_the_reference_at_any_hot_ratio() {
+    for (weights, expected) in float_models() {
+        for hot_ratio in [0.0, 0.5, 1.0] {
+            let options = Options { hot_ratio: Some(hot_ratio), ..Options::default() };
+            check(&mut load(cpu(), &weights, &options), &expected, FLOAT_ERROR);
+        }
+    }
+}
+
+#[test]
+fn every_lane_matches_the_reference_at_any_hot_ratio() {
+    for (weights, expected) in float_models() {
+        let Some(mut hardware) = gpu() else { return };
+        let cold = LANE_SETS.iter().flat_map(|&lanes| [(lanes, 0.0), (lanes, 0.5)]);
+        for (lanes, hot_ratio) in cold.chain([(LANE_SETS[0], 1.0)]) {
+            let options = Options { hot_ratio: Some(hot_ratio), lanes: Some(lanes.into()), ..Options::default() };
+            let mut network = load(hardware, &weights, &options);
+            check(&mut network, &expected, FLOAT_ERROR);
+            let moved = network.take_traffic().lane_bytes_per_token.map(|bytes| bytes > 0.0);
+            assert_eq!(moved, Lane::ALL.map(|lane| hot_ratio < 1.0 && lanes.contains(&lane)));
+            hardware = network.into_hardware();
+        }
+    }
+}
+
+#[test]
+fn the_baseline_kernels_match_the_reference() {
+    let Some(adapter) = testing::adapter() else { return };
+    let options = Options { hot_ratio: Some(0.5), ..Options::default() };
+    for (weights, expected) in float_models() {
+        let hardware = with_gpu(Gpu::open_with(&adapter, Tuning::BASELINE).unwrap());
+        check(&mut load(hardware, &weights, &options), &expected, FLOAT_ERROR);
+    }
+}
+
+#[test]
+fn quantised_and_mixed_formats_match_the_reference() {
+    let wide = RandomModel { width: 256, neurons: 768, layers: 1, head_size: 64, ..RandomModel::default() };
+    let models = [
+        RandomModel { format: Format::Q4_K, down_format: Some(Format::Q6_K), output_format: None, ..wide },
+        RandomModel { format: Format::Q4_0, down_format: Some(Format::Q5_0), ..RandomModel::powerinfer() },
+    ];
+    let options = Options { hot_ratio: Some(0.4), exact: true, lanes: Some(Lane::ALL.into()), ..Options::default() };
+    for weights in models.iter().map(open) {
+        let expected = reference::logits(&weights, &tokens(), None);
+        for hardware in [cpu()].into_iter().chain(gpu()) {
+            check(&mut load(hardware, &weights, &options), &expected, QUANTISED_ERROR);
+        }
+    }
+}
+
+#[test]
+fn the_least_budget_that_is_named_runs_the_model_exactly() {
+    for model in [RandomModel::default(), RandomModel::powerinfer()] {
+        let weights = open(&floats(RandomModel { width: 512, head_size: 128, neurons: 256, layers: 3, ..model }));
+        let expected = reference::logits(&weights, &tokens(), Some(0.0));
+        for lane in [Lane::Direct, Lane::Cpu] {
+            let options =
+                Options { vram_budget: Some(1), context: Some(32), lanes: Some(vec![lane]), ..Options::default() };
+            let Some(hardware) = gpu() else { return };
+            let Err(Error::Budget { needed, .. }) = crate::plan::plan(&weights, &hardware.machine, &options) else {
+                panic!("one byte is too little");
+            };
+            let mut network = load(hardware, &weights, &Options { vram_budget: Some(needed), ..options });
+            check(&mut network, &expected, FLOAT_ERROR);
+            assert!(network.vram_peak_bytes() <= needed);
+            assert!(network.summary().notes.iter().any(|note| note.contains("attention does not fit")));
+        }
+    }
+}
+
+#[test]
+fn tensors_larger_than_a_binding_are_split_and_only_some_are_pinned() {
+    for model in [RandomModel::default(), RandomModel::powerinfer()] {
+        // Each matrix of the feed-forward layer is 3 MiB, and the output head is more.
+        let sizes = RandomModel { width: 256, neurons: 6144, vocabulary: 6201, layers: 1, ..model };
+        let weights = open(&floats(sizes));
+        let Some(mut hardware) = gpu() else { return };
+        hardware.machine.gpu.as_mut().unwrap().binding_limit = 1 << 20;
+        hardware.machine.pinned_limit = 2 << 20;
+        let mut network = load(hardware, &weights, &Options { hot_ratio: Some(0.5), ..Options::default() });
+        // Among so many neurons some lie at the threshold, where the reference's finer cache would decide otherwise.
+        check(&mut network, &run(&mut load(cpu(), &weights, &Options::default())), FLOAT_ERROR);
+        assert!((1 << 20..=2 << 20).contains(&network.summary().pinned_bytes));
+    }
+}
+
+#[test]
+fn both_back_ends_count_the_same_traffic_and_energy() {
+    let [_, (weights, _)] = float_models();
+    let exact = reference::logits(&weights, &tokens(), None);
+    let options = Options { hot_ratio: Some(0.5), audit: true, ..Options::default() };
+    let mut counted = Vec::new();
+    for hardware in [cpu()].into_iter().chain(gpu()) {
+        let mut network = load(hardware, &weights, &options);
+        run(&mut network);
+        let predicted = network.take_traffic();
+        network.set_exact(true);
+        check(&mut network, &exact, FLOAT_ERROR);
+        let all = network.take_traffic();
+        assert_eq!((predicted.tokens, all.picked, all.energy_kept), (DECODED as u64, 1.0, Some(1.0)));
+        assert!(predicted.picked < 0.8 && predicted.cold_bytes_per_token < 0.8 * all.cold_bytes_per_token);
+        counted.push([predicted.picked, predicted.cold_bytes_per_token, predicted.energy_kept.unwrap()]);
+    }
+    for (cpu, gpu) in counted[0].iter().zip(counted.last().unwrap()) {
+        assert!((cpu / gpu - 1.0).abs() < 0.01, "{counted:?}");
+    }
+}
+
+#[test]
+fn runs_repeat_and_a_common_prefix_is_not_computed_again() {
+    let [_, (weights, expected)] = float_models();
+    let options = Options { hot_ratio: Some(0.3), lanes: Some(Lane::ALL.into()), ..Options::default() };
+    for hardware in [cpu()].into_iter().chain(gpu()) {
+        let mut network = load(hardware, &weights, &options);
+        assert_eq!(run(&mut network), run(&mut network));
+
+        let mut other = tokens()[..=PROMPT].to_vec();
+        other[PROMPT] += 1;
+        network.advance_to(&other, &mut |_, _| ()).unwrap();
+        let mut computed = 0;
+        let logits = network.advance_to(&tokens()[..=PROMPT], &mut |_, total| computed = total).unwrap();
+        assert!(error(logits, &expected[PROMPT]) < FLOAT_ERROR);
+        assert_eq!(computed, 1);
+    }
+}
+
+#[test]
+fn bad_tokens_are_refused_and_change_nothing() {
+    let mut network = load(cpu(), &open(&RandomModel::default()), &Options { context: Some(16), ..Options::default() });
+    let mut feed = |tokens: &[u32]| network.feed(tokens, &mut |_, _| ()).map(drop);
+    assert!(matches!(feed(&[1; 17]), Err(Error::ContextFull { needed: 17, context: 16 })));
+    assert!(matches!(feed(&[]), Err(Error::InvalidInput(_))));
+    assert!(matches!(feed(&[1, 267]), Err(Error::InvalidInput(_))));
+    feed(&[1; 16]).unwrap();
+}
+
+#[test]
+fn a_nan_weight_is_an_error() {
+    for model in [RandomModel::default(), RandomModel::powerinfer()] {
+        let mut weights = open(&model);
+        let up = &mut weights.layers[0].up;
+        let nan_scales = vec![0xff; up.rows * up.format.file_bytes(up.columns)];
+        *up = crate::model::Matrix::from_file_bytes(up.format, up.rows, up.columns, &nan_scales);
+        for hardware in [cpu()].into_iter().chain(gpu()) {
+            let mut network = load(hardware, &weights, &Options::default());
+            for length in [1, PROMPT] {
+                assert!(matches!(network.feed(&tokens()[..length], &mut |_, _| ()), Err(Error::NotFinite)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_profile_times_every_lane_and_changes_no_result() {
+    let [_, (weights, _)] = float_models();
+    let Some(hardware) = gpu() else { return };
+    let options = Options { hot_ratio: Some(0.5), lanes: Some(Lane::ALL.into()), ..Options::default() };
+    let mut network = load(hardware, &weights, &options);
+    let plain = run(&mut network);
+    network.start_profile().unwrap();
+    assert_eq!(run(&mut network), plain);
+    let profile = network.take_profile();
+    for name in ["qkv", "attention", "gate", "direct up", "staged down", "logits"] {
+        assert!(profile.kernels.iter().any(|kernel| kernel.name == name && kernel.calls > 0), "{name}");
+    }
+    assert_eq!(run(&mut network), plain);
+}
+
+#[test]
+fn chunks_shrink_as_the_context_grows() {
+    assert_eq!([0, 4096, 32768, 131_072].map(|position| chunk_at(position, 512, 8192)), [512, 512, 64, 16]);
+}

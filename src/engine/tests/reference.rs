@@ -1,0 +1,75 @@
+//! The forward pass in plain floats, straight from the file. It shares no code with either back end.
+
+use crate::model::{Down, Matrix, Weights};
+
+fn row(matrix: &Matrix, index: usize) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.columns];
+    matrix.read_row(index, &mut values);
+    values
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn times(matrix: &Matrix, input: &[f32]) -> Vec<f32> {
+    (0..matrix.rows).map(|index| dot(&row(matrix, index), input)).collect()
+}
+
+fn add(sum: &mut [f32], factor: f32, values: &[f32]) {
+    sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+}
+
+/// The logits after each token. Predictors run if there is a `threshold`.
+pub(super) fn logits(weights: &Weights, tokens: &[u32], threshold: Option<f32>) -> Vec<Vec<f32>> {
+    let description = &weights.description;
+    let size = description.head_size;
+    let normalise = |values: &[f32], norm: &Matrix| -> Vec<f32> {
+        let factor = (dot(values, values) / values.len() as f32 + description.norm_epsilon).sqrt().recip();
+        values.iter().zip(row(norm, 0)).map(|(value, weight)| value * weight * factor).collect()
+    };
+    let rotate = |mut values: Vec<f32>, position: usize| {
+        for (pair, frequency) in values.chunks_mut(2).zip(description.rope_frequencies.iter().cycle()) {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            (pair[0], pair[1]) = (pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos);
+        }
+        values
+    };
+
+    let mut caches = vec![Vec::new(); description.layers];
+    let mut all = Vec::new();
+    for (position, &token) in tokens.iter().enumerate() {
+        let mut residual = row(&weights.embedding, token as usize);
+        for (layer, cache) in weights.layers.iter().zip(&mut caches) {
+            let input = normalise(&residual, &layer.attention_norm);
+            cache.push((rotate(times(&layer.key, &input), position), times(&layer.value, &input)));
+            let mut attended = vec![0.0; description.query_width()];
+            let queries = rotate(times(&layer.query, &input), position);
+            for (head, (query, out)) in queries.chunks(size).zip(attended.chunks_mut(size)).enumerate() {
+                let start = head / (description.heads / description.kv_heads) * size;
+                let scores: Vec<_> =
+                    cache.iter().map(|(key, _)| dot(query, &key[start..]) / (size as f32).sqrt()).collect();
+                for (score, (_, value)) in scores.iter().zip(cache.iter()) {
+                    add(out, scores.iter().map(|other| (other - score).exp()).sum::<f32>().recip(), &value[start..]);
+                }
+            }
+            add(&mut residual, 1.0, &times(&layer.attention_output, &attended));
+
+            let input = normalise(&residual, &layer.ffn_norm);
+            let (gates, ups) = (times(&layer.gate, &input), times(&layer.up, &input));
+            let mut hidden: Vec<_> =
+                gates.iter().zip(ups).map(|(&it, up)| description.activation.apply(it) * up).collect();
+            if let Some((predictor, threshold)) = layer.predictor.as_ref().zip(threshold) {
+                let reduced: Vec<_> = times(&predictor.reduce, &residual).iter().map(|it| it.max(0.0)).collect();
+                let scores = times(&predictor.expand, &reduced);
+                hidden.iter_mut().zip(scores).filter(|(_, score)| *score < threshold).for_each(|(it, _)| *it = 0.0);
+            }
+            match &layer.down {
+                Down::ByOutput(down) => add(&mut residual, 1.0, &times(down, &hidden)),
+                Down::ByNeuron(down) => (0..down.rows).for_each(|it| add(&mut residual, hidden[it], &row(down, it))),
+            }
+        }
+        all.push(times(&weights.output, &normalise(&residual, &weights.output_norm)));
+    }
+    all
+}
