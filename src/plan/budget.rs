@@ -46,6 +46,13 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
     let (needed, notes) = (plan.summary.host_bytes, &mut plan.summary.notes);
     match options.ram_budget {
         Some(budget) if needed > budget => return Err(Error::Budget { memory: "RAM", needed, budget }),
+        // The system would refuse such a cache outright, and a refused allocation aborts.
+        None if machine.gpu.is_none() && plan.summary.cache_bytes > machine.available_ram => {
+            return Err(Error::OutOfMemory(format!(
+                "a context of {context} tokens needs more than the {} of RAM that is available: shorten it",
+                Size(machine.available_ram)
+            )));
+        }
         None if needed > machine.available_ram => notes.push(format!(
             "the plan needs {} of RAM and {} is available, so the system may swap or stop the program",
             Size(needed),
