@@ -1,4 +1,21 @@
 //! Runs language models that do not fit in the GPU's memory, on any vendor's GPU.
+//!
+//! Load a [`Model`], start a [`Session`], and iterate over its [`Reply`]:
+//!
+//! ```no_run
+//! use emberline::{Event, Message, Model, ReplyOptions};
+//!
+//! let model = Model::builder("smollm2-360m").vram_budget(4 << 30).load()?;
+//! let mut session = model.session()?;
+//! for event in session.chat(&[Message::user("Why is the sky blue?")], &ReplyOptions::default())? {
+//!     if let Event::Text(text) = event? {
+//!         print!("{text}");
+//!     }
+//! }
+//! # Ok::<(), emberline::Error>(())
+//! ```
+//!
+//! The library needs no async runtime, prints nothing, and touches the network only for a model on the hub.
 
 mod cold;
 mod cpu;
@@ -10,6 +27,6 @@ mod model;
 mod plan;
 mod text;
 
+pub use engine::{Event, FinishReason, Model, ModelBuilder, Progress, Reply, ReplyOptions, Session, Statistics};
 pub use error::{Error, Result};
-pub use model::Quantisation;
 pub use text::{Message, Role, Sampling};

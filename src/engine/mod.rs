@@ -1,15 +1,25 @@
 //! A loaded model, and the forward pass.
 
+mod builder;
 mod forward;
 mod hardware;
 mod meter;
+mod model;
 mod network;
 mod on_cpu;
 mod on_gpu;
+mod reply;
+mod session;
 #[cfg(test)]
 mod tests;
 
+pub use builder::{ModelBuilder, Progress};
+pub(crate) use builder::{ModelFiles, OnProgress, fetch, load_network};
 pub(crate) use hardware::{DeviceListing, list_devices};
 pub(crate) use meter::Traffic;
+pub use model::Model;
 pub(crate) use network::Network;
 pub(crate) use on_gpu::Profile;
+pub use reply::{Event, FinishReason, Reply, ReplyOptions, Statistics};
+pub(crate) use session::Prompt;
+pub use session::Session;

@@ -1,0 +1,132 @@
+//! From a model's name to a loaded [`Model`].
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Model, Network};
+use crate::Result;
+use crate::format::locate::{Location, Needs, locate};
+use crate::model::{Quantisation, Weights};
+use crate::plan::Options;
+use crate::text::TextModel;
+
+/// How far a slow step has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// A file is being fetched from the hub.
+    #[non_exhaustive]
+    Download {
+        /// Its name in the repository.
+        file: &'a str,
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// The weights are being loaded.
+    #[non_exhaustive]
+    Load {
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// The model is reading a prompt.
+    #[non_exhaustive]
+    Prompt {
+        /// Tokens so far.
+        done: usize,
+        /// Tokens to compute, which leaves out those already in the cache.
+        total: usize,
+    },
+}
+
+pub(crate) type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
+
+/// Says how to load a model. [`Model::builder`] makes one.
+#[derive(Clone)]
+#[must_use = "nothing is loaded until `load` is called"]
+pub struct ModelBuilder {
+    name: PathBuf,
+    options: Options,
+    on_progress: OnProgress,
+}
+
+impl ModelBuilder {
+    pub(super) fn new(name: &Path) -> Self {
+        Self { name: name.to_owned(), options: Options::default(), on_progress: Arc::new(|_| {}) }
+    }
+
+    /// Chooses the device: `"auto"`, `"cpu"`, an adapter's index, or part of its name.
+    ///
+    /// The default is `"auto"`: a discrete GPU, else an integrated one, else the CPU.
+    pub fn device(mut self, device: &str) -> Self {
+        let Ok(device) = device.parse();
+        self.options.device = device;
+        self
+    }
+
+    /// Limits the GPU memory that the model and its cache take. Weights that do not fit stay in RAM.
+    ///
+    /// The default is what is free, less a margin.
+    pub fn vram_budget(mut self, bytes: u64) -> Self {
+        self.options.vram_budget = Some(bytes);
+        self
+    }
+
+    /// Sets how many tokens a prompt and its reply may have together.
+    ///
+    /// The default is 4,096, or the model's limit if that is less.
+    pub fn context(mut self, tokens: usize) -> Self {
+        self.options.context = Some(tokens);
+        self
+    }
+
+    /// Reports on the download, the load and, for as long as the model lives, each prompt.
+    ///
+    /// `report` may be called from any thread. The model is busy meanwhile, so `report` must not wait for a reply.
+    pub fn on_progress(mut self, report: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        self.on_progress = Arc::new(report);
+        self
+    }
+
+    /// Finds the model, downloads it if it is on the hub and not yet cached, and loads it.
+    pub fn load(self) -> Result<Model> {
+        let ModelFiles { weights, text } = ModelFiles::open(&self.name, Quantisation::default(), &self.on_progress)?;
+        let vocabulary = weights.description.vocabulary;
+        let network = load_network(weights, &self.options, &self.on_progress)?;
+        network.summary().notes.iter().for_each(|note| log::info!("{note}"));
+        Ok(Model::new(network, vocabulary, text, self.on_progress))
+    }
+}
+
+impl fmt::Debug for ModelBuilder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("ModelBuilder");
+        fields.field("name", &self.name).field("options", &self.options).finish_non_exhaustive()
+    }
+}
+
+/// A model that is mapped and checked but not loaded, so that a bad request can fail before a long load.
+pub(crate) struct ModelFiles {
+    pub weights: Weights,
+    pub text: TextModel,
+}
+
+impl ModelFiles {
+    pub(crate) fn open(name: &Path, quantisation: Quantisation, on_progress: &OnProgress) -> Result<Self> {
+        let location = fetch(name, Needs::Everything, on_progress)?;
+        Ok(Self { weights: Weights::open(&location, quantisation)?, text: TextModel::open(&location)? })
+    }
+}
+
+pub(crate) fn fetch(name: &Path, needs: Needs, on_progress: &OnProgress) -> Result<Location> {
+    let report = Arc::clone(on_progress);
+    locate(name, needs, Arc::new(move |file, done, total| report(Progress::Download { file, done, total })))
+}
+
+pub(crate) fn load_network(weights: Weights, options: &Options, on_progress: &OnProgress) -> Result<Network> {
+    Network::load(weights, options, &|done, total| on_progress(Progress::Load { done, total }))
+}

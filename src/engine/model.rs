@@ -1,0 +1,67 @@
+//! A loaded model, shared by its sessions.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::{ModelBuilder, Network, OnProgress, Session};
+use crate::Result;
+use crate::text::{Sampling, TextModel};
+
+/// A loaded model. Clones share it, and its memory is freed when the last clone or session is dropped.
+#[derive(Clone)]
+pub struct Model {
+    pub(super) shared: Arc<Shared>,
+}
+
+pub(super) struct Shared {
+    network: Mutex<Network>,
+    pub text: TextModel,
+    /// The length of a row of logits.
+    pub vocabulary: usize,
+    pub context: usize,
+    pub on_progress: OnProgress,
+}
+
+impl Model {
+    /// Starts to describe a model to load.
+    ///
+    /// `name` is a GGUF file, a Hugging Face folder, `org/repo` or `org/repo:quant` on the hub, or a short name such as
+    /// `smollm2-360m`. Only the hub's names and short names touch the network, and not once their files are cached.
+    pub fn builder(name: impl AsRef<Path>) -> ModelBuilder {
+        ModelBuilder::new(name.as_ref())
+    }
+
+    pub(crate) fn new(network: Network, vocabulary: usize, text: TextModel, on_progress: OnProgress) -> Self {
+        let context = network.summary().context;
+        Self { shared: Arc::new(Shared { network: Mutex::new(network), text, vocabulary, context, on_progress }) }
+    }
+
+    /// Starts a conversation.
+    pub fn session(&self) -> Result<Session> {
+        Ok(Session::new(self.clone()))
+    }
+
+    /// The sampling that the model's files recommend, over the defaults: a start for settings of your own.
+    pub fn sampling(&self) -> Sampling {
+        self.shared.text.sampling.clone()
+    }
+}
+
+impl Shared {
+    pub(super) fn network(&self) -> MutexGuard<'_, Network> {
+        self.network.lock().unwrap_or_else(|poisoned| {
+            // A progress callback that panics leaves the cache half written, but the weights whole.
+            let mut network = poisoned.into_inner();
+            network.rewind(0);
+            self.network.clear_poison();
+            network
+        })
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Model").field("context", &self.shared.context).finish_non_exhaustive()
+    }
+}
