@@ -17,6 +17,8 @@
 //!
 //! The library needs no async runtime, prints nothing, and touches the network only for a model on the hub.
 
+#[cfg(feature = "cli")]
+mod cli;
 mod cold;
 mod cpu;
 mod engine;
@@ -26,7 +28,12 @@ mod gpu;
 mod model;
 mod plan;
 mod text;
+#[cfg(feature = "cli")]
+mod tools;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::run_command_line;
 pub use engine::{Event, FinishReason, Model, ModelBuilder, Progress, Reply, ReplyOptions, Session, Statistics};
 pub use error::{Error, Result};
 pub use text::{Message, Role, Sampling};

@@ -11,7 +11,7 @@ use crate::model::Weights;
 use crate::{Error, Result};
 
 const MIB: usize = 1 << 20;
-const DEFAULT_CONTEXT: usize = 4096;
+pub(crate) const DEFAULT_CONTEXT: usize = 4096;
 /// Left free by default, for the desktop and for other programs.
 const MARGIN: u64 = 512 << 20;
 /// Assumed of a discrete GPU whose back end cannot say what is free.

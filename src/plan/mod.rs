@@ -12,7 +12,7 @@ mod summary;
 mod tests;
 mod workspace;
 
-pub(crate) use budget::plan;
+pub(crate) use budget::{DEFAULT_CONTEXT, plan};
 pub(crate) use lanes::{Share, WHOLE_SHARE, entries_in};
 pub(crate) use layout::{
     ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units,

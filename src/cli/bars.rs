@@ -1,0 +1,57 @@
+//! Progress bars on standard error, drawn only when it is a terminal.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+
+use super::output;
+use crate::engine::{OnProgress, Progress};
+
+const BYTES: &str = "{prefix} [{wide_bar}] {bytes}/{total_bytes}, {eta} left";
+const TOKENS: &str = "{prefix} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left";
+
+/// One bar at a time. It is cleared when its step ends, when another starts, or when the last clone is dropped.
+#[derive(Clone, Default)]
+pub(super) struct Bars(Arc<Mutex<Option<ProgressBar>>>);
+
+impl Bars {
+    pub(super) fn on_progress(&self) -> OnProgress {
+        let bars = self.clone();
+        Arc::new(move |progress| match progress {
+            Progress::Download { file, done, total } => {
+                // A download may take long enough to need a word in a log too.
+                if bars.show(file, BYTES, done, total).is_some_and(|started| started.is_hidden()) {
+                    output::say(format_args!("downloading {file} ({})", HumanBytes(total)));
+                }
+            }
+            Progress::Load { done, total } => drop(bars.show("loading", BYTES, done, total)),
+            Progress::Prompt { done, total } => bars.tokens("reading the prompt", done, total),
+        })
+    }
+
+    pub(super) fn tokens(&self, label: &str, done: usize, total: usize) {
+        self.show(label, TOKENS, done as u64, total as u64);
+    }
+
+    /// Makes way for other output.
+    pub(super) fn clear(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
+
+    /// Returns the bar if this call started it.
+    fn show(&self, label: &str, template: &str, done: u64, total: u64) -> Option<ProgressBar> {
+        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(bar) = current.as_ref().filter(|bar| done < total && bar.prefix() == label) {
+            bar.set_position(done);
+            return None;
+        }
+        *current = None;
+        if done < total {
+            let style = ProgressStyle::with_template(template).expect("the templates are valid").progress_chars("=> ");
+            let bar = ProgressBar::new(total).with_style(style).with_prefix(label.to_owned()).with_position(done);
+            bar.tick();
+            *current = Some(bar);
+        }
+        current.clone()
+    }
+}

@@ -1,0 +1,143 @@
+//! `emberline bench`
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::Args;
+use indicatif::HumanBytes;
+use serde::Serialize;
+
+use super::bars::Bars;
+use super::loading::{self, LoadFlags, ModelName};
+use super::output::{self, Table};
+use super::{Failure, Outcome, input, values};
+use crate::engine::{ModelFiles, Profile};
+use crate::tools::bench::{self, Report, Script, Workload};
+
+const EXAMPLES: &str = "\
+The context grows to hold --depth and the longer test.
+
+Examples:
+  emberline bench model.gguf
+  emberline bench model.gguf --vram-budget 22GiB --prompt-tokens 0 -n 64 --depth 2048 --json";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    model: ModelName,
+
+    /// The text to run along, repeated if it is too short [default: a mix of prose, code and arithmetic]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+
+    /// Tokens in the timed prompt; 0 skips it
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = values::count::<0>)]
+    prompt_tokens: usize,
+
+    /// Tokens to decode one at a time; 0 skips them
+    #[arg(short = 'n', long = "n-gen", value_name = "N", default_value_t = 128, value_parser = values::count::<0>)]
+    decode_tokens: usize,
+
+    /// Tokens in the cache when each test starts
+    #[arg(short, long, value_name = "N", default_value_t = 0, value_parser = values::count::<0>)]
+    depth: usize,
+
+    /// Times to run each test, after a warm-up
+    #[arg(short, long = "repetitions", value_name = "N", default_value_t = 3, value_parser = values::count::<1>)]
+    repeats: usize,
+
+    /// Run each test once more, and show the time of each GPU kernel
+    #[arg(long)]
+    profile: bool,
+
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+#[derive(Serialize)]
+struct Results<'a> {
+    device: &'a str,
+    load_seconds: f64,
+    #[serde(flatten)]
+    work: Workload,
+    #[serde(flatten)]
+    report: Report,
+}
+
+impl Arguments {
+    pub(super) fn run(&self, json: bool) -> Outcome {
+        let &Self { prompt_tokens, decode_tokens, depth, repeats, profile, .. } = self;
+        if prompt_tokens == 0 && decode_tokens == 0 {
+            return Err(Failure::Usage("there is nothing to time: set --prompt-tokens or -n above 0".into()));
+        }
+        let work = Workload { prompt_tokens, decode_tokens, depth, repeats, profile };
+        let name = self.model.required()?;
+        let own_text = self.text.as_deref().map(input::read_file).transpose()?;
+        let bars = Bars::default();
+        let ModelFiles { weights, text } = ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
+        let script = Script::new(&text.tokenizer, own_text.as_deref().unwrap_or(bench::DEFAULT_TEXT))
+            .map_err(|error| Failure::in_file(self.text.as_deref().unwrap_or(name), error))?;
+
+        let options = self.load.options(self.load.context(&weights.description).max(work.context()));
+        let start = Instant::now();
+        let mut network = loading::load(weights, &options, &bars)?;
+        let load_seconds = start.elapsed().as_secs_f64();
+        let report = bench::measure(&mut network, &script, work, &|done, total| bars.tokens("timing", done, total))?;
+        let results = Results { device: &network.summary().device, load_seconds, work, report };
+        if json {
+            return output::print_json(&results);
+        }
+        results.table().print("")?;
+        print_profile("prompt", results.report.prompt_profile.as_ref(), 1)?;
+        print_profile("decoded token", results.report.decode_profile.as_ref(), decode_tokens)
+    }
+}
+
+impl Results<'_> {
+    fn table(&self) -> Table {
+        let Self { work, report, .. } = self;
+        let speed = |mean: Option<f64>, spread: Option<f64>, tokens: usize| {
+            let spread = spread.map(|spread| format!(" ± {spread:.2}")).unwrap_or_default();
+            mean.map(|mean| format!("{mean:.2}{spread} tokens/s ({tokens} tokens at depth {})", work.depth))
+        };
+        let plain_read = report.read_bytes_per_second.zip(report.bandwidth_share).map(|(read, share)| {
+            format!("{}, of which decoding reaches {}", output::bandwidth(read), output::percent(share))
+        });
+        let mut table = Table::default();
+        table.row("device", self.device);
+        table.row("load", format!("{:.2} s", self.load_seconds));
+        table.row_if("prompt", speed(report.prompt_tokens_per_second, report.prompt_spread, work.prompt_tokens));
+        table.row_if("decode", speed(report.decode_tokens_per_second, report.decode_spread, work.decode_tokens));
+        table.row_if("weights read", report.weight_bytes_per_second.map(output::bandwidth));
+        table.row_if("plain read", plain_read);
+        table.row_if("neurons picked", report.picked.map(output::percent));
+        table.row_if("cold bytes a token", report.cold_bytes_per_token.map(|bytes| HumanBytes(bytes as u64)));
+        for (lane, &bytes) in &report.lane_bytes_per_token {
+            table.row(format!("  {lane}"), HumanBytes(bytes as u64));
+        }
+        table.row("peak VRAM", HumanBytes(report.vram_peak_bytes));
+        table
+    }
+}
+
+/// `profile` covers `passes` of the thing that is named.
+fn print_profile(name: &str, profile: Option<&Profile>, passes: usize) -> Outcome {
+    let Some(Profile { kernels, host }) = profile else { return Ok(()) };
+    let time = |seconds: f64| format!("{:12.1} µs", seconds * 1e6 / passes as f64);
+    let mut table = Table::default();
+    for kernel in kernels {
+        let reads_weights = kernel.weight_bytes > 0 && kernel.seconds > 0.0;
+        let speed =
+            reads_weights.then(|| format!(", {}", output::bandwidth(kernel.weight_bytes as f64 / kernel.seconds)));
+        let calls = kernel.calls / passes as u64;
+        table.row(kernel.name, format!("{} in {calls} calls{}", time(kernel.seconds), speed.unwrap_or_default()));
+    }
+    table.row("host: cpu lane", time(host.cpu_lane));
+    table.row("host: staging", time(host.staging));
+    table.row("host: submitting", time(host.submitting));
+    table.row("host: waiting for layers", time(host.waiting_for_layers));
+    table.row("host: waiting for logits", time(host.waiting_for_logits));
+    output::print(&format!("\nfor each {name}\n"))?;
+    table.print("  ")
+}

@@ -1,0 +1,153 @@
+//! `emberline eval`
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use indicatif::HumanBytes;
+
+use super::bars::Bars;
+use super::loading::{self, LoadFlags, ModelName};
+use super::output::{self, Table};
+use super::{Failure, Outcome, input, values};
+use crate::Result;
+use crate::engine::{ModelFiles, Network, load_network};
+use crate::model::{Quantisation, Weights};
+use crate::plan::Options;
+use crate::tools::{Chunks, kl, perplexity};
+
+const PERPLEXITY_EXAMPLES: &str = "\
+The text is cut into chunks of -c tokens, and the second half of each is scored.
+
+Example:
+  emberline eval perplexity model.gguf -f wiki.test.raw -c 512 --chunks 20";
+
+const KL_EXAMPLES: &str = "\
+The text is cut into chunks of -c tokens, and the second half of each is scored.
+
+Examples:
+  emberline eval kl model.powerinfer.gguf -f wiki.test.raw -c 512 --chunks 4 --threshold 0.3
+  emberline eval kl model.Q4_0.gguf --against model.Q8_0.gguf -f wiki.test.raw -c 512 --chunks 4";
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// How well the model predicts a text, by llama.cpp's method
+    #[command(after_help = PERPLEXITY_EXAMPLES, allow_negative_numbers = true)]
+    Perplexity(Arguments),
+
+    /// How far the predictions are from an exact run's, and the traffic that this saves
+    #[command(after_help = KL_EXAMPLES, allow_negative_numbers = true)]
+    Kl {
+        /// Take the exact run from this model, such as a less quantised file
+        #[arg(long, value_name = "MODEL")]
+        against: Option<PathBuf>,
+
+        #[command(flatten)]
+        arguments: Arguments,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    model: ModelName,
+
+    /// The text to score, in UTF-8 or UTF-16
+    #[arg(short, long)]
+    file: PathBuf,
+
+    /// The most chunks to score [default: all]
+    #[arg(long, value_name = "N", value_parser = values::count::<1>)]
+    chunks: Option<usize>,
+
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+impl Command {
+    pub(super) fn run(self, json: bool) -> Outcome {
+        match self {
+            Self::Perplexity(arguments) => arguments.perplexity(json),
+            Self::Kl { against, arguments } => arguments.kl(against, json),
+        }
+    }
+}
+
+impl Arguments {
+    fn prepare(&self, bars: &Bars) -> Outcome<(ModelFiles, Chunks, Options)> {
+        let name = self.model.required()?;
+        let text = input::drop_last_newline(input::read_file(&self.file)?);
+        let files = ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
+        let size = self.load.context(&files.weights.description);
+        if size < Chunks::MIN_SIZE {
+            return Err(Failure::Usage(format!("-c is {size}, but a chunk needs {} tokens", Chunks::MIN_SIZE)));
+        }
+        let chunks = Chunks::cut(&files.text.tokenizer, &text, size, self.chunks)
+            .map_err(|error| Failure::in_file(&self.file, error))?;
+        if let Some(asked) = self.chunks.filter(|&asked| asked > chunks.count()) {
+            output::say(format_args!("note: the text fills only {} of the {asked} chunks", chunks.count()));
+        }
+        Ok((files, chunks, self.load.options(size)))
+    }
+
+    fn perplexity(&self, json: bool) -> Outcome {
+        let bars = Bars::default();
+        let (files, chunks, options) = self.prepare(&bars)?;
+        let mut network = loading::load(files.weights, &options, &bars)?;
+        let report = perplexity::measure(&mut network, &chunks, &|done, total| bars.tokens("scoring", done, total))?;
+        if json {
+            return output::print_json(&report);
+        }
+        let mut table = Table::default();
+        table.row("perplexity", format!("{:.4}", report.perplexity));
+        table.row("chunks", report.chunks);
+        table.row("scored tokens", report.scored_tokens);
+        table.print("")
+    }
+
+    fn kl(&self, against: Option<PathBuf>, json: bool) -> Outcome {
+        let bars = Bars::default();
+        let on_tokens = |done, total| bars.tokens("scoring", done, total);
+        let (files, chunks, options) = self.prepare(&bars)?;
+        let options = Options { audit: true, ..options };
+        let report = if let Some(name) = against {
+            let exact = ModelFiles::open(&name, Quantisation::None, &bars.on_progress())?;
+            kl::check_comparable(&files, &exact, &chunks)?;
+            // A flag that does not suit the model under test must not wait for the whole of the other's turn.
+            Network::plan(&files.weights, &options)?;
+            let exact_options = Options { exact: true, threshold: None, audit: false, ..options.clone() };
+            let vocabulary = files.weights.description.vocabulary;
+            let (tested, exact) = (loader(files.weights, options, &bars), loader(exact.weights, exact_options, &bars));
+            kl::measure_against(tested, exact, vocabulary, &chunks, &on_tokens)?
+        } else {
+            kl::measure(&mut loading::load(files.weights, &options, &bars)?, options.exact, &chunks, &on_tokens)?
+        };
+        if json { output::print_json(&report) } else { kl_table(&report).print("") }
+    }
+}
+
+/// Loads a model as often as it is asked to, and shows its plan the first time.
+fn loader(weights: Weights, options: Options, bars: &Bars) -> impl FnMut() -> Result<Network> {
+    let mut shown = false;
+    move || {
+        if std::mem::replace(&mut shown, true) {
+            load_network(weights.clone(), &options, &bars.on_progress())
+        } else {
+            loading::load(weights.clone(), &options, bars)
+        }
+    }
+}
+
+fn kl_table(report: &kl::Report) -> Table {
+    let [cold, exact_cold] =
+        [report.cold_bytes_per_token, report.exact_cold_bytes_per_token].map(|bytes| HumanBytes(bytes as u64));
+    let mut table = Table::default();
+    table.row("KL divergence", format!("{:.6}", report.kl));
+    table.row("same top token", output::percent(report.top1));
+    table.row("perplexity", format!("{:.4} (exact: {:.4})", report.perplexity, report.exact_perplexity));
+    table.row("neurons picked", output::percent(report.picked));
+    table.row_if("energy kept", report.energy_kept.map(output::percent));
+    table.row("cold bytes a token", format!("{cold} (exact: {exact_cold})"));
+    table.row("chunks", report.chunks);
+    table.row("scored tokens", report.scored_tokens);
+    table
+}

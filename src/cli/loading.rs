@@ -1,0 +1,133 @@
+//! The arguments that name a model and say how to load it, which most commands share.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use indicatif::HumanBytes;
+
+use super::bars::Bars;
+use super::{Failure, Outcome, output, values};
+use crate::Result;
+use crate::engine::{Network, load_network};
+use crate::model::{Description, Quantisation, Weights};
+use crate::plan::{DEFAULT_CONTEXT, DeviceChoice, Lane, Options, Summary};
+
+#[derive(Args)]
+pub(super) struct ModelName {
+    /// A GGUF file, a Hugging Face folder, org/repo[:quant] on the hub, or a short name such as smollm2-360m
+    #[arg(value_name = "MODEL")]
+    first: Option<PathBuf>,
+
+    /// The model, if it is not the first argument
+    #[arg(short, long, conflicts_with = "first")]
+    model: Option<PathBuf>,
+}
+
+impl ModelName {
+    pub(super) fn given(&self) -> Option<&Path> {
+        self.first.as_deref().or(self.model.as_deref())
+    }
+
+    pub(super) fn required(&self) -> Outcome<&Path> {
+        self.given().ok_or_else(|| Failure::Usage("name a model, as the first argument or with -m MODEL".into()))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Loading")]
+pub(super) struct LoadFlags {
+    /// auto, cpu, or an adapter's index or name from `emberline devices`
+    #[arg(long, default_value = "auto", value_parser = |text: &str| text.parse::<DeviceChoice>())]
+    device: DeviceChoice,
+
+    /// The most GPU memory to use, such as 22GiB, 512MiB or 8g [default: what is free, less a margin]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    vram_budget: Option<u64>,
+
+    /// The most RAM to use; a plan that needs more is refused
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    ram_budget: Option<u64>,
+
+    /// Tokens in the context; 0 is the model's limit [default: 4096, or that limit if it is less]
+    #[arg(short, long = "ctx-size", visible_alias = "context", value_name = "N", value_parser = values::count::<0>)]
+    context: Option<usize>,
+
+    /// CPU threads [default: chosen for the machine]
+    #[arg(short, long, value_name = "N", value_parser = values::count::<1>)]
+    threads: Option<usize>,
+
+    /// How safetensors weights are quantised on load: q8_0, q4_0 or none
+    #[arg(long, value_name = "TYPE", default_value_t)]
+    pub quant: Quantisation,
+
+    /// The share of feed-forward bytes to keep in VRAM, from 0 to 1 [default: all that fit]
+    #[arg(long, value_name = "SHARE", value_parser = values::share::<f64>)]
+    hot_ratio: Option<f64>,
+
+    /// The lanes that run cold neurons: any of staged,direct,cpu [default: chosen by measurement]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    lanes: Option<Vec<Lane>>,
+
+    /// Skip no neuron that could matter
+    #[arg(long, conflicts_with = "threshold")]
+    exact: bool,
+
+    /// How sure the predictor must be to run a neuron, between 0 and 1; lower runs more [default: the model's own]
+    #[arg(long, value_name = "SHARE", value_parser = values::share::<f32>)]
+    threshold: Option<f32>,
+}
+
+impl LoadFlags {
+    pub(super) fn context(&self, model: &Description) -> usize {
+        match self.context {
+            None => DEFAULT_CONTEXT.min(model.max_context),
+            Some(0) => model.max_context,
+            Some(tokens) => tokens,
+        }
+    }
+
+    pub(super) fn options(&self, context: usize) -> Options {
+        Options {
+            device: self.device.clone(),
+            vram_budget: self.vram_budget,
+            ram_budget: self.ram_budget,
+            hot_ratio: self.hot_ratio,
+            lanes: self.lanes.clone(),
+            exact: self.exact,
+            threshold: self.threshold,
+            context: Some(context),
+            threads: self.threads,
+            audit: false,
+        }
+    }
+}
+
+/// Loads the weights, and says what went where.
+pub(super) fn load(weights: Weights, options: &Options, bars: &Bars) -> Result<Network> {
+    let network = load_network(weights, options, &bars.on_progress())?;
+    bars.clear();
+    output::say(one_line(network.summary()));
+    say_notes(network.summary());
+    Ok(network)
+}
+
+pub(super) fn say_notes(summary: &Summary) {
+    summary.notes.iter().for_each(|note| output::say(format_args!("note: {note}")));
+}
+
+/// Each lane with its share of the cold neurons, if there are any lanes.
+pub(super) fn lanes(summary: &Summary) -> Option<String> {
+    let shares = summary.lanes.iter().zip(&summary.lane_shares);
+    let lanes: Vec<_> = shares.map(|(lane, &share)| format!("{lane} {}", output::percent(share))).collect();
+    (!lanes.is_empty()).then(|| lanes.join(", "))
+}
+
+fn one_line(summary: &Summary) -> String {
+    let tiers = [(summary.vram_bytes, "in VRAM"), (summary.host_bytes, "in RAM"), (summary.disk_bytes, "on disk")];
+    let used = tiers.into_iter().filter(|(bytes, _)| *bytes > 0);
+    let used: Vec<_> = used.map(|(bytes, place)| format!("{} {place}", HumanBytes(bytes))).collect();
+    let hot = output::percent(summary.hot_ratio);
+    let split = lanes(summary).map(|lanes| format!("; {hot} hot; lanes {lanes}")).unwrap_or_default();
+    let Summary { device, selector, context, .. } = summary;
+    format!("{device}: {}{split}; selector {selector}; context {context}", used.join(", "))
+}

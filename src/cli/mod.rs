@@ -1,0 +1,83 @@
+//! The command line: one file a command. No other module prints.
+
+mod bars;
+mod bench;
+mod devices;
+mod eval;
+mod failure;
+mod input;
+mod loading;
+mod output;
+mod plan;
+mod run;
+mod tokenize;
+mod values;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::failure::{Failure, Outcome};
+
+const EXAMPLES: &str = "\
+Examples:
+  emberline run -p \"Why is the sky blue?\"
+  emberline plan model.gguf --vram-budget 8GiB
+  emberline bench model.gguf --json
+
+`emberline COMMAND --help` lists a command's flags. RUST_LOG=debug shows the log.";
+
+/// Runs language models too large for the GPU, on any vendor's GPU.
+#[derive(Parser)]
+#[command(name = "emberline", version, after_help = EXAMPLES, max_term_width = 120)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Print the result as one line of JSON
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream a reply to a prompt
+    Run(Box<run::Arguments>),
+    /// Show what would go where, and the speed to expect, without loading weights
+    Plan(plan::Arguments),
+    /// Time a prompt, then decoding one token at a time along a text
+    Bench(bench::Arguments),
+    /// Measure quality on a text
+    #[command(subcommand)]
+    Eval(eval::Command),
+    /// Print the tokens of a text
+    Tokenize(tokenize::Arguments),
+    /// List the adapters and the CPU back end, with their memory, features and lane speeds
+    Devices(devices::Arguments),
+}
+
+/// The whole of the `emberline` binary. It is no part of the library's interface.
+#[doc(hidden)]
+pub fn run_command_line() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("emberline=warn")).init();
+    let CommandLine { command, json } = CommandLine::parse();
+    let outcome = match command {
+        Command::Run(arguments) => arguments.run(json),
+        Command::Plan(arguments) => arguments.run(json),
+        Command::Bench(arguments) => arguments.run(json),
+        Command::Eval(command) => command.run(json),
+        Command::Tokenize(arguments) => arguments.run(json),
+        Command::Devices(arguments) => arguments.run(json),
+    };
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_command_has_flags_that_clash() {
+        super::CommandLine::command().debug_assert();
+    }
+}

@@ -1,0 +1,57 @@
+//! `emberline plan`
+
+use clap::Args;
+use indicatif::HumanBytes;
+
+use super::Outcome;
+use super::bars::Bars;
+use super::loading::{self, LoadFlags, ModelName};
+use super::output::{self, Table};
+use crate::engine::{Network, fetch};
+use crate::format::locate::Needs;
+use crate::model::Weights;
+use crate::plan::Summary;
+
+const EXAMPLES: &str = "\
+Examples:
+  emberline plan model.gguf
+  emberline plan model.gguf --vram-budget 22GiB -c 8192 --json";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    model: ModelName,
+
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+impl Arguments {
+    pub(super) fn run(&self, json: bool) -> Outcome {
+        let location = fetch(self.model.required()?, Needs::Everything, &Bars::default().on_progress())?;
+        let weights = Weights::open(&location, self.load.quant)?;
+        let summary = Network::plan(&weights, &self.load.options(self.load.context(&weights.description)))?;
+        loading::say_notes(&summary);
+        if json { output::print_json(&summary) } else { table(&summary).print("") }
+    }
+}
+
+fn table(summary: &Summary) -> Table {
+    let if_any = |bytes| (bytes > 0).then_some(HumanBytes(bytes));
+    let budget = HumanBytes(summary.vram_budget_bytes);
+    let mut table = Table::default();
+    table.row("device", &summary.device);
+    table.row_if("VRAM", if_any(summary.vram_bytes).map(|used| format!("{used} of a budget of {budget}")));
+    table.row_if("  weights", if_any(summary.vram_weight_bytes));
+    table.row("RAM", HumanBytes(summary.host_bytes));
+    table.row_if("  pinned", if_any(summary.pinned_bytes));
+    table.row_if("disk", if_any(summary.disk_bytes));
+    table.row("context", format!("{} tokens, in a cache of {}", summary.context, HumanBytes(summary.cache_bytes)));
+    table.row("hot ratio", output::percent(summary.hot_ratio));
+    table.row("selector", summary.selector);
+    table.row_if("lanes", loading::lanes(summary));
+    table.row("threads", summary.threads);
+    table.row_if("speed", summary.expected_tokens_per_second.map(|speed| format!("about {speed:.1} tokens/s")));
+    table
+}

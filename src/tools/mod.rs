@@ -1,0 +1,29 @@
+//! Measurements of speed and quality, built on the engine.
+
+pub(crate) mod bench;
+mod chunks;
+pub(crate) mod kl;
+pub(crate) mod perplexity;
+
+pub(crate) use chunks::Chunks;
+
+/// Called with the tokens computed so far, and their number in all.
+pub(crate) type OnTokens<'a> = &'a dyn Fn(usize, usize);
+
+/// Counts tokens towards a total that is known ahead.
+struct Tally<'a> {
+    done: usize,
+    total: usize,
+    report: OnTokens<'a>,
+}
+
+impl<'a> Tally<'a> {
+    fn new(total: usize, report: OnTokens<'a>) -> Self {
+        Self { done: 0, total, report }
+    }
+
+    fn add(&mut self, tokens: usize) {
+        self.done += tokens;
+        (self.report)(self.done, self.total);
+    }
+}
