@@ -1,0 +1,96 @@
+use crate::support::*;
+
+#[test]
+fn a_value_out_of_range_is_wrong_usage() {
+    let flags = "--temp -1, --temp nan, --top-k -2, --top-p 1.5, --min-p 2, --repeat-penalty 0, --seed x, -n -2, \
+                 --presence-penalty inf, -c -1, -t 0, --hot-ratio 1.1, --hot-ratio nan, --threshold -0.1, \
+                 --vram-budget lots, --ram-budget -1, --lanes bus, --quant q3, --think maybe, --template-var name";
+    for flag in flags.split(", ") {
+        let (_, value) = flag.split_once(' ').unwrap();
+        emberline(&format!("run {DENSE} -p Hi {flag}")).fails(2, &format!("invalid value '{value}'"));
+    }
+    emberline(&format!("run {DENSE} -p Hi")).flag("--stop", "").fails(2, "--stop");
+    emberline(&format!("plan {DENSE} --device cpu -t 100000")).fails(2, "threads");
+    emberline(&format!("bench {DENSE} -r 0")).fails(2, "1 or more");
+    emberline(&format!("bench {DENSE} -n 0 --prompt-tokens 0")).fails(2, "nothing to time");
+    emberline(&format!("eval perplexity {DENSE} -f {TEXT} -c 2")).fails(2, "needs 3 tokens");
+    emberline(&format!("eval perplexity {DENSE} -f {TEXT} --chunks 0")).fails(2, "1 or more");
+}
+
+#[test]
+fn missing_and_clashing_arguments_are_wrong_usage() {
+    for (words, cause) in [
+        ("dance".into(), "dance"),
+        ("plan".into(), "name a model"),
+        ("run".into(), "-p TEXT"),
+        (format!("tokenize {DENSE}"), "-p TEXT"),
+        (format!("eval kl {DENSE}"), "--file"),
+        (format!("plan {DENSE} -m {RELU}"), "cannot be used with"),
+        (format!("run {DENSE} -p Hi -f {TEXT}"), "cannot be used with"),
+        (format!("run {DENSE} -p Hi --raw --system Rhyme"), "cannot be used with"),
+        (format!("run {RELU} -p Hi --exact --threshold 0.3"), "cannot be used with"),
+    ] {
+        emberline(&words).fails(2, cause);
+    }
+}
+
+#[test]
+fn every_command_has_help_with_an_example() {
+    for command in ["", "run", "plan", "bench", "eval perplexity", "eval kl", "tokenize", "devices"] {
+        let (help, _) = emberline(&format!("{command} --help")).exits(0);
+        assert!(help.contains(&format!("\n  emberline {command}")), "{help}");
+    }
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_with_the_cause() {
+    let bytes = std::fs::read(DENSE).unwrap();
+    let run = || on_cpu("run -p Hi -n 4");
+    run().flag("-m", "absent.gguf").fails(1, "absent.gguf: no such file");
+    run().flag("-m", TEXT).fails(1, "GGUF");
+    run().flag("-m", "src").fails(1, "config.json");
+    run().flag("-m", dense_with_nan().path()).fails(1, "not finite");
+    for length in [0, 1000, bytes.len() - 1000] {
+        let cut = file(&bytes[..length]);
+        run().flag("-m", cut.path()).fails(1, cut.path().to_str().unwrap());
+    }
+}
+
+#[test]
+#[cfg(feature = "hub")]
+fn run_with_no_model_asks_for_the_default() {
+    let cache = tempfile::tempdir().unwrap();
+    let mut call = on_cpu("run -p Hi");
+    call.command.env("HF_HUB_CACHE", cache.path());
+    call.fails(1, "SmolLM2-360M-Instruct");
+}
+
+#[test]
+fn a_text_that_cannot_be_read_is_refused_with_the_cause() {
+    let (latin1, binary) = (file(b"caf\xE9 noir"), file(b"a\0b"));
+    for (command, flag) in [("run", "-f"), ("tokenize", "-f"), ("eval perplexity", "-f"), ("bench", "--text")] {
+        let call = || emberline(&format!("{command} {DENSE}"));
+        call().flag(flag, "absent.txt").fails(1, "absent.txt");
+        call().flag(flag, "src").fails(1, "src: ");
+        call().flag(flag, latin1.path()).fails(1, "not valid UTF-8 at byte 3");
+        call().flag(flag, binary.path()).fails(1, "binary");
+    }
+    on_cpu(&format!("run {DENSE}")).pipe(b"caf\xE9").fails(1, "standard input");
+    on_cpu(&format!("bench {DENSE}")).flag("--text", file("").path()).fails(1, "empty");
+    on_cpu(&format!("eval perplexity {DENSE} -c 64")).flag("-f", file("123").path()).fails(1, "5 of the 64 tokens");
+}
+
+#[test]
+fn chat_flags_are_not_dropped_silently() {
+    let call = || on_cpu(&format!("run {DENSE} -p Hi"));
+    call().flag("--system", "Rhyme").fails(1, "no chat template");
+    call().flag("--chat-template-file", file("{% for").path()).fails(1, "chat template");
+}
+
+#[test]
+fn what_the_machine_lacks_is_an_error() {
+    on_cpu(&format!("plan {DENSE} --ram-budget 1MiB")).fails(1, "RAM");
+    on_cpu(&format!("run {DENSE} -p Hi -c 1000000000000000")).fails(1, "RAM");
+    on_cpu(&format!("bench {DENSE} --depth {}", usize::MAX)).fails(1, "RAM");
+    emberline(&format!("plan {DENSE} --device no-such-adapter")).fails(1, "no-such-adapter");
+}

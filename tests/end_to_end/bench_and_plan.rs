@@ -1,0 +1,51 @@
+use crate::support::*;
+
+#[test]
+fn bench_reports_speed_traffic_and_bandwidth() {
+    let report = on_cpu(&format!("bench {DENSE} --prompt-tokens 16 -n 8 -r 2")).json();
+    let speeds = ["decode_tokens_per_second", "prompt_tokens_per_second", "load_seconds", "bandwidth_share"];
+    assert!(speeds.iter().all(|field| number(&report, field) > 0.0), "{report}");
+    assert!(report["device"].is_string() && report["decode_spread"].is_number(), "{report}");
+    assert_eq!(report["vram_peak_bytes"], 0);
+    // With no hot unit, a token reads three Q4_0 matrices of 1,792 × 256 in each of two layers.
+    assert_near(&report, "cold_bytes_per_token", (2 * 3 * 1792 * 256 / 32 * 18).into(), 0.001);
+}
+
+#[test]
+fn a_test_of_no_tokens_is_skipped() {
+    let report = on_cpu(&format!("bench {DENSE} --prompt-tokens 0 -n 2 -r 1")).json();
+    assert!(report["prompt_tokens_per_second"].is_null() && report["decode_spread"].is_null(), "{report}");
+    let (table, _) = on_cpu(&format!("bench {DENSE} --prompt-tokens 4 -n 0 -r 1")).exits(0);
+    assert!(table.contains("prompt") && !table.contains("decode"), "{table}");
+}
+
+#[test]
+fn the_context_grows_and_the_text_repeats_to_fit() {
+    let call = on_cpu(&format!("bench {DENSE} -c 8 --depth 20 --prompt-tokens 6 -n 10 -r 2"));
+    let (_, stderr) = call.flag("--text", file("one two").path()).exits(0);
+    assert!(stderr.contains("context 30"), "{stderr}");
+}
+
+#[test]
+fn decoding_follows_the_text_from_the_depth() {
+    let picked = |flags: &str| number(&on_cpu(&format!("bench {RELU} -n 4 {flags}")).json(), "picked");
+    let start = picked("--prompt-tokens 0 -r 1");
+    assert!((picked("--prompt-tokens 1 -r 3") - start).abs() < 1e-9);
+    assert!((picked("--prompt-tokens 0 -r 1 --depth 8") - start).abs() > 1e-4);
+}
+
+#[test]
+fn plan_names_the_selector_and_the_tiers() {
+    let plan = on_cpu(&format!("plan {RELU} --hot-ratio 0.3")).json();
+    assert_eq!((&plan["selector"], &plan["lanes"][0]), (&"classifier".into(), &"cpu".into()));
+    assert_eq!(["vram_bytes", "disk_bytes"].map(|field| number(&plan, field)), [0.0; 2]);
+    assert!(number(&plan, "host_bytes") > 0.0);
+    assert_near(&plan, "hot_ratio", 0.3, 0.05);
+    assert_eq!(on_cpu(&format!("plan -m {RELU} --exact")).json()["selector"], "all");
+}
+
+#[test]
+fn a_note_is_said_once() {
+    let (_, stderr) = on_cpu(&format!("bench {DENSE} --prompt-tokens 2 -n 2 --threshold 0.3")).exits(0);
+    assert_eq!(stderr.matches("the threshold has no effect").count(), 1, "{stderr}");
+}

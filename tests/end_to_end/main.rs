@@ -1,0 +1,10 @@
+//! The binary and the public API, on the yardstick's small models.
+
+mod bad_input;
+mod bench_and_plan;
+mod eval;
+mod gpu;
+mod library;
+mod run;
+mod support;
+mod tokenize;
