@@ -37,3 +37,9 @@ pub use cli::run_command_line;
 pub use engine::{Event, FinishReason, Model, ModelBuilder, Progress, Reply, ReplyOptions, Session, Statistics};
 pub use error::{Error, Result};
 pub use text::{Message, Role, Sampling};
+
+/// Compiles the examples in the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
