@@ -17,6 +17,9 @@
 //!
 //! The library needs no async runtime, prints nothing, and touches the network only for a model on the hub.
 
+// The commands use more of the engine than the public API does. The default build still finds what neither uses.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 #[cfg(feature = "cli")]
 mod cli;
 mod cold;
