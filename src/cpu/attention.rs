@@ -110,7 +110,12 @@ pub(crate) fn attend(
         let (queries, pages, out) = unsafe {
             (qkv.read(part(token * pitch)), halves.read(head_range(kv_head)), out.slice(part(token * query_width)))
         };
-        attend_over(layout, pages, position + token + 1, queries, out);
+        // Later tokens find the pages in the processor's cache.
+        let mut upcoming = Upcoming::default();
+        if token == 0 {
+            upcoming.push(bytemuck::cast_slice(&pages[head_size * PAGE..(position / PAGE + 1) * layout.page_len()]));
+        }
+        attend_over(layout, pages, position + token + 1, queries, out, &mut upcoming);
     };
     let stages = [Stage::new(kv_heads), Stage::new(kv_heads * tokens * passes)];
     pool.run_stages(&stages, &mut || (), &|task| match task.stage {
@@ -137,7 +142,14 @@ fn append(layout: Layout, pages: &mut [f16], position: usize, key: &[f32], value
 }
 
 /// Attends to the first `positions` of one head's `pages`, keeping a running softmax from page to page.
-fn attend_over(layout: Layout, pages: &[f16], positions: usize, queries: &[f32], out: &mut [f32]) {
+fn attend_over(
+    layout: Layout,
+    pages: &[f16],
+    positions: usize,
+    queries: &[f32],
+    out: &mut [f32],
+    upcoming: &mut Upcoming,
+) {
     fn half_rows(halves: &[f16], rows: usize, columns: usize) -> Rows<'_> {
         Rows { bytes: bytemuck::cast_slice(halves), format: Format::F16, columns, rows, stride: 2 * columns }
     }
@@ -147,15 +159,13 @@ fn attend_over(layout: Layout, pages: &[f16], positions: usize, queries: &[f32],
     let (mut peaks, mut totals) = ([f32::MIN; MAX_HEADS], [0.0; MAX_HEADS]);
     let mut sums = Tile::new(&mut sums, heads, value_pitch, value_pitch);
     let pages = &pages[..positions.div_ceil(PAGE) * layout.page_len()];
-    let mut upcoming = Upcoming::default();
-    upcoming.push(bytemuck::cast_slice(&pages[head_size * PAGE..]));
 
     for (index, page) in pages.chunks_exact(layout.page_len()).enumerate() {
         let used = piece(index, PAGE, positions).len();
         let (keys, values) = page.split_at(head_size * PAGE);
         let mut weights = Tile::new(&mut scores, heads, PAGE, PAGE);
         let queries = Factors { values: queries, pitch: head_size };
-        (kernels.sums)(half_rows(keys, head_size, PAGE).all(), 0, queries, &mut weights, Write::Store, &mut upcoming);
+        (kernels.sums)(half_rows(keys, head_size, PAGE).all(), 0, queries, &mut weights, Write::Store, upcoming);
         for head in 0..heads {
             let (weights, old_peak) = (weights.line(head), peaks[head]);
             weights[used..].fill(f32::NEG_INFINITY);
@@ -168,7 +178,7 @@ fn attend_over(layout: Layout, pages: &[f16], positions: usize, queries: &[f32],
             totals[head] += total;
         }
         let weights = Factors { values: &scores, pitch: PAGE };
-        (kernels.sums)(half_rows(values, used, value_pitch).all(), 0, weights, &mut sums, Write::Add, &mut upcoming);
+        (kernels.sums)(half_rows(values, used, value_pitch).all(), 0, weights, &mut sums, Write::Add, upcoming);
     }
     for (head, out) in out.chunks_exact_mut(head_size).enumerate() {
         let share = totals[head].recip();

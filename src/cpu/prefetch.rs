@@ -35,6 +35,10 @@ impl Upcoming {
         self.push_span(Span { start: bytes.as_ptr().addr(), bytes: bytes.len(), count: 1, stride: 0 });
     }
 
+    pub(super) fn push_picked(&mut self, rows: Rows<'_>, picked: &[u32]) {
+        picked.iter().for_each(|&row| self.push(rows.row(row as usize)));
+    }
+
     pub(super) fn push_rows(&mut self, rows: Rows<'_>) {
         let (start, bytes) = (rows.bytes.as_ptr().addr(), rows.row_bytes());
         self.push_span(if rows.stride == bytes {

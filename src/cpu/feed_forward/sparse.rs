@@ -31,6 +31,16 @@ pub(super) struct PartialSums {
     /// `[thread][1 + STEALABLE][width]`: the running sum, then stolen batches from the last one back.
     values: Aligned<f32>,
     tallies: Vec<Padded<Tally>>,
+    /// For each thread, the gates of its next batch.
+    ahead: Vec<Padded<Fired>>,
+}
+
+/// The first `count` of these neurons have fired.
+#[derive(Clone, Copy, Default)]
+struct Fired {
+    neurons: [u32; BATCH],
+    gates: [f32; BATCH],
+    count: usize,
 }
 
 /// What has happened to one share.
@@ -42,8 +52,11 @@ struct Tally {
 
 impl PartialSums {
     pub(super) fn new(width: usize, threads: usize) -> Self {
-        let tallies = (0..threads).map(|_| Padded::default()).collect();
-        Self { values: Aligned::new(threads * (1 + STEALABLE) * width), tallies }
+        Self {
+            values: Aligned::new(threads * (1 + STEALABLE) * width),
+            tallies: (0..threads).map(|_| Padded::default()).collect(),
+            ahead: (0..threads).map(|_| Padded::default()).collect(),
+        }
     }
 }
 
@@ -67,6 +80,7 @@ impl Neurons<'_> {
         assert!(threads <= sums.tallies.len(), "the scratch was made for this many threads");
         sums.tallies.fill_with(Padded::default);
         let (values, tallies, out) = (Disjoint::new(&mut sums.values), &sums.tallies, Disjoint::new(out));
+        let ahead = Disjoint::new(&mut sums.ahead);
         let batches = Stage { items: self.picked.len().div_ceil(BATCH), stealable: STEALABLE };
         let place = |owner: usize, slot: usize, columns: Range<usize>| {
             let start = (owner * (1 + STEALABLE) + slot) * width;
@@ -75,13 +89,24 @@ impl Neurons<'_> {
 
         let run_batch = |Task { item, owner, stolen, .. }| {
             let (share, Padded(tally)) = (batches.share(owner, threads), &tallies[owner]);
-            let batch = |index| &self.picked[piece(index, BATCH, self.picked.len())];
-            let next = if stolen || item + 1 == share.end { &[] } else { batch(item + 1) };
+            // An owner works ahead on batches that it has not taken yet. If they are stolen, a little work is lost.
+            let end = if stolen { item + 1 } else { share.end };
+            let [batch, next, after] = [item, item + 1, item + 2]
+                .map(|index| if index < end { &self.picked[piece(index, BATCH, self.picked.len())] } else { &[] });
             let slot = if stolen { share.end - item } else { 0 };
             // SAFETY: only a share's owner uses its slot 0, and each stolen batch has a slot of its own.
             let sum = unsafe { values.slice(place(owner, slot, 0..width)) };
-            let fired = self.run(batch(item), next, stolen || item == share.start, sum);
-            tally.fired.fetch_add(fired, Relaxed);
+            // SAFETY: only a share's owner uses this.
+            let ahead = (!stolen).then(|| unsafe { &mut ahead.slice(owner..owner + 1)[0].0 });
+            let (fired, write) = match &ahead {
+                Some(fired) if item > share.start => (**fired, Write::Add),
+                _ => (self.start(batch, next), Write::Store),
+            };
+            let next = self.step(fired, [next, after], sum, write);
+            if let Some(ahead) = ahead {
+                *ahead = next;
+            }
+            tally.fired.fetch_add(fired.count, Relaxed);
             tally.stolen.fetch_add(usize::from(stolen), Relaxed);
         };
         let add_up = |columns: Range<usize>| {
@@ -106,48 +131,58 @@ impl Neurons<'_> {
         tallies.iter().map(|Padded(tally)| tally.fired.load(Relaxed)).sum()
     }
 
-    /// Adds one batch to `sum`, and prefetches the gates of the `next`. A `fresh` batch has had no
-    /// such help, and overwrites `sum`.
-    fn run(&self, batch: &[u32], next: &[u32], fresh: bool, sum: &mut [f32]) -> usize {
-        let (kernels, Units { gate, up, down }) = (Kernels::best(), self.units);
+    /// Computes the gates of a batch, and keeps the neurons that fire.
+    fn gates(&self, batch: &[u32], upcoming: &mut Upcoming) -> Fired {
+        let (gates, mut fired) = (&mut [0.0; BATCH][..batch.len()], Fired::default());
+        (Kernels::best().dots)(
+            self.units.gate.pick(batch),
+            self.input,
+            &mut Tile::single(gates),
+            Write::Store,
+            upcoming,
+        );
+        for (&neuron, &mut gate) in batch.iter().zip(gates) {
+            (fired.neurons[fired.count], fired.gates[fired.count]) = (neuron, gate);
+            // A NaN fires, and so reaches the output.
+            fired.count += usize::from(!(self.activation == Activation::Relu && gate <= 0.0));
+        }
+        fired
+    }
+
+    /// Starts the pipeline at `batch`, with `next` to follow.
+    fn start(&self, batch: &[u32], next: &[u32]) -> Fired {
         let upcoming = &mut Upcoming::default();
-        let queue_gates = |upcoming: &mut Upcoming, neurons: &[u32]| {
-            neurons.iter().for_each(|&neuron| upcoming.push(gate.row(neuron as usize)));
-        };
-        if fresh {
-            queue_gates(upcoming, batch);
+        upcoming.push_picked(self.units.gate, batch);
+        upcoming.flush();
+        upcoming.push_picked(self.units.gate, next);
+        let fired = self.gates(batch, upcoming);
+        upcoming.flush();
+        fired
+    }
+
+    /// Writes the outputs of the neurons that `fired` to `sum`, and returns those of the `next` batch that fire.
+    ///
+    /// Each row is prefetched one step before it is read: ups and downs during the next batch's gates,
+    /// and the gates of the batch `after` that during the ups and downs.
+    fn step(&self, mut fired: Fired, [next, after]: [&[u32]; 2], sum: &mut [f32], write: Write) -> Fired {
+        let (kernels, Units { gate, up, down }, upcoming) = (Kernels::best(), self.units, &mut Upcoming::default());
+        let (neurons, outputs) = (&fired.neurons[..fired.count], &mut fired.gates[..fired.count]);
+        upcoming.push_picked(up, neurons);
+        if next.is_empty() {
             upcoming.flush();
         }
+        upcoming.push_picked(down, neurons);
+        upcoming.push_picked(gate, after);
 
-        // Until a neuron is known to have fired, memory is kept busy with half of the next batch's gates.
-        let (early, late) = next.split_at(next.len() / 2);
-        queue_gates(upcoming, early);
-        let (mut fired, mut outputs, mut count) = ([0; BATCH], [0.0; BATCH], 0);
-        for half in batch.chunks(BATCH / 2) {
-            let gates = &mut [0.0; BATCH / 2][..half.len()];
-            (kernels.dots)(gate.pick(half), self.input, &mut Tile::single(gates), Write::Store, upcoming);
-            for (&neuron, &mut value) in half.iter().zip(gates) {
-                // A NaN fires, and so reaches the output.
-                if self.activation == Activation::Relu && value <= 0.0 {
-                    continue;
-                }
-                (fired[count], outputs[count]) = (neuron, value);
-                count += 1;
-                upcoming.push(up.row(neuron as usize));
-                upcoming.push(down.row(neuron as usize));
-            }
-        }
-        queue_gates(upcoming, late);
-
-        let (fired, outputs, ups) = (&fired[..count], &mut outputs[..count], &mut [0.0; BATCH][..count]);
-        (kernels.dots)(up.pick(fired), self.input, &mut Tile::single(ups), Write::Store, upcoming);
+        let next = self.gates(next, upcoming);
+        let ups = &mut [0.0; BATCH][..neurons.len()];
+        (kernels.dots)(up.pick(neurons), self.input, &mut Tile::single(ups), Write::Store, upcoming);
         (kernels.activate)(self.activation, outputs, ups);
-        if fresh || count > 0 {
-            let write = if fresh { Write::Store } else { Write::Add };
-            (kernels.sums)(down.pick(fired), 0, Factors::single(outputs), &mut Tile::single(sum), write, upcoming);
+        if write == Write::Store || !neurons.is_empty() {
+            (kernels.sums)(down.pick(neurons), 0, Factors::single(outputs), &mut Tile::single(sum), write, upcoming);
         }
         upcoming.flush();
-        count
+        next
     }
 }
 

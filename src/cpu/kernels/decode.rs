@@ -1,6 +1,7 @@
 //! From packed rows to vectors: the one SIMD decoder of each format.
 
 use super::vector::Vector;
+use crate::cpu::memory::CACHE_LINE;
 use crate::format::block::Format;
 
 /// A format as a constant parameter, which only integers can be.
@@ -141,7 +142,14 @@ pub(super) unsafe fn floats<V: Vector, const FORMAT: usize>(row: *const u8, colu
     }
 }
 
+/// The size of `columns` weights, which need not be whole blocks.
+#[inline(always)]
+pub(super) const fn bytes(format: usize, columns: usize) -> usize {
+    (columns * format_of(format).block_bytes()).div_ceil(format_of(format).block_weights())
+}
+
 /// Cache lines to prefetch to keep ahead of reading `columns` weights.
+#[inline(always)]
 pub(super) const fn lines(format: usize, columns: usize) -> usize {
-    (columns * format_of(format).block_bytes()).div_ceil(format_of(format).block_weights() * 64)
+    bytes(format, columns).div_ceil(CACHE_LINE)
 }

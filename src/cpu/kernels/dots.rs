@@ -66,6 +66,15 @@ impl Job<'_, '_> {
         }
     }
 
+    /// Keeps pace with one token's steps of `columns`. Each call has a cost, so it covers several lines.
+    #[inline(always)]
+    fn prefetch<const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(&mut self, step: usize, columns: usize) {
+        let weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } };
+        if TOKENS == 1 && step.is_multiple_of(weights / (ROWS * columns)) {
+            self.upcoming.fetch(lines(FORMAT, weights));
+        }
+    }
+
     #[inline(always)]
     unsafe fn tile<V: Vector, const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(
         &mut self,
@@ -81,25 +90,19 @@ impl Job<'_, '_> {
             if const { format_of(FORMAT).is_quantised() } {
                 unrolled!(token < TOKENS => tokens[token] = self.input.quads(first_token + token).as_ptr().cast());
                 for step in 0..groups / V::GROUPS {
-                    if TOKENS == 1 {
-                        self.upcoming.fetch(const { lines(FORMAT, ROWS * V::GROUPS * GROUP) });
-                    }
+                    self.prefetch::<FORMAT, ROWS, TOKENS>(step, V::GROUPS * GROUP);
                     let first = step.wrapping_mul(V::GROUPS);
                     add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, first, V::GROUPS);
                 }
                 let left = groups % V::GROUPS;
                 if const { format_of(FORMAT).block_weights() == GROUP } && left > 0 {
-                    if TOKENS == 1 {
-                        self.upcoming.fetch(const { lines(FORMAT, ROWS * V::GROUPS * GROUP) });
-                    }
+                    self.prefetch::<FORMAT, ROWS, TOKENS>(groups / V::GROUPS, V::GROUPS * GROUP);
                     add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, groups - left, left);
                 }
             } else {
                 unrolled!(token < TOKENS => tokens[token] = self.input.floats(first_token + token).as_ptr().cast());
                 for step in 0..groups * GROUP / V::WORDS {
-                    if TOKENS == 1 {
-                        self.upcoming.fetch(const { lines(FORMAT, ROWS * V::WORDS) });
-                    }
+                    self.prefetch::<FORMAT, ROWS, TOKENS>(step, V::WORDS);
                     let column = step.wrapping_mul(V::WORDS);
                     unrolled!(row < ROWS => {
                         let weights = floats::<V, FORMAT>(rows[row], column);

@@ -1,9 +1,12 @@
 //! Sums of scaled rows. A few columns' sums stay in registers while every row goes by.
 
-use super::decode::{Table, constant, decode, floats, format_of, lines, offset, with_format};
+use std::ops::Range;
+
+use super::decode::{Table, bytes, constant, decode, floats, format_of, lines, offset, with_format};
 use super::vector::{Vector, unrolled};
 use super::{Factors, Write};
 use crate::cpu::disjoint::Tile;
+use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::rows::RowList;
 use crate::format::block::{Format, GROUP};
@@ -38,7 +41,11 @@ pub(super) unsafe fn sums<V: Vector>(
     let mut job = Job { rows, first, factors, out, write, upcoming };
     // SAFETY: the constant is the rows' own format, and the columns have been checked.
     with_format!(rows.format(), FORMAT => unsafe {
-        if const { format_of(FORMAT).is_quantised() } { job.quantised::<V, FORMAT>() } else { job.floats::<V, FORMAT>() }
+        if const { format_of(FORMAT).is_quantised() } {
+            job.quantised::<V, FORMAT>();
+        } else {
+            job.floats::<V, FORMAT>();
+        }
     });
 }
 
@@ -59,70 +66,28 @@ impl<'a> Job<'a, '_> {
     }
 
     #[inline(always)]
-    unsafe fn write<V: Vector>(&mut self, token: usize, column: usize, sums: V::Floats) {
-        let out = self.out.line(token)[column..][..V::WORDS].as_mut_ptr();
-        // SAFETY: `out` has room for a vector.
-        unsafe { V::store(out, if self.write == Write::Add { V::add(V::load_f32(out.cast()), sums) } else { sums }) }
-    }
-
-    #[inline(always)]
     unsafe fn quantised<V: Vector, const FORMAT: usize>(&mut self) {
-        let (groups, wanted) =
-            (self.rows.columns() / GROUP, self.first / GROUP..(self.first + self.out.columns()) / GROUP);
+        let (rows, write, groups) = (self.rows, self.write, self.rows.columns() / GROUP);
+        let wanted = self.first / GROUP..(self.first + self.out.columns()) / GROUP;
         for token in 0..self.out.lines() {
+            let (factors, out) = (self.factors(token), self.out.line(token).as_mut_ptr().wrapping_sub(self.first));
             // Steps start on a multiple of the lanes, as decoding needs.
-            for first in (wanted.start - wanted.start % V::GROUPS..wanted.end).step_by(V::GROUPS) {
-                // SAFETY: the groups are in the rows. Only formats whose blocks are single groups can have fewer left.
+            for step in wanted.start / V::GROUPS..wanted.end.div_ceil(V::GROUPS) {
+                let first = step * V::GROUPS;
+                // SAFETY: the groups are in the rows, and only wanted ones are written. Formats with blocks of
+                // several groups never have fewer left than a vector holds.
                 unsafe {
-                    let halves = if const { format_of(FORMAT).block_weights() > GROUP } || first + V::GROUPS <= groups {
-                        self.group_sums::<V, FORMAT>(token, first, V::GROUPS)
+                    if wanted.start <= first && first + V::GROUPS <= wanted.end {
+                        let sums = group_sums::<V, FORMAT>(rows, factors, first, V::GROUPS, self.upcoming);
+                        write_groups::<V>(out.wrapping_add(first * GROUP), sums, 0..V::GROUPS, write);
                     } else {
-                        self.group_sums::<V, FORMAT>(token, first, groups - first)
-                    };
-                    unrolled!(half < 2 => unrolled!(vector < 4 => {
-                        let (group, within) = (first + vector * V::WORDS / 16, vector * V::WORDS % 16);
-                        if wanted.contains(&group) {
-                            self.write::<V>(token, (group - wanted.start) * GROUP + 16 * half + within, halves[half][vector]);
-                        }
-                    }));
+                        let count = V::GROUPS.min(groups - first);
+                        let sums = group_sums::<V, FORMAT>(rows, factors, first, count, self.upcoming);
+                        let lanes = wanted.start.saturating_sub(first)..wanted.end - first;
+                        write_groups::<V>(out.wrapping_add(first * GROUP), sums, lanes, write);
+                    }
                 }
             }
-        }
-    }
-
-    /// The sums for the first 16 columns of each of `count` groups, and for the second 16.
-    #[inline(always)]
-    unsafe fn group_sums<V: Vector, const FORMAT: usize>(
-        &mut self,
-        token: usize,
-        first: usize,
-        count: usize,
-    ) -> [[V::Floats; 4]; 2] {
-        let groups = self.rows.columns() / GROUP;
-        // SAFETY: the caller meets the conditions of `decode`.
-        unsafe {
-            let offsets = V::splat_int(const { offset(format_of(FORMAT)) * 0x0101_0101 });
-            let (mut sums, mut mins) = ([[V::splat(0.0); 4]; 2], V::splat(0.0));
-            for (row, &factor) in self.factors(token).iter().enumerate() {
-                self.upcoming.fetch(const { lines(FORMAT, V::GROUPS * GROUP) });
-                let (weights, factor) =
-                    (decode::<V, FORMAT>(self.rows.start(row), groups, first, count), V::splat(factor));
-                if const { matches!(format_of(FORMAT), Format::Q4_K) } {
-                    mins = V::mul_add(weights.min, factor, mins);
-                }
-                unrolled!(half < 2 => {
-                    let (quants, scale) = (V::sub_bytes(weights.quants[half], offsets), V::mul(weights.scales[half], factor));
-                    unrolled!(quarter < 4 => {
-                        let values = V::to_floats(V::shuffle(quants, constant::<V>(&QUARTERS[quarter])));
-                        sums[half][quarter] = V::mul_add(values, scale, sums[half][quarter]);
-                    });
-                });
-            }
-            unrolled!(half < 2 => {
-                unrolled!(quarter < 4 => sums[half][quarter] = V::sub(V::mul(sums[half][quarter], V::splat(FROM_TOP_BYTE)), mins));
-                sums[half] = V::transpose_lanes(sums[half]);
-            });
-            sums
         }
     }
 
@@ -167,7 +132,9 @@ impl<'a> Job<'a, '_> {
         unsafe {
             let mut sums = [[V::splat(0.0); VECTORS]; TOKENS];
             for (row, _) in factors[0].iter().enumerate() {
-                self.upcoming.fetch(const { lines(FORMAT, VECTORS * V::WORDS) });
+                if row % 4 == 0 {
+                    self.upcoming.fetch(const { lines(FORMAT, 4 * VECTORS * V::WORDS) });
+                }
                 let start = self.rows.start(row);
                 unrolled!(vector < VECTORS => {
                     let weights = floats::<V, FORMAT>(start, first + vector * V::WORDS);
@@ -176,9 +143,69 @@ impl<'a> Job<'a, '_> {
                     });
                 });
             }
-            unrolled!(token < TOKENS => unrolled!(vector < VECTORS => {
-                self.write::<V>(first_token + token, column + vector * V::WORDS, sums[token][vector]);
-            }));
+            unrolled!(token < TOKENS => {
+                let out = self.out.line(first_token + token)[column..][..VECTORS * V::WORDS].as_mut_ptr();
+                unrolled!(vector < VECTORS => {
+                    write_vector::<V>(out.wrapping_add(vector * V::WORDS), sums[token][vector], self.write);
+                });
+            });
         }
     }
+}
+
+/// The sums for the first 16 columns of each of `count` groups, and for the second 16.
+#[inline(always)]
+unsafe fn group_sums<V: Vector, const FORMAT: usize>(
+    rows: RowList<'_>,
+    factors: &[f32],
+    first: usize,
+    count: usize,
+    upcoming: &mut Upcoming,
+) -> [[V::Floats; 4]; 2] {
+    // Faster than the rows are read, because this kernel is the slowest and so has the most time to fill.
+    upcoming.fetch((factors.len() * const { bytes(FORMAT, V::GROUPS * GROUP) * 3 / 2 }).div_ceil(CACHE_LINE));
+    // SAFETY: there is a row for each factor, and the caller meets the conditions of `decode`.
+    unsafe {
+        let offsets = V::splat_int(const { offset(format_of(FORMAT)) * 0x0101_0101 });
+        let (mut sums, mut mins) = ([[V::splat(0.0); 4]; 2], V::splat(0.0));
+        for (row, &factor) in factors.iter().enumerate() {
+            let weights = decode::<V, FORMAT>(rows.start(row), rows.columns() / GROUP, first, count);
+            if const { matches!(format_of(FORMAT), Format::Q4_K) } {
+                mins = V::mul_add(weights.min, V::splat(-factor), mins);
+            }
+            unrolled!(half < 2 => {
+                let quants = V::sub_bytes(weights.quants[half], offsets);
+                let scale = V::mul(weights.scales[half], V::splat(factor));
+                unrolled!(quarter < 4 => {
+                    let values = V::to_floats(V::shuffle(quants, constant::<V>(&QUARTERS[quarter])));
+                    sums[half][quarter] = V::mul_add(values, scale, sums[half][quarter]);
+                });
+            });
+        }
+        let unit = V::splat(FROM_TOP_BYTE);
+        unrolled!(half < 2 => {
+            unrolled!(quarter < 4 => sums[half][quarter] = V::mul_add(sums[half][quarter], unit, mins));
+            sums[half] = V::transpose_lanes(sums[half]);
+        });
+        sums
+    }
+}
+
+/// Writes some `lanes` of the result of [`group_sums`]. The columns of lane 0 would start at `out`.
+#[inline(always)]
+unsafe fn write_groups<V: Vector>(out: *mut f32, sums: [[V::Floats; 4]; 2], lanes: Range<usize>, write: Write) {
+    unrolled!(vector < 4 => {
+        let (lane, within) = (vector * V::WORDS / 16, vector * V::WORDS % 16);
+        if lanes.contains(&lane) {
+            let out = out.wrapping_add(lane * GROUP + within);
+            // SAFETY: the caller has room for the groups of these lanes.
+            unsafe { unrolled!(half < 2 => write_vector::<V>(out.wrapping_add(16 * half), sums[half][vector], write)) }
+        }
+    });
+}
+
+#[inline(always)]
+unsafe fn write_vector<V: Vector>(out: *mut f32, sums: V::Floats, write: Write) {
+    // SAFETY: the caller has room for a vector.
+    unsafe { V::store(out, if write == Write::Add { V::add(V::load_f32(out.cast()), sums) } else { sums }) }
 }
