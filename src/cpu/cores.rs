@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::fs::read_to_string;
 
-/// The physical cores that this process may use. A second thread on a core adds no bandwidth, and its spinning slows the first.
+/// The physical cores that this process may use.
+/// A second thread on a core adds no bandwidth, and its spinning slows the first.
 pub(crate) fn default_threads() -> usize {
     // This honours the affinity mask and the cgroup's quota, but counts hardware threads.
     let processors = std::thread::available_parallelism().map_or(1, usize::from);

@@ -36,7 +36,8 @@ pub(crate) struct FeedForward {
 impl FeedForward {
     /// `threads` is that of the pool that will be used.
     pub(crate) fn new(description: &Description, max_tokens: usize, threads: usize) -> Self {
-        // Each run is padded to whole quads, and the shortest is a quarter of one. Pages that are not needed stay untouched.
+        // Each run is padded to whole quads, and the shortest is a quarter of one.
+        // Pages that are not needed stay untouched.
         let quads = max_tokens * (4 * description.neurons).div_ceil(QUAD);
         Self {
             activation: description.activation,

@@ -54,11 +54,14 @@ impl Vector for Avx2 {
 
     inlined! {
         fn load(from: *const u8, groups: usize) -> __m256i {
-            if groups == 2 { _mm256_loadu_si256(from.cast()) } else { _mm256_zextsi128_si256(_mm_loadu_si128(from.cast())) }
+            match groups {
+                2 => _mm256_loadu_si256(from.cast()),
+                _ => _mm256_zextsi128_si256(_mm_loadu_si128(from.cast())),
+            }
         }
         fn load_halves(from: *const u8, groups: usize) -> [__m256i; 2] {
             let first = _mm256_loadu_si256(from.cast());
-            let second = if groups == 2 { _mm256_loadu_si256(from.wrapping_add(32).cast()) } else { _mm256_setzero_si256() };
+            let second = if groups == 2 { Self::load(from.wrapping_add(32), 2) } else { _mm256_setzero_si256() };
             [_mm256_permute2x128_si256::<0x20>(first, second), _mm256_permute2x128_si256::<0x31>(first, second)]
         }
         fn spread(from: *const u8, field_bytes: usize, groups: usize) -> __m256i {
@@ -73,7 +76,8 @@ impl Vector for Avx2 {
             ]
         }
         fn spread_f16(from: *const u8, groups: usize) -> __m256 {
-            _mm256_cvtph_ps(_mm_shuffle_epi8(first_bytes(from, 2 * groups), _mm_loadu_si128(SPREAD_F16.as_ptr().cast())))
+            let halves = first_bytes(from, 2 * groups);
+            _mm256_cvtph_ps(_mm_shuffle_epi8(halves, _mm_loadu_si128(SPREAD_F16.as_ptr().cast())))
         }
         fn splat_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned())) }
         fn load_f32(from: *const u8) -> __m256 { _mm256_loadu_ps(from.cast()) }
@@ -96,7 +100,8 @@ impl Vector for Avx2 {
         }
         /// Four products of 63 and 127 still fit in 16 bits.
         fn dot_pair(sums: __m256i, weights: [__m256i; 2], values: [__m256i; 2]) -> __m256i {
-            let (low, high) = (_mm256_maddubs_epi16(weights[0], values[0]), _mm256_maddubs_epi16(weights[1], values[1]));
+            let low = _mm256_maddubs_epi16(weights[0], values[0]);
+            let high = _mm256_maddubs_epi16(weights[1], values[1]);
             add_pairs(sums, _mm256_add_epi16(low, high))
         }
         fn dot_signed(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
@@ -117,7 +122,8 @@ impl Vector for Avx2 {
         fn totals(vectors: [__m256; 4]) -> [f32; 4] {
             let [a, b, c, d] = vectors;
             let two = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-            std::mem::transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two)))
+            let one = _mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two));
+            std::mem::transmute::<__m128, [f32; 4]>(one)
         }
         fn transpose_lanes(vectors: [__m256; 4]) -> [__m256; 4] {
             let [a, b, c, d] = vectors;

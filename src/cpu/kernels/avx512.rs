@@ -61,7 +61,9 @@ impl Vector for Avx512 {
             let halves = _mm256_broadcastq_epi64(first_bytes(from, 2 * groups));
             _mm512_cvtph_ps(_mm256_shuffle_epi8(halves, _mm256_loadu_si256(SPREAD_F16.as_ptr().cast())))
         }
-        fn splat_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_set1_epi16(from.cast::<i16>().read_unaligned())) }
+        fn splat_f16(from: *const u8) -> __m512 {
+            _mm512_cvtph_ps(_mm256_set1_epi16(from.cast::<i16>().read_unaligned()))
+        }
         fn load_f32(from: *const u8) -> __m512 { _mm512_loadu_ps(from.cast()) }
         fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
         fn load_bf16(from: *const u8) -> __m512 {
@@ -77,7 +79,9 @@ impl Vector for Avx512 {
         fn shift_left(words: __m512i, bits: __m512i) -> __m512i { _mm512_sllv_epi32(words, bits) }
         fn shift_right(words: __m512i, bits: __m512i) -> __m512i { _mm512_srlv_epi32(words, bits) }
         fn shuffle(bytes: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(bytes, indices) }
-        fn dot(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, weights, values) }
+        fn dot(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sums, weights, values)
+        }
 
         fn to_floats(words: __m512i) -> __m512 { _mm512_cvtepi32_ps(words) }
         fn from_bits(words: __m512i) -> __m512 { _mm512_castsi512_ps(words) }
@@ -94,14 +98,18 @@ impl Vector for Avx512 {
             let [a, b, c, d] = vectors;
             let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
             let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            let four = _mm512_add_ps(_mm512_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            let low = _mm512_shuffle_ps::<0b01_00_01_00>(ab, cd);
+            let four = _mm512_add_ps(low, _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
             let two = _mm512_add_ps(four, _mm512_shuffle_f32x4::<0b11_10_11_10>(four, four));
-            std::mem::transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm512_castps512_ps128(two), _mm512_extractf32x4_ps::<1>(two)))
+            let one = _mm_add_ps(_mm512_castps512_ps128(two), _mm512_extractf32x4_ps::<1>(two));
+            std::mem::transmute::<__m128, [f32; 4]>(one)
         }
         fn transpose_lanes(vectors: [__m512; 4]) -> [__m512; 4] {
             let [a, b, c, d] = vectors;
-            let (ab_low, ab_high) = (_mm512_shuffle_f32x4::<0b01_00_01_00>(a, b), _mm512_shuffle_f32x4::<0b11_10_11_10>(a, b));
-            let (cd_low, cd_high) = (_mm512_shuffle_f32x4::<0b01_00_01_00>(c, d), _mm512_shuffle_f32x4::<0b11_10_11_10>(c, d));
+            let ab_low = _mm512_shuffle_f32x4::<0b01_00_01_00>(a, b);
+            let ab_high = _mm512_shuffle_f32x4::<0b11_10_11_10>(a, b);
+            let cd_low = _mm512_shuffle_f32x4::<0b01_00_01_00>(c, d);
+            let cd_high = _mm512_shuffle_f32x4::<0b11_10_11_10>(c, d);
             [
                 _mm512_shuffle_f32x4::<0b10_00_10_00>(ab_low, cd_low),
                 _mm512_shuffle_f32x4::<0b11_01_11_01>(ab_low, cd_low),

@@ -118,7 +118,8 @@ impl Job<'_, '_> {
                 self.upcoming.fetch(groups);
             }
             unrolled!(token < TOKENS => {
-                let (totals, out) = (V::totals(sums[token]), &mut self.out.line(first_token + token)[first_row..][..ROWS]);
+                let totals = V::totals(sums[token]);
+                let out = &mut self.out.line(first_token + token)[first_row..][..ROWS];
                 unrolled!(row < ROWS => self.write.apply(&mut out[row], totals[row]));
             });
         }
@@ -141,7 +142,8 @@ unsafe fn add_groups<V: Vector, const FORMAT: usize, const ROWS: usize, const TO
         unrolled!(row < ROWS => {
             let weights = decode::<V, FORMAT>(rows[row], groups, first, count);
             unrolled!(token < TOKENS => {
-                sums[token][row] = add_product::<V, FORMAT>(sums[token][row], &weights, tokens[token].wrapping_add(lanes));
+                let lanes = tokens[token].wrapping_add(lanes);
+                sums[token][row] = add_product::<V, FORMAT>(sums[token][row], &weights, lanes);
             });
         });
     }

@@ -69,7 +69,8 @@ pub(super) struct Kernels {
     pub quantise: fn(&[f32], &mut [Quad]),
     /// Replaces each gate with its activation times its up.
     pub activate: fn(Activation, &mut [f32], &[f32]),
-    /// Scales whole groups of scores, raises the peak to the largest, replaces each with `exp(score - peak)`, and sums them.
+    /// Scales whole groups of scores, raises the peak to the largest, and replaces each with `exp(score - peak)`.
+    /// Returns their sum.
     pub exponentiate: fn(&mut [f32], f32, &mut f32) -> f32,
     /// The wrapping sum of the whole 32-bit words.
     pub checksum: fn(&[u8]) -> u32,

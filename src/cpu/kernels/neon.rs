@@ -22,7 +22,11 @@ struct Neon<const DOTPROD: bool>;
 fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     // SAFETY: the instruction is present, and touches only its registers.
     unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack),
+        );
     }
     sums
 }
@@ -45,7 +49,9 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
 
     inlined! {
         fn load(from: *const u8, _: usize) -> int32x4_t { vreinterpretq_s32_u8(vld1q_u8(from)) }
-        fn load_halves(from: *const u8, _: usize) -> [int32x4_t; 2] { [Self::load(from, 1), Self::load(from.wrapping_add(16), 1)] }
+        fn load_halves(from: *const u8, _: usize) -> [int32x4_t; 2] {
+            [Self::load(from, 1), Self::load(from.wrapping_add(16), 1)]
+        }
         fn spread(from: *const u8, field_bytes: usize, _: usize) -> int32x4_t {
             vdupq_n_s32(match field_bytes {
                 1 => from.read().into(),
@@ -53,12 +59,16 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
                 _ => from.cast::<i32>().read_unaligned(),
             })
         }
-        fn spread_pairs(from: *const u8) -> [int32x4_t; 2] { [Self::spread(from, 4, 1), Self::spread(from.wrapping_add(4), 4, 1)] }
+        fn spread_pairs(from: *const u8) -> [int32x4_t; 2] {
+            [Self::spread(from, 4, 1), Self::spread(from.wrapping_add(4), 4, 1)]
+        }
         fn spread_f16(from: *const u8, _: usize) -> float32x4_t { Self::splat_f16(from) }
         fn splat_f16(from: *const u8) -> float32x4_t { widen_f16(vdup_n_u16(from.cast::<u16>().read_unaligned())) }
         fn load_f32(from: *const u8) -> float32x4_t { vreinterpretq_f32_u8(vld1q_u8(from)) }
         fn load_f16(from: *const u8) -> float32x4_t { widen_f16(vreinterpret_u16_u8(vld1_u8(from))) }
-        fn load_bf16(from: *const u8) -> float32x4_t { vreinterpretq_f32_u32(vshll_n_u16::<16>(vreinterpret_u16_u8(vld1_u8(from)))) }
+        fn load_bf16(from: *const u8) -> float32x4_t {
+            vreinterpretq_f32_u32(vshll_n_u16::<16>(vreinterpret_u16_u8(vld1_u8(from))))
+        }
         fn store(to: *mut f32, values: float32x4_t) { vst1q_f32(to, values) }
 
         fn splat_int(value: i32) -> int32x4_t { vdupq_n_s32(value) }
@@ -81,7 +91,8 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
                 return sdot(sums, weights, values);
             }
             // Two products fit in 16 bits, because no value is -128.
-            vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(weights), vget_low_s8(values)), vmull_high_s8(weights, values)))
+            let low = vmull_s8(vget_low_s8(weights), vget_low_s8(values));
+            vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, values)))
         }
 
         fn to_floats(words: int32x4_t) -> float32x4_t { vcvtq_f32_s32(words) }

@@ -86,10 +86,10 @@ pub(super) trait Vector {
 
 /// Defines inlined functions whose whole body relies on the conditions of [`Vector`].
 macro_rules! inlined {
-    ($($(#[$meta:meta])* $vis:vis fn $name:ident $([$($generics:tt)*])? ($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+    ($($(#[$meta:meta])* fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         $(#[$meta])*
         #[inline(always)]
-        $vis unsafe fn $name $(<$($generics)*>)? ($($parameters)*) $(-> $result)? {
+        unsafe fn $name($($parameters)*) $(-> $result)? {
             // SAFETY: the caller has the instruction set, and passes pointers that are valid.
             unsafe { $body }
         }
@@ -110,15 +110,18 @@ macro_rules! unrolled {
 macro_rules! kernels {
     ($name:literal, $vector:ty, $features:literal) => {
         kernels!($name, $vector, $features:
-            dots::dots(rows: RowList<'_>, input: Tokens<'_>, out: &mut Tile<'_>, write: Write, upcoming: &mut Upcoming);
-            sums::sums(rows: RowList<'_>, first: usize, factors: Factors<'_>, out: &mut Tile<'_>, write: Write, upcoming: &mut Upcoming);
+            dots::dots(rows: RowList, input: Tokens, out: &mut Tile, write: Write, upcoming: &mut Upcoming);
+            sums::sums(rows: RowList, first: usize, by: Factors, out: &mut Tile, write: Write, upcoming: &mut Upcoming);
             elementwise::quantise(values: &[f32], quads: &mut [Quad]);
             elementwise::activate(activation: Activation, gates: &mut [f32], ups: &[f32]);
             elementwise::exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32;
             elementwise::checksum(bytes: &[u8]) -> u32;
         )
     };
-    ($name:literal, $vector:ty, $features:literal: $($module:ident::$kernel:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {{
+    (
+        $name:literal, $vector:ty, $features:literal:
+        $($module:ident::$kernel:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*
+    ) => {{
         use $crate::cpu::kernels::*;
         $(#[target_feature(enable = $features)]
         unsafe fn $kernel($($argument: $type),*) $(-> $result)? {
