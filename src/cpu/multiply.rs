@@ -102,7 +102,7 @@ impl Block {
         let lead = 4 + LEAD_BYTES / matrix.row_bytes().max(1);
         let end = if self.leads { matrix.rows.min(self.rows.end + lead) } else { self.rows.end };
         let start = end.min(self.rows.start + lead);
-        let mut upcoming = Upcoming::default();
+        let mut upcoming = Upcoming::with_lead(lead * matrix.row_bytes());
         if !self.follows {
             upcoming.push_rows(matrix.slice(self.rows.start..start));
             upcoming.flush();

@@ -8,6 +8,8 @@ use super::Rows;
 use super::memory::CACHE_LINE;
 
 const CAPACITY: usize = 32;
+/// What can wait in the first-level cache without being pushed out.
+const NEAR_BYTES: usize = 16 << 10;
 
 /// Addresses only: nothing is ever read through them.
 #[derive(Clone, Copy, Default)]
@@ -28,9 +30,16 @@ pub(super) struct Upcoming {
     /// What is left of the current span.
     next_line: usize,
     end: usize,
+    /// Lines go to the first-level cache, not the second.
+    near: bool,
 }
 
 impl Upcoming {
+    /// For a steady stream that is read `lead_bytes` after it is fetched.
+    pub(super) fn with_lead(lead_bytes: usize) -> Self {
+        Self { near: lead_bytes <= NEAR_BYTES, ..Self::default() }
+    }
+
     pub(super) fn push(&mut self, bytes: &[u8]) {
         self.push_span(Span { start: bytes.as_ptr().addr(), bytes: bytes.len(), count: 1, stride: 0 });
     }
@@ -70,10 +79,12 @@ impl Upcoming {
             self.first += usize::from(span.count == 0);
         }
         let (start, stop) = (self.next_line, self.next_line.wrapping_add(lines * CACHE_LINE));
-        if stop <= self.end {
-            (0..lines).for_each(|line| prefetch(start.wrapping_add(line * CACHE_LINE)));
+        if stop > self.end {
+            (start..self.end).step_by(CACHE_LINE).for_each(prefetch::<false>);
+        } else if self.near {
+            (0..lines).for_each(|line| prefetch::<true>(start.wrapping_add(line * CACHE_LINE)));
         } else {
-            (start..self.end).step_by(CACHE_LINE).for_each(prefetch);
+            (0..lines).for_each(|line| prefetch::<false>(start.wrapping_add(line * CACHE_LINE)));
         }
         self.next_line = stop;
         true
@@ -86,19 +97,23 @@ impl Upcoming {
     }
 }
 
-/// Fetches into the second-level cache, which can wait for more lines at once than the first.
 #[inline(always)]
-fn prefetch(address: usize) {
+fn prefetch<const NEAR: bool>(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch of any address has no effect that a program can see.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        let line = std::ptr::without_provenance(address);
+        if NEAR { _mm_prefetch::<_MM_HINT_T0>(line) } else { _mm_prefetch::<_MM_HINT_T1>(line) }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: as above.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        if NEAR {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        } else {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+        }
     }
     let _ = address;
 }
