@@ -159,22 +159,9 @@ struct CpuLane<'a> {
 
 impl<'a> CpuLane<'a> {
     fn new(layer: &'a Layer, pool: &'a Pool) -> Self {
-        let description = Description {
-            layers: 1,
-            width: WIDTH,
-            neurons: layer.neurons,
-            heads: 1,
-            kv_heads: 1,
-            head_size: 32,
-            vocabulary: 1,
-            max_context: 1,
-            norm_epsilon: 0.0,
-            activation: Activation::Relu,
-            rope_frequencies: Vec::new(),
-        };
         let mut input = Activations::new(1, WIDTH);
         input.set(&layer.input, WIDTH, WIDTH);
-        let feed_forward = FeedForward::new(&description, 1, pool.threads());
+        let feed_forward = FeedForward::new(&Description::of_width(WIDTH, layer.neurons), 1, pool.threads());
         Self { layer, pool, feed_forward, input, sum: vec![0.0; WIDTH], turn: 0 }
     }
 

@@ -42,6 +42,23 @@ pub(crate) struct Description {
 }
 
 impl Description {
+    /// One layer with a ReLU and one head, for running kernels on their own.
+    pub(crate) fn of_width(width: usize, neurons: usize) -> Self {
+        Self {
+            layers: 1,
+            width,
+            neurons,
+            heads: 1,
+            kv_heads: 1,
+            head_size: 32,
+            vocabulary: 1,
+            max_context: 1,
+            norm_epsilon: 0.0,
+            activation: Activation::Relu,
+            rope_frequencies: Vec::new(),
+        }
+    }
+
     pub(crate) fn query_width(&self) -> usize {
         self.heads * self.head_size
     }

@@ -7,6 +7,8 @@ use crate::model::Description;
 
 /// The most queries that a workgroup of `attention` takes.
 const QUERIES: usize = 4;
+/// The largest head that `attention_cooperative` has registers and workgroup memory for.
+const LARGEST_HEAD: usize = 128;
 
 /// One layer's attention.
 pub(crate) struct Attention<'a> {
@@ -54,13 +56,31 @@ impl Kernels<'_> {
                 ]
             }
             Tokens::Many => {
-                let call = call.flag("BATCH", true).number("QUERIES", QUERIES);
+                let call = self.attend_cooperatively(attention).unwrap_or_else(|| {
+                    let call = call.flag("BATCH", true).number("QUERIES", QUERIES);
+                    call.grid(description.heads, Height::PerTokens(QUERIES))
+                });
                 let source = Source { rows: attended.clone(), columns, pitch: columns };
-                [
-                    call.grid(description.heads, Height::PerTokens(QUERIES)),
-                    self.prepare(&source, &Transform::None, input),
-                ]
+                [call, self.prepare(&source, &Transform::None, input)]
             }
         }
+    }
+
+    /// `None` if the device's matrices do not suit the heads.
+    fn attend_cooperatively(&self, attention: &Attention) -> Option<Call> {
+        let (side, width) = (self.tuning.matrix_side, self.tuning.subgroup_width);
+        let Description { heads, head_size, .. } = *attention.description;
+        let row_lanes = width.checked_div(side)?;
+        let suits = head_size.is_multiple_of(side) && head_size <= LARGEST_HEAD && (1..=side / 2).contains(&row_lanes);
+        suits.then(|| {
+            attention
+                .bind(self.cooperative("attention_cooperative", 4 * width))
+                .number("HEAD_SLICES", head_size / side)
+                .number("CACHE_LOADS", (side * head_size / 8).div_ceil(width))
+                .number("SCORE_STEPS", side / 2 / row_lanes)
+                .bind("out", &attention.attended)
+                .grid(heads, Height::PerTokens(4 * side))
+                .labelled("attention")
+        })
     }
 }

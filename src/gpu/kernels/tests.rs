@@ -1,1 +1,366 @@
+//! Each kernel against plain arithmetic, on awkward sizes, as tuned for the adapter and as the baseline.
 
+use std::cell::RefCell;
+
+use bytemuck::Pod;
+use half::f16;
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
+
+use super::*;
+use crate::format::block::{self, Format, GROUP};
+use crate::gpu::testing::tuned_and_baseline;
+use crate::gpu::{Allocation, Command, Gpu};
+use crate::model::{Activation, Description};
+use crate::plan::{MAX_SLICES, MAX_SPLITS, PITCH, RowLayout, WHOLE_SHARE, entries_in};
+
+struct Bench {
+    gpu: Gpu,
+    rng: RefCell<Pcg64>,
+    allocations: RefCell<Vec<Allocation>>,
+}
+
+fn benches() -> impl Iterator<Item = Bench> {
+    let bench = |gpu| Bench { gpu, rng: Pcg64::seed_from_u64(1).into(), allocations: RefCell::default() };
+    tuned_and_baseline().into_iter().map(bench)
+}
+
+impl Bench {
+    fn zeros(&self, words: usize) -> Binding {
+        let allocation = self.gpu.allocate(4 * words).unwrap();
+        let binding = allocation.binding();
+        self.allocations.borrow_mut().push(allocation);
+        binding
+    }
+
+    fn buffer<T: Pod>(&self, values: &[T]) -> Binding {
+        let binding = self.zeros(size_of_val(values) / 4);
+        self.gpu.write(&binding, bytemuck::cast_slice(values)).unwrap();
+        binding
+    }
+
+    fn kernels(&self, position: usize, tokens: usize) -> Kernels<'_> {
+        let batch =
+            self.buffer(&[Batch { position: position as u32, tokens: tokens as u32, threshold: 0.0, padding: 0 }]);
+        Kernels { tuning: &self.gpu.tuning, tokens: if tokens == 1 { Tokens::One } else { Tokens::Many }, batch }
+    }
+
+    fn input(&self, tokens: usize, columns: usize) -> Input {
+        let pitch = columns.next_multiple_of(PITCH);
+        Input { values: self.zeros(tokens * pitch), quants: self.zeros(pitch / 4), scales: self.zeros(tokens + pitch) }
+    }
+
+    /// Rows with NaN between them, which no kernel may let in.
+    fn source(&self, rows: &[Vec<f32>]) -> Source {
+        let (columns, pitch) = (rows[0].len(), rows[0].len().next_multiple_of(4));
+        let padded = rows.iter().flat_map(|row| row.iter().copied().chain([f32::NAN; 3]).take(pitch));
+        Source { rows: self.buffer(&padded.collect::<Vec<_>>()), columns, pitch }
+    }
+
+    fn run(&self, tokens: usize, calls: impl IntoIterator<Item = Call>) {
+        let commands = calls.into_iter().map(Command::from).collect();
+        let script = self.gpu.link(vec![commands], &self.zeros(1024)).unwrap().remove(0);
+        self.gpu.submit([script.encode(&self.gpu, tokens, None)]).unwrap();
+    }
+
+    fn read(&self, source: &Source, tokens: usize) -> Vec<Vec<f32>> {
+        let values = self.gpu.read::<f32>(&source.rows).unwrap();
+        values.chunks(source.pitch).take(tokens).map(|row| row[..source.columns].to_vec()).collect()
+    }
+
+    fn random(&self, rows: usize, columns: usize) -> Vec<Vec<f32>> {
+        let mut rng = self.rng.borrow_mut();
+        (0..rows).map(|_| (0..columns).map(|_| rng.random_range(-1.0..1.0)).collect()).collect()
+    }
+
+    /// Values that 8 bits hold exactly, with a scale that differs from group to group.
+    fn activations(&self, tokens: usize, columns: usize) -> Vec<Vec<f32>> {
+        let exact = |(at, value): (usize, &f32)| {
+            (if at % GROUP == 0 { 127.0 } else { (value * 127.0).round() }) / (32 << (at / GROUP % 3)) as f32
+        };
+        self.random(tokens, columns).iter().map(|row| row.iter().enumerate().map(exact).collect()).collect()
+    }
+
+    fn pack(&self, format: Format, columns: usize, file_rows: &[Vec<u8>]) -> (GpuRows, Vec<Vec<f32>>) {
+        // A gap between rows, as units have.
+        let stride = format.packed_bytes(columns) + 16;
+        let mut packed = vec![0xff; 32 + file_rows.len() * stride];
+        let mut weights = vec![vec![0.0; columns]; file_rows.len()];
+        for ((row, out), floats) in file_rows.iter().zip(packed[32..].chunks_mut(stride)).zip(&mut weights) {
+            block::pack(format, row, &mut out[..stride - 16]);
+            block::dequantise(format, row, floats);
+        }
+        let layout = RowLayout { format, rows: file_rows.len(), columns, start: 32, stride };
+        (GpuRows { place: self.buffer(&packed), layout }, weights)
+    }
+
+    fn matrix(&self, format: Format, rows: usize, columns: usize) -> (GpuRows, Vec<Vec<f32>>) {
+        let file_rows: Vec<_> =
+            (0..rows).map(|_| block::random_row(format, columns, &mut *self.rng.borrow_mut())).collect();
+        self.pack(format, columns, &file_rows)
+    }
+
+    fn product(&self, rows: &GpuRows, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
+        let (tokens, kernels) = (inputs.len(), self.kernels(0, inputs.len()));
+        let (input, out) =
+            (self.input(tokens, rows.layout.columns), self.source(&vec![vec![7.0; rows.layout.rows]; tokens]));
+        let prepare = kernels.prepare(&self.source(inputs), &Transform::None, &input);
+        self.run(tokens, [prepare, kernels.product(rows, &input, Finish::Store(&out), 0)]);
+        self.read(&out, tokens)
+    }
+
+    /// The error that rounding explains, as a share of the largest value. Matrix units take f16 factors.
+    fn rounding(&self, tokens: usize) -> f32 {
+        if tokens > 1 && self.gpu.tuning.matrix_side > 0 { 2e-3 } else { 1e-4 }
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+fn products(weights: &[Vec<f32>], inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    inputs.iter().map(|input| weights.iter().map(|row| dot(row, input)).collect()).collect()
+}
+
+fn transposed(rows: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    (0..rows[0].len()).map(|column| rows.iter().map(|row| row[column]).collect()).collect()
+}
+
+#[track_caller]
+fn assert_close(actual: &[Vec<f32>], expected: &[Vec<f32>], allowed: f32, case: impl std::fmt::Debug) {
+    let (actual, expected) = (actual.concat(), expected.concat());
+    let largest = expected.iter().fold(0.0, |most, it| it.abs().max(most));
+    assert!(largest > 0.0 && actual.len() == expected.len());
+    for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!((actual - expected).abs() <= allowed * largest, "{case:?}: value {at} is {actual}, not {expected}");
+    }
+}
+
+/// An odd number of blocks, or for floats no whole group.
+fn awkward_columns(format: Format) -> usize {
+    if format.is_quantised() {
+        format.block_weights() * if format.block_weights() == GROUP { 37 } else { 5 }
+    } else {
+        203
+    }
+}
+
+#[test]
+fn row_dot_products_for_one_token_and_for_many() {
+    for bench in benches() {
+        for format in Format::ALL {
+            let (rows, weights) = bench.matrix(format, 131, awkward_columns(format));
+            for tokens in [1, 133] {
+                let inputs = bench.activations(tokens, rows.layout.columns);
+                assert_close(
+                    &bench.product(&rows, &inputs),
+                    &products(&weights, &inputs),
+                    bench.rounding(tokens),
+                    (format, tokens),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn long_rows_are_shared_by_several_subgroups() {
+    for bench in benches() {
+        let ((rows, weights), inputs) =
+            (bench.matrix(Format::Q4_0, 3, 1031 * GROUP), bench.activations(1, 1031 * GROUP));
+        assert_close(&bench.product(&rows, &inputs), &products(&weights, &inputs), bench.rounding(1), ());
+    }
+}
+
+#[test]
+fn a_matrix_with_more_workgroups_than_the_grid_is_finished() {
+    for mut bench in benches().take(1) {
+        // Two rows a workgroup of 64, and so 70,001 of them.
+        (bench.gpu.tuning.dot_threads, bench.gpu.tuning.dot_rows, bench.gpu.tuning.dot_depth) = (64, 2, 1);
+        let (few, weights) = bench.matrix(Format::Q4_0, 1, 33 * GROUP);
+        let rows = GpuRows { layout: RowLayout { rows: 140_002, stride: 0, ..few.layout }, ..few };
+        let inputs = bench.activations(1, 33 * GROUP);
+        assert_close(
+            &bench.product(&rows, &inputs),
+            &[vec![dot(&weights[0], &inputs[0]); 140_002]],
+            bench.rounding(1),
+            (),
+        );
+    }
+}
+
+#[test]
+fn large_activations_do_not_overflow() {
+    let mut spike = vec![0.0; 256];
+    spike[77] = 1e5;
+    for bench in benches() {
+        for format in [Format::F16, Format::Q4_0] {
+            let ones = match format {
+                Format::F16 => f16::ONE.to_le_bytes().repeat(256),
+                _ => [&f16::ONE.to_le_bytes()[..], &[0x99; 16]].concat().repeat(8),
+            };
+            let (rows, _) = bench.pack(format, 256, &[ones]);
+            for (input, sum) in [(vec![300.0; 256], 76_800.0), (spike.clone(), 1e5)] {
+                for tokens in [1, 2] {
+                    let actual = bench.product(&rows, &vec![input.clone(); tokens]);
+                    assert_close(&actual, &vec![vec![sum]; tokens], 1e-4, (format, tokens));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn scaled_row_sums_for_many_tokens() {
+    for bench in benches() {
+        for format in Format::ALL {
+            let (tokens, columns) = (70, awkward_columns(format).next_multiple_of(GROUP));
+            let ((rows, weights), factors) = (bench.matrix(format, 101, columns), bench.random(tokens, 101));
+            let (kernels, input) = (bench.kernels(0, tokens), bench.input(tokens, 101));
+            let out = bench.source(&vec![vec![0.0; columns]; tokens]);
+            let prepare = kernels.prepare(&bench.source(&factors), &Transform::None, &input);
+            bench.run(tokens, [prepare, kernels.summed_rows(&rows, &input, Finish::Add(&out))]);
+            assert_close(
+                &bench.read(&out, tokens),
+                &products(&transposed(&weights), &factors),
+                bench.rounding(tokens),
+                format,
+            );
+        }
+    }
+}
+
+#[test]
+fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
+    let (first_neuron, neurons, parts) = (45, 333, WHOLE_SHARE / 7..WHOLE_SHARE - 500);
+    for bench in benches() {
+        for format in Format::ALL {
+            let width = awkward_columns(format).next_multiple_of(GROUP);
+            let bits: Vec<u32> = (0..12).map(|_| bench.rng.borrow_mut().random()).collect();
+            let is_set = |bit: usize| bits[bit / 32] >> (bit % 32) & 1 == 1;
+            let selected: Vec<usize> = (0..neurons).filter(|neuron| is_set(first_neuron + neuron)).collect();
+            let picked = &selected[entries_in(&parts, selected.len())];
+            let [(gate, gates), (up, ups), (down, downs)] = [(); 3].map(|()| bench.matrix(format, neurons, width));
+            let inputs = bench.activations(1, width);
+            let mut hidden = vec![0.0; neurons];
+            picked.iter().for_each(|&it| hidden[it] = dot(&gates[it], &inputs[0]).max(0.0) * dot(&ups[it], &inputs[0]));
+
+            let (kernels, input, tally) = (bench.kernels(0, 1), bench.input(1, width), bench.zeros(4));
+            let (sum, partials) = (bench.source(&[vec![0.0; width]]), bench.zeros(MAX_SLICES * width));
+            let mask = Mask { bits: bench.buffer(&bits), pitch: 384, first_neuron };
+            let list = List { lists: bench.zeros(4 + neurons), start: 3, parts: parts.clone(), gathered: false };
+            let scratch = (&bench.source(&[vec![f32::NAN; neurons]]), &partials);
+            let mut calls = vec![kernels.prepare(&bench.source(&inputs), &Transform::None, &input)];
+            calls.push(kernels.compact(Some(&mask), neurons, &list.lists, 3));
+            calls.extend(kernels.listed_neurons(
+                &[gate, up, down],
+                &list,
+                &input,
+                Activation::Relu,
+                scratch,
+                (&tally, 2),
+            ));
+            calls.push(kernels.sum_lanes(&sum.rows, width, Some(&partials), None));
+            bench.run(1, calls);
+
+            let fired = hidden.iter().filter(|&&it| it != 0.0).count();
+            assert_close(&bench.read(&sum, 1), &products(&transposed(&downs), &[hidden]), bench.rounding(1), format);
+            assert_eq!(bench.gpu.read::<u32>(&tally).unwrap(), [0, 0, picked.len() as u32, fired as u32]);
+            assert!(bench.gpu.read::<u32>(&partials).unwrap().iter().all(|&bits| bits == 0));
+        }
+    }
+}
+
+#[test]
+fn a_copy_moves_exactly_its_range() {
+    for bench in benches() {
+        let words: Vec<u32> = (1..=4 * 40_001).collect();
+        let to = bench.zeros(words.len() + 4);
+        bench.run(1, [bench.kernels(0, 1).copy(&bench.buffer(&words), &to)]);
+        assert_eq!(bench.gpu.read::<u32>(&to).unwrap(), [&words[..], &[0; 4]].concat());
+    }
+}
+
+/// Scores rise steeply along the context, so that the softmax must rescale what it has summed.
+fn check_attention(bench: &Bench, (heads, kv_heads, head_size): (usize, usize, usize), position: usize, tokens: usize) {
+    let description = Description { heads, kv_heads, head_size, ..Description::of_width(heads * head_size, 32) };
+    let (length, width) = (position + tokens, heads * head_size);
+    let context = length + 3;
+    let mut queries = bench.random(tokens, width);
+    queries.iter_mut().flat_map(|row| row.chunks_mut(head_size)).step_by(2).for_each(|head| head[0] = 16.0);
+    let mut cache = bench.random(2 * kv_heads * context, head_size);
+    for (index, row) in cache.iter_mut().enumerate() {
+        if index < kv_heads * context {
+            row[0] += (index % context / 50 * 8) as f32;
+        }
+        row.iter_mut().for_each(|it| *it = if index % context < length { f16::from_f32(*it).into() } else { f32::NAN });
+    }
+    let attend = |token: usize, head: usize| {
+        let keys = &cache[head / (heads / kv_heads) * context..][..=position + token];
+        let values = &cache[(kv_heads + head / (heads / kv_heads)) * context..][..=position + token];
+        let scores: Vec<_> =
+            keys.iter().map(|key| dot(key, &queries[token][head * head_size..]) / (head_size as f32).sqrt()).collect();
+        let top = scores.iter().copied().fold(f32::MIN, f32::max);
+        let total: f32 = scores.iter().map(|score| (score - top).exp()).sum();
+        products(&transposed(values), &[scores.iter().map(|score| (score - top).exp() / total).collect()]).remove(0)
+    };
+    let expected: Vec<Vec<f32>> =
+        (0..tokens).map(|token| (0..heads).flat_map(|head| attend(token, head)).collect()).collect();
+
+    let attention = Attention {
+        description: &description,
+        context,
+        queries: bench.buffer(&queries.concat()),
+        cache: bench.buffer(&cache.concat().into_iter().map(f16::from_f32).collect::<Vec<_>>()),
+        attended: bench.zeros(tokens.max(MAX_SPLITS) * width),
+        split_weights: bench.zeros(2 * MAX_SPLITS * heads),
+    };
+    let input = bench.input(tokens, width);
+    bench.run(tokens, bench.kernels(position, tokens).attend(&attention, &input));
+    let result =
+        Source { rows: if tokens == 1 { input.values } else { attention.attended }, columns: width, pitch: width };
+    assert_close(&bench.read(&result, tokens), &expected, bench.rounding(tokens), (heads, head_size, position, tokens));
+}
+
+#[test]
+fn attention_for_one_token_and_for_many() {
+    for bench in benches() {
+        for shape in [(2, 2, 128), (6, 2, 80), (8, 1, 24), (2, 1, 256)] {
+            for (position, tokens) in [(0, 1), (1100, 1), (0, 67), (150, 5)] {
+                check_attention(&bench, shape, position, tokens);
+            }
+        }
+    }
+}
+
+/// No software adapter has matrices of 16, so their shaders are at least validated.
+#[test]
+fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
+    for bench in benches().take(1) {
+        for (matrix_side, subgroup_width) in [(16, 32), (16, 64), (8, 32)] {
+            let tuning = Tuning { matrix_side, subgroup_width, ..Tuning::BASELINE };
+            let kernels = Kernels { tuning: &tuning, ..bench.kernels(0, 2) };
+            let ((rows, _), input, out) =
+                (bench.matrix(Format::Q4_K, 2, 256), bench.input(2, 256), bench.source(&[vec![0.0]]));
+            let description = Description { heads: 2, kv_heads: 1, head_size: 128, ..Description::of_width(256, 32) };
+            let [queries, cache, attended, split_weights] = [(); 4].map(|()| bench.zeros(4));
+            let attention =
+                Attention { description: &description, context: 1, queries, cache, attended, split_weights };
+            let [attend, _] = kernels.attend(&attention, &input);
+            for call in [
+                attend,
+                kernels.product(&rows, &input, Finish::Store(&out), 0),
+                kernels.summed_rows(&rows, &input, Finish::Add(&out)),
+            ] {
+                assert!(call.variant.kernel.ends_with("cooperative"));
+                let wgsl = call.variant.assemble().wgsl;
+                let module =
+                    naga::front::wgsl::parse_str(&wgsl).unwrap_or_else(|it| panic!("{}", it.emit_to_string(&wgsl)));
+                let mut validator =
+                    naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
+                validator.validate(&module).unwrap_or_else(|it| panic!("{}", it.emit_to_string(&wgsl)));
+            }
+        }
+    }
+}

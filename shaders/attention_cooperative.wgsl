@@ -1,0 +1,167 @@
+// Causal attention for a batch, on matrix units. Each of four subgroups takes SIDE tokens of one
+// head, and they walk the cache together, TILE positions a step.
+//
+// A matrix's rows cannot be scaled in place, so the softmax does not follow the top score. Weights
+// are taken against a reference, and the sums go through memory only when a score outgrows it.
+
+#import cooperative
+#import batch
+
+#buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
+#buffer read cache: array<vec4<u32>> // [K or V][KV_HEADS][context][CHUNKS], eight f16 each
+#buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
+#param context
+
+const TILE = 2u * SIDE;
+const TOKENS = 4u * SIDE;
+const CHUNKS = HEAD_SIZE / 8u;
+// Lanes that share a token's scores.
+const ROW_LANES = SUBGROUP_WIDTH / SIDE;
+// Pitches count vec4. The spare ones keep the rows on different banks.
+const HEAD_PITCH = HEAD_SIZE / 4u + 2u;
+const SCORE_PITCH = TILE / 4u + 1u;
+const WEIGHT_PITCH = TILE / 4u + 2u;
+const LOWEST = -3e38;
+// How far a score may pass its reference. The weight must still fit an f16.
+const HEADROOM = 8.0;
+
+// TILE keys, then TILE values. At first, the queries.
+var<workgroup> heads: array<vec4<f16>, TOKENS * HEAD_PITCH>;
+// Also the way by which the sums leave their matrices.
+var<workgroup> scores: array<vec4<f32>, TOKENS * SCORE_PITCH>;
+var<workgroup> weights: array<vec4<f16>, TOKENS * WEIGHT_PITCH>;
+// Whether a reference moved in this step, with sums to scale.
+var<workgroup> moved: u32;
+
+alias Loads = array<vec4<u32>, CACHE_LOADS>;
+
+fn load_tile(id: u32, keys: u32, tile: u32, end: u32) -> Loads {
+    var loads: Loads;
+#unroll load CACHE_LOADS
+    let row = (load * THREADS + id) / CHUNKS;
+    let position = row / TILE % 2u * KV_HEADS * params.context + min(tile + row % TILE, end - 1u);
+    loads[load] = cache[keys + position * CHUNKS + (load * THREADS + id) % CHUNKS];
+#end
+    return loads;
+}
+
+fn store_tile(id: u32, loads: Loads) {
+#unroll load CACHE_LOADS
+    let at = load * THREADS + id;
+    if at < 2u * TILE * CHUNKS {
+        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u] = halves(loads[load].xy);
+        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u + 1u] = halves(loads[load].zw);
+    }
+#end
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(workgroup_id) workgroup: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+    let id = subgroup * SUBGROUP_WIDTH + lane;
+    let head = workgroup.x;
+    // The last tokens see the most, so they start first.
+    let first_token = (grid.y - 1u - workgroup.y) * TOKENS;
+    let end = batch.position + min(first_token + TOKENS, batch.tokens);
+    let keys = head / (HEADS / KV_HEADS) * params.context * CHUNKS;
+    let first_row = subgroup * SIDE;
+    let row = first_row + lane / ROW_LANES;
+    let member = lane % ROW_LANES;
+    let visible = min(batch.position + first_token + row + 1u, end);
+
+    for (var at = id; at < TOKENS * HEAD_SIZE / 4u; at += THREADS) {
+        let token = min(first_token + at / (HEAD_SIZE / 4u), batch.tokens - 1u);
+        let query = queries[(token * HEADS + head) * HEAD_SIZE / 4u + at % (HEAD_SIZE / 4u)];
+        heads[at / (HEAD_SIZE / 4u) * HEAD_PITCH + at % (HEAD_SIZE / 4u)] = vec4<f16>(query * inverseSqrt(f32(HEAD_SIZE)));
+    }
+    workgroupBarrier();
+    var own_queries: array<Left, HEAD_SLICES>;
+#unroll slice HEAD_SLICES
+    own_queries[slice] = coopLoadT<Left>(&heads[first_row * HEAD_PITCH + slice * SIDE / 4u], HEAD_PITCH);
+#end
+
+    var sums: array<Sums, HEAD_SLICES>;
+    var reference = LOWEST;
+    var own_weight = 0.0;
+    var loads = load_tile(id, keys, 0u, end);
+    for (var tile = 0u; tile < end; tile += TILE) {
+        workgroupBarrier();
+        store_tile(id, loads);
+        moved = 0u;
+        workgroupBarrier();
+        loads = load_tile(id, keys, tile + TILE, end);
+
+#unroll part 2
+        var products = Sums();
+#unroll slice HEAD_SLICES
+        let block = coopLoad<Right>(&heads[part * SIDE * HEAD_PITCH + slice * SIDE / 4u], HEAD_PITCH);
+        products = coopMultiplyAdd(own_queries[slice], block, products);
+#end
+        coopStoreT(products, &scores[first_row * SCORE_PITCH + part * SIDE / 4u], SCORE_PITCH);
+#end
+        workgroupBarrier();
+
+        var own_scores: array<vec4<f32>, SCORE_STEPS>;
+        var tops = vec4(LOWEST);
+#unroll step SCORE_STEPS
+        let chunk = member * SCORE_STEPS + step;
+        let positions = tile + 4u * chunk + vec4(0u, 1u, 2u, 3u);
+        own_scores[step] = select(vec4(LOWEST), scores[row * SCORE_PITCH + chunk], positions < vec4(visible));
+        tops = max(tops, own_scores[step]);
+#end
+        var top = max(max(tops.x, tops.y), max(tops.z, tops.w));
+        for (var distance = 1u; distance < ROW_LANES; distance *= 2u) {
+            top = max(top, subgroupShuffleXor(top, distance));
+        }
+        var kept = 1.0;
+        if top > reference + HEADROOM {
+            kept = exp(reference - top);
+            reference = top;
+            moved = tile;
+        }
+        own_weight *= kept;
+#unroll step SCORE_STEPS
+        let rounded = vec4<f16>(exp(own_scores[step] - reference));
+        weights[row * WEIGHT_PITCH + member * SCORE_STEPS + step] = rounded;
+        own_weight += dot(vec4<f32>(rounded), vec4(1.0));
+#end
+
+        if workgroupUniformLoad(&moved) != 0u {
+#unroll slice HEAD_SLICES
+            coopStoreT(sums[slice], &scores[first_row * SCORE_PITCH], SCORE_PITCH);
+            workgroupBarrier();
+            for (var chunk = member; chunk < SIDE / 4u; chunk += ROW_LANES) {
+                scores[row * SCORE_PITCH + chunk] *= kept;
+            }
+            workgroupBarrier();
+            sums[slice] = coopLoadT<Sums>(&scores[first_row * SCORE_PITCH], SCORE_PITCH);
+            workgroupBarrier();
+#end
+        }
+
+#unroll part 2
+        let own_weights = coopLoadT<Left>(&weights[first_row * WEIGHT_PITCH + part * SIDE / 4u], WEIGHT_PITCH);
+#unroll slice HEAD_SLICES
+        let block = coopLoadT<Right>(&heads[(TILE + part * SIDE) * HEAD_PITCH + slice * SIDE / 4u], HEAD_PITCH);
+        sums[slice] = coopMultiplyAdd(own_weights, block, sums[slice]);
+#end
+#end
+    }
+
+    for (var distance = 1u; distance < ROW_LANES; distance *= 2u) {
+        own_weight += subgroupShuffleXor(own_weight, distance);
+    }
+    let token = first_token + row;
+#unroll slice HEAD_SLICES
+    workgroupBarrier();
+    coopStoreT(sums[slice], &scores[first_row * SCORE_PITCH], SCORE_PITCH);
+    workgroupBarrier();
+    for (var chunk = member; chunk < SIDE / 4u && token < batch.tokens; chunk += ROW_LANES) {
+        out[((token * HEADS + head) * HEAD_SIZE + slice * SIDE) / 4u + chunk] = scores[row * SCORE_PITCH + chunk] / own_weight;
+    }
+#end
+}
