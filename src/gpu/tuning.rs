@@ -9,8 +9,8 @@ use crate::{Error, Result};
 /// Holds a JSON object whose fields replace those of [`Tuning`], for work on the kernels.
 const OVERRIDE: &str = "EMBERLINE_TUNING";
 
-/// Workgroup memory that the cooperative kernels need, in bytes.
-const COOPERATIVE_MEMORY: u32 = 48 << 10;
+/// The sides of cooperative matrices, best first, with the bytes of workgroup memory that their kernels need.
+const MATRIX_SIDES: [(u32, u32); 2] = [(16, 48 << 10), (8, 32 << 10)];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -65,20 +65,20 @@ impl Tuning {
         let cooperative = features.contains(Self::COOPERATIVE_FEATURES)
             && subgroups
             && info.subgroup_min_size == info.subgroup_max_size
-            && info.subgroup_min_size <= 64
-            && adapter.limits().max_compute_workgroup_storage_size >= COOPERATIVE_MEMORY;
+            && info.subgroup_min_size <= 64;
         let matrices = adapter.cooperative_matrix_properties();
-        let has_side = |&side: &u32| {
-            matrices.iter().any(|it| {
-                [it.m_size, it.n_size, it.k_size] == [side; 3]
-                    && (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-            })
+        let has_side = |&(side, memory): &(u32, u32)| {
+            adapter.limits().max_compute_workgroup_storage_size >= memory
+                && matrices.iter().any(|it| {
+                    [it.m_size, it.n_size, it.k_size] == [side; 3]
+                        && (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                })
         };
         let tuning = Self {
             subgroup_width: if subgroups { info.subgroup_min_size as usize } else { 0 },
             // Metal emulates it, and so does FXC, which is what DX12 has when it has no subgroups.
             integer_dot: info.backend == Backend::Vulkan || (info.backend == Backend::Dx12 && subgroups),
-            matrix_side: [16, 8].into_iter().find(has_side).filter(|_| cooperative).unwrap_or(0) as usize,
+            matrix_side: MATRIX_SIDES.into_iter().find(has_side).filter(|_| cooperative).map_or(0, |it| it.0 as usize),
             ..Self::BASELINE
         };
         match std::env::var(OVERRIDE) {
