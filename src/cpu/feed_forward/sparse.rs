@@ -13,6 +13,7 @@ use super::Units;
 use crate::cpu::activations::Tokens;
 use crate::cpu::disjoint::Tile;
 use crate::cpu::kernels::{Factors, Kernels};
+use crate::cpu::listed::{self, BATCH, multiply_batch};
 use crate::cpu::memory::Aligned;
 use crate::cpu::pool::Padded;
 use crate::cpu::prefetch::Upcoming;
@@ -20,8 +21,6 @@ use crate::cpu::stages::{Stage, Task, piece};
 use crate::cpu::{Disjoint, Pool, Write};
 use crate::model::Activation;
 
-/// Neurons in a batch: few, so that threads finish together.
-const BATCH: usize = 8;
 /// Batches that can be stolen from one share.
 const STEALABLE: usize = 63;
 /// Columns that one task adds up at the end.
@@ -87,12 +86,9 @@ impl Neurons<'_> {
             start + columns.start..start + columns.end
         };
 
-        let run_batch = |Task { item, owner, stolen, .. }| {
+        let run_batch = |task @ Task { item, owner, stolen, .. }| {
             let (share, Padded(tally)) = (batches.share(owner, threads), &tallies[owner]);
-            // An owner works ahead on batches that it has not taken yet. If they are stolen, a little work is lost.
-            let end = if stolen { item + 1 } else { share.end };
-            let [batch, next, after] = [item, item + 1, item + 2]
-                .map(|index| if index < end { &self.picked[piece(index, BATCH, self.picked.len())] } else { &[] });
+            let [batch, next, after] = listed::batches(self.picked, task, share.clone());
             let slot = if stolen { share.end - item } else { 0 };
             // SAFETY: only a share's owner uses its slot 0, and each stolen batch has a slot of its own.
             let sum = unsafe { values.slice(place(owner, slot, 0..width)) };
@@ -131,17 +127,10 @@ impl Neurons<'_> {
         tallies.iter().map(|Padded(tally)| tally.fired.load(Relaxed)).sum()
     }
 
-    /// Computes the gates of a batch, and keeps the neurons that fire.
-    fn gates(&self, batch: &[u32], upcoming: &mut Upcoming) -> Fired {
-        let (gates, mut fired) = (&mut [0.0; BATCH][..batch.len()], Fired::default());
-        (Kernels::best().dots)(
-            self.units.gate.pick(batch),
-            self.input,
-            &mut Tile::single(gates),
-            Write::Store,
-            upcoming,
-        );
-        for (&neuron, &mut gate) in batch.iter().zip(gates) {
+    /// Keeps the neurons of `batch` that fire.
+    fn fired(&self, batch: &[u32], gates: &[f32]) -> Fired {
+        let mut fired = Fired::default();
+        for (&neuron, &gate) in batch.iter().zip(gates) {
             (fired.neurons[fired.count], fired.gates[fired.count]) = (neuron, gate);
             // A NaN fires, and so reaches the output.
             fired.count += usize::from(!(self.activation == Activation::Relu && gate <= 0.0));
@@ -151,13 +140,9 @@ impl Neurons<'_> {
 
     /// Starts the pipeline at `batch`, with `next` to follow.
     fn start(&self, batch: &[u32], next: &[u32]) -> Fired {
-        let upcoming = &mut Upcoming::default();
-        upcoming.push_picked(self.units.gate, batch);
-        upcoming.flush();
-        upcoming.push_picked(self.units.gate, next);
-        let fired = self.gates(batch, upcoming);
-        upcoming.flush();
-        fired
+        let gates = &mut [0.0; BATCH][..batch.len()];
+        multiply_batch(self.units.gate, [batch, next], false, self.input, gates);
+        self.fired(batch, gates)
     }
 
     /// Writes the outputs of the neurons that `fired` to `sum`, and returns those of the `next` batch that fire.
@@ -174,7 +159,8 @@ impl Neurons<'_> {
         upcoming.push_picked(down, neurons);
         upcoming.push_picked(gate, after);
 
-        let next = self.gates(next, upcoming);
+        let gates = &mut [0.0; BATCH][..next.len()];
+        (kernels.dots)(gate.pick(next), self.input, &mut Tile::single(gates), Write::Store, upcoming);
         let ups = &mut [0.0; BATCH][..neurons.len()];
         (kernels.dots)(up.pick(neurons), self.input, &mut Tile::single(ups), Write::Store, upcoming);
         (kernels.activate)(self.activation, outputs, ups);
@@ -182,7 +168,7 @@ impl Neurons<'_> {
             (kernels.sums)(down.pick(neurons), 0, Factors::single(outputs), &mut Tile::single(sum), write, upcoming);
         }
         upcoming.flush();
-        next
+        self.fired(next, gates)
     }
 }
 

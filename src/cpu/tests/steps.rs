@@ -5,7 +5,7 @@ use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
 use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
-use crate::cpu::{Activations, FeedForward, KvCache, Pool, Units, Write, attend, multiply};
+use crate::cpu::{Activations, FeedForward, KvCache, Pool, Units, Write, attend, multiply, multiply_listed};
 use crate::format::block::Format;
 use crate::model::{Activation, Description};
 
@@ -42,7 +42,7 @@ fn random_input(tokens: usize, rng: &mut Pcg64) -> (Vec<f32>, Activations) {
 fn the_norm_scales_each_token_and_survives_huge_values() {
     let mut input = Activations::new(3, 2);
     input.set_normalised(&[3.0, -3.0, 3e30, 3e30, 0.0, 0.0], &[1.0, 2.0], 7.0);
-    let found: Vec<f32> = (0..input.tokens()).flat_map(|token| input.floats(token).to_vec()).collect();
+    let found: Vec<f32> = (0..input.tokens()).flat_map(|token| input.view().floats(token)[..2].to_vec()).collect();
     assert_close(&found, &[0.75, -1.5, 1.0, 2.0, 0.0, 0.0], 1e-6, "norm");
 }
 
@@ -66,6 +66,21 @@ fn stacked_matrices_give_the_same_bits_for_any_batch_and_threads() {
             input.set(token, WIDTH, WIDTH);
             multiply(&pools[0], &rows, &input, &mut alone, 107, Write::Store);
             assert_eq!(alone.map(|value| value + 1.0), found[..107], "{format}");
+        }
+    }
+}
+
+#[test]
+fn listed_rows_give_the_same_bits_as_the_whole_matrix() {
+    let (rng, pool) = (&mut Pcg64::seed_from_u64(7), Pool::new(3).unwrap());
+    for format in Format::ALL {
+        let (matrix, (_, input), mut all) = (Matrix::random(format, 50, WIDTH, rng), random_input(1, rng), [0.0; 50]);
+        multiply(&pool, &[matrix.rows()], &input, &mut all, 50, Write::Store);
+        for count in [0, 1, 131] {
+            let picked: Vec<u32> = (0..count).map(|index| index * 7 % 50).collect();
+            let (mut found, mut calls) = (vec![f32::NAN; picked.len()], 0);
+            multiply_listed(&pool, matrix.rows(), &picked, &input, &mut found, &mut || calls += 1);
+            assert_eq!((found, calls), (picked.iter().map(|&row| all[row as usize]).collect(), 1), "{format}");
         }
     }
 }
