@@ -4,7 +4,7 @@ use super::forward::{Pass, Steps, forward, norms};
 use super::meter::Meter;
 use crate::cold::{Store, in_batches, run_whole_units};
 use crate::cpu::{Activations, FeedForward, KvCache, Pool, Write, attend, multiply};
-use crate::model::{Description, Weights};
+use crate::model::{CacheType, Description, Weights};
 use crate::plan::{Layout, Plan, PredictorLayout, Product, Side, Units, widest};
 
 pub(super) struct OnCpu {
@@ -33,7 +33,9 @@ impl OnCpu {
             description: description.clone(),
             audit,
             norms: norms(weights),
-            caches: (0..description.layers).map(|_| KvCache::new(description, plan.summary.context)).collect(),
+            caches: (0..description.layers)
+                .map(|_| KvCache::new(description, plan.summary.context, CacheType::F16))
+                .collect(),
             input: Activations::new(chunk, widest(weights, Side::Stream).max(hidden)),
             feed_forward: FeedForward::new(description, chunk, threads),
             qkv: vec![0.0; chunk * (description.query_width() + 2 * description.kv_width())],

@@ -1,5 +1,6 @@
 //! What a model is, whatever file it came from: its description, and its weights by role.
 
+mod cache_type;
 mod checks;
 mod counts;
 mod description;
@@ -16,6 +17,7 @@ pub(crate) mod testing;
 mod tests;
 mod weights;
 
+pub use cache_type::CacheType;
 pub(crate) use description::{Activation, Description};
 pub(crate) use matrix::Matrix;
 pub use quantisation::Quantisation;

@@ -7,7 +7,7 @@ use rand_pcg::Pcg64;
 use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
 use crate::cpu::{Activations, FeedForward, KvCache, Pool, Units, Write, attend, multiply, multiply_listed};
 use crate::format::block::Format;
-use crate::model::{Activation, Description};
+use crate::model::{Activation, CacheType, Description};
 
 const WIDTH: usize = 256;
 
@@ -200,8 +200,21 @@ fn a_nan_fires_a_relu_neuron() {
     assert!(out.iter().all(|value| value.is_nan()));
 }
 
-/// Attention of every token over those up to it, with keys and values rounded to f16.
-fn plain_attention(model: &Description, qkv: &[f32], rotations: &[[f32; 2]]) -> Vec<f32> {
+/// A key or a value as the cache holds it.
+fn cached(cache_type: CacheType, head: &[f32]) -> Vec<f32> {
+    let half = |value: f32| f16::from_f32(value).to_f32();
+    let quantised = |group: &[f32]| -> Vec<f32> {
+        let scale = group.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
+        group.iter().map(|value| (value * scale.recip()).round() * half(scale)).collect()
+    };
+    match cache_type {
+        CacheType::F16 => head.iter().copied().map(half).collect(),
+        CacheType::Q8_0 => head.chunks(32).flat_map(quantised).collect(),
+    }
+}
+
+/// Attention of every token over those up to it.
+fn plain_attention(model: &Description, cache_type: CacheType, qkv: &[f32], rotations: &[[f32; 2]]) -> Vec<f32> {
     let (size, pitch) = (model.head_size, model.query_width() + 2 * model.kv_width());
     let head = |token: usize, index: usize| qkv[token * pitch + index * size..][..size].to_vec();
     let rotated = |token: usize, index| -> Vec<f32> {
@@ -209,8 +222,7 @@ fn plain_attention(model: &Description, qkv: &[f32], rotations: &[[f32; 2]]) -> 
             |(pair, [cos, sin]): (&[f32], &[f32; 2])| [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos];
         head(token, index).chunks(2).zip(&rotations[token * size / 2..]).flat_map(turn).collect()
     };
-    let rounded =
-        |values: Vec<f32>| -> Vec<f32> { values.into_iter().map(|value| f16::from_f32(value).to_f32()).collect() };
+    let rounded = |head: Vec<f32>| cached(cache_type, &head);
     let mut out = Vec::new();
     for (token, index) in (0..qkv.len() / pitch).flat_map(|token| (0..model.heads).map(move |index| (token, index))) {
         let (query, key_head) = (rotated(token, index), model.heads + index / (model.heads / model.kv_heads));
@@ -230,7 +242,10 @@ fn plain_attention(model: &Description, qkv: &[f32], rotations: &[[f32; 2]]) -> 
 fn attention_is_causal_across_pages_batches_and_rewinds() {
     const TOKENS: usize = 133;
     let (rng, pool) = (&mut Pcg64::seed_from_u64(6), Pool::new(3).unwrap());
-    for (heads, kv_heads, size) in [(6, 2, 64), (4, 4, 8), (7, 1, 96), (4, 2, 40), (1, 1, 256)] {
+    let shapes = [(6, 2, 64), (4, 4, 8), (7, 1, 96), (4, 2, 40), (1, 1, 256)];
+    for ((heads, kv_heads, size), cache_type) in
+        shapes.into_iter().flat_map(|it| [(it, CacheType::F16), (it, CacheType::Q8_0)])
+    {
         let model = description(Activation::Silu, heads, kv_heads, size);
         let (width, pitch) = (model.query_width(), model.query_width() + 2 * model.kv_width());
         let qkv: Vec<f32> = random_values(TOKENS * pitch, rng).iter().map(|value| 3.0 * value).collect();
@@ -238,7 +253,7 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
         rotations.chunks_mut(size / 2).enumerate().for_each(|(position, out)| model.rotations(position, out));
 
         // What a rewind leaves in the cache must not matter.
-        let (mut cache, mut out) = (KvCache::new(&model, TOKENS), vec![0.0; TOKENS * width]);
+        let (mut cache, mut out) = (KvCache::new(&model, TOKENS, cache_type), vec![0.0; TOKENS * width]);
         attend(&pool, &model, &mut cache, &mut vec![f32::NAN; TOKENS * pitch], &rotations, 0, &mut out);
         assert!(out.iter().all(|value| value.is_nan()));
         for tokens in [0..1, 1..63, 63..64, 64..65, 65..132, 132..TOKENS] {
@@ -246,6 +261,20 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
                 (&mut qkv[tokens.start * pitch..tokens.end * pitch].to_vec(), &rotations[tokens.start * size / 2..]);
             attend(&pool, &model, &mut cache, batch, rotations, tokens.start, &mut out[tokens.start * width..]);
         }
-        assert_close(&out, &plain_attention(&model, &qkv, &rotations), 1e-5, &format!("{heads} heads of {size}"));
+        let expected = plain_attention(&model, cache_type, &qkv, &rotations);
+        assert_close(&out, &expected, 1e-5, &format!("{heads} heads of {size} in {cache_type}"));
+    }
+}
+
+#[test]
+fn one_nan_in_a_key_or_a_value_reaches_the_output() {
+    let (model, pool) = (description(Activation::Silu, 1, 1, 40), Pool::new(1).unwrap());
+    for cache_type in [CacheType::F16, CacheType::Q8_0] {
+        for damaged in [40 + 35, 80 + 35] {
+            let (mut qkv, mut out) = ([1.0; 120], [0.0; 40]);
+            qkv[damaged] = f32::NAN;
+            attend(&pool, &model, &mut KvCache::new(&model, 1, cache_type), &mut qkv, &[[1.0, 0.0]; 20], 0, &mut out);
+            assert!(out[35].is_nan(), "{cache_type}");
+        }
     }
 }

@@ -1,0 +1,144 @@
+//! A page of the cache: one head's keys, then its values, for a run of positions.
+//!
+//! In f16, keys are `[head_size][PAGE]` and values `[PAGE][pitch]`, so that scores and outputs are both
+//! scaled row sums, with nothing to add across a vector. In Q8_0, both are `[PAGE][pitch]`, each packed
+//! as one long row of weights, and are widened to floats once for all the heads that read them.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use crate::cpu::activations::Tokens;
+use crate::cpu::disjoint::Tile;
+use crate::cpu::kernels::{Factors, Kernels};
+use crate::cpu::prefetch::Upcoming;
+use crate::cpu::{Rows, Write};
+use crate::format::block::{Format, GROUP, quantise};
+use crate::model::CacheType;
+
+/// Positions in a page.
+pub(super) const PAGE: usize = 64;
+pub(super) const MAX_HEAD_SIZE: usize = 256;
+/// Query heads that share one pass over the cache.
+pub(super) const MAX_HEADS: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub cache_type: CacheType,
+    pub head_size: usize,
+}
+
+impl Layout {
+    /// The head size, padded with zeros to whole groups.
+    pub(super) fn pitch(self) -> usize {
+        self.head_size.next_multiple_of(GROUP)
+    }
+
+    pub(super) fn key_bytes(self) -> usize {
+        PAGE * self.cache_type.head_bytes(if self.cache_type == CacheType::F16 { self.head_size } else { self.pitch() })
+    }
+
+    pub(super) fn page_bytes(self) -> usize {
+        self.key_bytes() + PAGE * self.cache_type.head_bytes(self.pitch())
+    }
+
+    pub(super) fn store(self, pages: &mut [u8], position: usize, key: &[f32], value: &[f32]) {
+        let (page, slot) = (&mut pages[position / PAGE * self.page_bytes()..][..self.page_bytes()], position % PAGE);
+        let (keys, values) = page.split_at_mut(self.key_bytes());
+        match self.cache_type {
+            CacheType::F16 => {
+                let [keys, values] = [keys, values].map(bytemuck::cast_slice_mut::<u8, f16>);
+                let halves = &mut [f16::ZERO; MAX_HEAD_SIZE][..key.len()];
+                halves.convert_from_f32_slice(key);
+                for (dimension, half) in keys.as_chunks_mut::<PAGE>().0.iter_mut().zip(halves) {
+                    dimension[slot] = *half;
+                }
+                values[slot * self.pitch()..][..value.len()].convert_from_f32_slice(value);
+            }
+            CacheType::Q8_0 => {
+                self.store_quantised(keys, slot, key);
+                self.store_quantised(values, slot, value);
+            }
+        }
+    }
+
+    fn store_quantised(self, packed: &mut [u8], slot: usize, head: &[f32]) {
+        let (quants, scales) = packed.split_at_mut(PAGE * self.pitch());
+        for (group, values) in (slot * self.pitch() / GROUP..).zip(head.chunks(GROUP)) {
+            let (mut padded, mut block) = ([0.0; GROUP], [0; 2 + GROUP]);
+            padded[..values.len()].copy_from_slice(values);
+            quantise(Format::Q8_0, &padded, &mut block);
+            scales[2 * group..][..2].copy_from_slice(&block[..2]);
+            quants[GROUP * group..][..GROUP].copy_from_slice(&block[2..]);
+        }
+    }
+}
+
+/// Scratch for reading Q8_0 pages.
+#[repr(align(64))]
+struct Widened {
+    /// `[head][MAX_HEAD_SIZE]`, padded with zeros.
+    queries: [f32; MAX_HEADS * MAX_HEAD_SIZE],
+    /// `[position][pitch]`
+    floats: [f32; PAGE * MAX_HEAD_SIZE],
+}
+
+/// Multiplies pages for the queries of up to [`MAX_HEADS`] heads.
+pub(super) struct Reader<'a> {
+    layout: Layout,
+    queries: &'a [f32],
+    widened: Option<&'a mut Widened>,
+}
+
+impl Reader<'_> {
+    /// Lends a reader, because its scratch is on the stack.
+    pub(super) fn with(layout: Layout, queries: &[f32], job: impl FnOnce(&mut Reader<'_>)) {
+        if layout.cache_type == CacheType::F16 {
+            return job(&mut Reader { layout, queries, widened: None });
+        }
+        let widened = &mut Widened { queries: [0.0; _], floats: [0.0; _] };
+        for (padded, query) in widened.queries.chunks_mut(MAX_HEAD_SIZE).zip(queries.chunks(layout.head_size)) {
+            padded[..query.len()].copy_from_slice(query);
+        }
+        job(&mut Reader { layout, queries, widened: Some(widened) });
+    }
+
+    /// Writes each query's product with at least the first `used` keys, as `[head][PAGE]`.
+    pub(super) fn scores(&mut self, page: &[u8], used: usize, out: &mut Tile<'_>, upcoming: &mut Upcoming) {
+        let (kernels, head_size, pitch) = (Kernels::best(), self.layout.head_size, self.layout.pitch());
+        let Some(Widened { queries, floats }) = self.widened else {
+            let keys = rows(page, Format::F16, head_size, PAGE);
+            let queries = Factors { values: self.queries, pitch: head_size };
+            return (kernels.sums)(keys.all(), 0, queries, out, Write::Store, upcoming);
+        };
+        let queries = Tokens { floats: queries, quads: &[], count: out.lines(), columns: pitch, pitch: MAX_HEAD_SIZE };
+        (kernels.dots)(widen(page, used, pitch, floats, upcoming).all(), queries, out, Write::Store, upcoming);
+    }
+
+    /// Adds the first `used` values, times their `weights`, to `sums`, which is `[head][pitch]`.
+    pub(super) fn add_values(
+        &mut self,
+        page: &[u8],
+        used: usize,
+        weights: &[f32],
+        sums: &mut Tile<'_>,
+        upcoming: &mut Upcoming,
+    ) {
+        let (values, pitch) = (&page[self.layout.key_bytes()..], self.layout.pitch());
+        let values = match &mut self.widened {
+            Some(widened) => widen(values, used, pitch, &mut widened.floats, upcoming),
+            None => rows(values, Format::F16, used, pitch),
+        };
+        (Kernels::best().sums)(values.all(), 0, Factors { values: weights, pitch: PAGE }, sums, Write::Add, upcoming);
+    }
+}
+
+fn rows(bytes: &[u8], format: Format, rows: usize, columns: usize) -> Rows<'_> {
+    Rows { bytes, format, columns, rows, stride: format.packed_bytes(columns) }
+}
+
+/// The first `used` positions of Q8_0 keys or values.
+fn widen<'a>(packed: &[u8], used: usize, pitch: usize, floats: &'a mut [f32], upcoming: &mut Upcoming) -> Rows<'a> {
+    let (row, out) = (rows(packed, Format::Q8_0, 1, PAGE * pitch), &mut Tile::single(&mut floats[..used * pitch]));
+    (Kernels::best().sums)(row.all(), 0, Factors::single(&[1.0]), out, Write::Store, upcoming);
+    rows(bytemuck::cast_slice(floats), Format::F32, used, pitch)
+}
