@@ -89,6 +89,16 @@ impl Block {
         first + self.rows.start..first + self.rows.end
     }
 
+    /// Multiplies one token by the block's part of two matrices, whose rows alternate in `pairs`.
+    pub(super) fn multiply_pairs(&self, pairs: Rows<'_>, input: Tokens<'_>, [evens, odds]: [&mut [f32]; 2]) {
+        let both = Self { rows: 2 * self.rows.start..2 * self.rows.end, tokens: self.tokens.clone(), ..*self };
+        let products = &mut [[0.0; 2]; ROWS_FOR_ONE][..self.rows.len()];
+        both.multiply(pairs, input, 0..input.columns, &mut Tile::single(products.as_flattened_mut()), Write::Store);
+        for ((even, odd), pair) in evens.iter_mut().zip(odds).zip(products) {
+            [*even, *odd] = *pair;
+        }
+    }
+
     /// Multiplies the block's part of `matrix` by `columns` of its tokens.
     pub(super) fn multiply(
         &self,

@@ -33,6 +33,15 @@ impl<'a> Rows<'a> {
         Self { bytes, rows: rows.len(), ..*self }
     }
 
+    /// These rows and the `others` in turn, if that is how they lie in memory.
+    pub(super) fn interleaved(self, others: Self) -> Option<Self> {
+        let stride = self.stride / 2;
+        let shape = |rows: Self| (rows.format, rows.columns, rows.rows, rows.stride);
+        let alternate = shape(self) == shape(others)
+            && self.bytes.get(stride..).is_some_and(|rest| std::ptr::eq(rest, others.bytes));
+        alternate.then_some(Self { rows: 2 * self.rows, stride, ..self })
+    }
+
     pub(super) fn all(self) -> RowList<'a> {
         RowList::new(self, None)
     }

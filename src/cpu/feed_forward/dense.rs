@@ -42,8 +42,14 @@ impl<'a> Hidden<'a> {
             // SAFETY: the caller's promise.
             unsafe { buffer.tile(block.tokens.clone(), block.outputs(first), self.pitch) }
         });
-        block.multiply(units.gate, input, 0..input.columns, &mut gates, Write::Store);
-        block.multiply(units.up, input, 0..input.columns, &mut ups, Write::Store);
+        match units.gate.interleaved(units.up) {
+            // One stream through memory is faster than two passes over every other row.
+            Some(pairs) if input.count == 1 => block.multiply_pairs(pairs, input, [gates.line(0), ups.line(0)]),
+            _ => {
+                block.multiply(units.gate, input, 0..input.columns, &mut gates, Write::Store);
+                block.multiply(units.up, input, 0..input.columns, &mut ups, Write::Store);
+            }
+        }
         for line in 0..gates.lines() {
             (Kernels::best().activate)(self.activation, gates.line(line), ups.line(line));
         }

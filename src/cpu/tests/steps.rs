@@ -5,7 +5,7 @@ use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
 use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
-use crate::cpu::{Activations, FeedForward, KvCache, Pool, Units, Write, attend, multiply, multiply_listed};
+use crate::cpu::{Activations, FeedForward, KvCache, Pool, Rows, Units, Write, attend, multiply, multiply_listed};
 use crate::format::block::Format;
 use crate::model::{Activation, CacheType, Description};
 
@@ -139,6 +139,25 @@ fn runs_of_neurons_add_up() {
             assert_close(found, &expected, tolerance(format), &format.to_string());
         }
     }
+}
+
+#[test]
+fn gates_and_ups_that_alternate_give_the_same_bits() {
+    let (rng, pool) = (&mut Pcg64::seed_from_u64(8), Pool::new(3).unwrap());
+    let (layer, (_, input)) = (Layer::random(Format::F16, 75, false, rng), random_input(1, rng));
+    let apart @ Units { gate, up, down } = layer.units();
+    let bytes: Vec<u8> = (0..75).flat_map(|neuron| [gate.row(neuron), up.row(neuron)].concat()).collect();
+    let [gate, up] =
+        [0, gate.row_bytes()].map(|start| Rows { bytes: &bytes[start..], stride: 2 * gate.row_bytes(), ..gate });
+    assert!(gate.interleaved(up).is_some() && apart.gate.interleaved(apart.up).is_none());
+
+    let mut scratch = FeedForward::new(&description(Activation::Silu, 1, 1, 32), 1, 3);
+    let [found, expected] = [Units { gate, up, down }, apart].map(|units| {
+        let mut out = [0.0; WIDTH];
+        scratch.runs(&pool, &[units], &input, &mut out, &mut || ());
+        out
+    });
+    assert_eq!(found, expected);
 }
 
 #[test]
