@@ -32,12 +32,18 @@ pub(super) struct Upcoming {
     end: usize,
     /// Lines go to the first-level cache, not the second.
     near: bool,
+    /// Dot products fetch less than they read, and leave the rest to the slower sums that follow.
+    pub before_sums: bool,
 }
 
 impl Upcoming {
     /// For a steady stream that is read `lead_bytes` after it is fetched.
     pub(super) fn with_lead(lead_bytes: usize) -> Self {
         Self { near: lead_bytes <= NEAR_BYTES, ..Self::default() }
+    }
+
+    pub(super) fn before_sums() -> Self {
+        Self { before_sums: true, ..Self::default() }
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
@@ -95,6 +101,11 @@ impl Upcoming {
         while self.fetch(4) {}
         (self.first, self.len) = (0, 0);
     }
+}
+
+/// Prefetches at once, for a reader that has nothing else to do.
+pub(super) fn fetch_now(values: &[f32]) {
+    values.chunks(CACHE_LINE / size_of::<f32>()).for_each(|line| prefetch::<false>(line.as_ptr().addr()));
 }
 
 #[inline(always)]

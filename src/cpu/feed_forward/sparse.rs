@@ -16,7 +16,7 @@ use crate::cpu::kernels::{Factors, Kernels};
 use crate::cpu::listed::{self, BATCH, multiply_batch};
 use crate::cpu::memory::Aligned;
 use crate::cpu::pool::Padded;
-use crate::cpu::prefetch::Upcoming;
+use crate::cpu::prefetch::{Upcoming, fetch_now};
 use crate::cpu::stages::{Stage, Task, piece};
 use crate::cpu::{Disjoint, Pool, Write};
 use crate::model::Activation;
@@ -108,15 +108,19 @@ impl Neurons<'_> {
         let add_up = |columns: Range<usize>| {
             // SAFETY: strips do not overlap.
             let out = unsafe { out.slice(columns.clone()) };
-            let total = &mut [0.0; STRIP][..columns.len()];
-            for (owner, Padded(tally)) in tallies[..threads].iter().enumerate() {
-                let stolen = tally.stolen.load(Relaxed);
+            // SAFETY: the batches are finished.
+            let read = |owner: usize, slot: usize| unsafe { values.read(place(owner, slot, columns.clone())) };
+            let slots = |owner: usize| {
+                let stolen = tallies[owner].0.stolen.load(Relaxed);
                 let running = (stolen < batches.share(owner, threads).len()).then_some(0);
+                running.into_iter().chain((1..=stolen).rev())
+            };
+            // The sums are in other cores' caches, which are as slow to answer as memory.
+            (0..threads).for_each(|owner| slots(owner).for_each(|slot| fetch_now(read(owner, slot))));
+            let total = &mut [0.0; STRIP][..columns.len()];
+            for owner in 0..threads {
                 total.fill(0.0);
-                for slot in running.into_iter().chain((1..=stolen).rev()) {
-                    // SAFETY: the batches are finished.
-                    add(total, unsafe { values.read(place(owner, slot, columns.clone())) });
-                }
+                slots(owner).for_each(|slot| add(total, read(owner, slot)));
                 add(out, total);
             }
         };
@@ -150,7 +154,7 @@ impl Neurons<'_> {
     /// Each row is prefetched one step before it is read: ups and downs during the next batch's gates,
     /// and the gates of the batch `after` that during the ups and downs.
     fn step(&self, mut fired: Fired, [next, after]: [&[u32]; 2], sum: &mut [f32], write: Write) -> Fired {
-        let (kernels, Units { gate, up, down }, upcoming) = (Kernels::best(), self.units, &mut Upcoming::default());
+        let (kernels, Units { gate, up, down }, upcoming) = (Kernels::best(), self.units, &mut Upcoming::before_sums());
         let (neurons, outputs) = (&fired.neurons[..fired.count], &mut fired.gates[..fired.count]);
         upcoming.push_picked(up, neurons);
         if next.is_empty() {

@@ -71,7 +71,11 @@ impl Job<'_, '_> {
     fn prefetch<const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(&mut self, step: usize, columns: usize) {
         let weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } };
         if TOKENS == 1 && step.is_multiple_of(weights / (ROWS * columns)) {
-            self.upcoming.fetch(lines(FORMAT, weights));
+            if const { format_of(FORMAT).is_quantised() } && self.upcoming.before_sums {
+                self.upcoming.fetch(lines(FORMAT, weights * 2 / 3));
+            } else {
+                self.upcoming.fetch(lines(FORMAT, weights));
+            }
         }
     }
 

@@ -163,7 +163,7 @@ unsafe fn group_sums<V: Vector, const FORMAT: usize>(
     upcoming: &mut Upcoming,
 ) -> [[V::Floats; 4]; 2] {
     // Faster than the rows are read, because this kernel is the slowest and so has the most time to fill.
-    upcoming.fetch((factors.len() * const { bytes(FORMAT, V::GROUPS * GROUP) * 3 / 2 }).div_ceil(CACHE_LINE));
+    upcoming.fetch((factors.len() * const { bytes(FORMAT, V::GROUPS * GROUP) * 9 / 4 }).div_ceil(CACHE_LINE));
     // SAFETY: there is a row for each factor, and the caller meets the conditions of `decode`.
     unsafe {
         let offsets = V::splat_int(const { offset(format_of(FORMAT)) * 0x0101_0101 });
