@@ -29,7 +29,7 @@ pub(crate) fn multiply_listed(
         let [batch, next] = batches(picked, task, stage.share(task.owner, pool.threads()));
         // SAFETY: batches do not overlap, and each is run once.
         let out = unsafe { out.slice(piece(task.item, BATCH, picked.len())) };
-        multiply_batch(rows, [batch, next], task.follows, input, out);
+        multiply_batch(rows, [batch, next], task.follows && !task.stolen, input, out);
     });
 }
 

@@ -64,7 +64,7 @@ impl<Heights: Iterator<Item = usize> + Clone> Blocks<Heights> {
             let count = height.div_ceil(self.block_rows);
             if index < count {
                 let rows = piece(index, self.block_rows, height);
-                return Block { matrix, rows, tokens, follows: task.follows && index > 0, leads: !task.stolen };
+                return Block { matrix, rows, tokens, follows: task.follows && index > 0, leads: task.leads };
             }
             index -= count;
         }

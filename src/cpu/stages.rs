@@ -42,6 +42,8 @@ pub(super) struct Task {
     pub stolen: bool,
     /// Whether this thread has just run the item before, which may have prefetched for this one.
     pub follows: bool,
+    /// Whether this thread will probably run the item after.
+    pub leads: bool,
 }
 
 /// The `index`th piece of `size` in `0..count`.
@@ -75,7 +77,7 @@ fn run_alone(stages: &[Stage], threads: usize, job: &dyn Fn(Task)) {
     for (index, stage) in stages.iter().enumerate() {
         for owner in 0..threads {
             for item in stage.share(owner, threads) {
-                job(Task { stage: index, item, owner, stolen: false, follows: item > 0 });
+                job(Task { stage: index, item, owner, stolen: false, follows: item > 0, leads: true });
             }
         }
     }
@@ -110,12 +112,18 @@ impl Work<'_> {
     fn run_stage(&self, thread: usize, index: usize) -> usize {
         let (threads, stage) = (self.pool.threads(), self.stages[index]);
         let mut count = 0;
-        for owner in (thread..threads).chain(0..thread) {
-            let (share, stolen) = (&self.pool.shares[owner].0[index], owner != thread);
+        let mut run = |item, owner, follows, leads| {
+            (self.job)(Task { stage: index, item, owner, stolen: owner != thread, follows, leads });
+            count += 1;
+        };
+        let (share, first) = (|owner: usize| &self.pool.shares[owner].0[index], stage.share(thread, threads).start);
+        while let Some(item) = take_front(share(thread)) {
+            run(item, thread, item > first, true);
+        }
+        for owner in (thread + 1..threads).chain(0..thread) {
             let kept = stage.share(owner, threads).end.saturating_sub(stage.stealable);
-            while let Some(item) = if stolen { take_back(share, kept) } else { take_front(share) } {
-                (self.job)(Task { stage: index, item, owner, stolen, follows: !stolen && count > 0 });
-                count += 1;
+            while let Some(items) = take_back(share(owner), kept, threads) {
+                items.clone().for_each(|item| run(item, owner, item > items.start, item + 1 < items.end));
             }
         }
         count
@@ -143,11 +151,13 @@ fn take_front(share: &AtomicU64) -> Option<usize> {
     taken.ok().map(|word| unpack(word).start)
 }
 
-/// Takes the last item, unless it comes before `kept`.
-fn take_back(share: &AtomicU64, kept: usize) -> Option<usize> {
-    let taken = share.try_update(Relaxed, Relaxed, |word| {
-        let left = unpack(word);
-        (left.end > left.start.max(kept)).then(|| word - (1 << 32))
-    });
-    taken.ok().map(|word| unpack(word).end - 1)
+/// Takes some of the last items, from `kept` on: several, because each theft starts with nothing prefetched,
+/// but few enough that the other `threads` will not have to wait for them.
+fn take_back(share: &AtomicU64, kept: usize, threads: usize) -> Option<Range<usize>> {
+    let last = |word: u64| {
+        let Range { start, end } = unpack(word);
+        end - end.saturating_sub(start.max(kept)).div_ceil(2 * threads)..end
+    };
+    let shorten = |word| (!last(word).is_empty()).then(|| pack(unpack(word).start..last(word).start));
+    share.try_update(Relaxed, Relaxed, shorten).ok().map(last)
 }
