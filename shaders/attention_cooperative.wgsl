@@ -30,8 +30,9 @@ var<workgroup> heads: array<vec4<f16>, TOKENS * HEAD_PITCH>;
 // Also the way by which the sums leave their matrices.
 var<workgroup> scores: array<vec4<f32>, TOKENS * SCORE_PITCH>;
 var<workgroup> weights: array<vec4<f16>, TOKENS * WEIGHT_PITCH>;
-// Whether a reference moved in this step, with sums to scale.
-var<workgroup> moved: u32;
+// Whether a reference moved in this step, with sums to scale. It is this wide so that the arrays
+// stay aligned for matrices, in whatever order a driver lays them out.
+var<workgroup> moved: vec4<u32>;
 
 alias Loads = array<vec4<u32>, CACHE_LOADS>;
 
@@ -91,7 +92,7 @@ fn main(
     for (var tile = 0u; tile < end; tile += TILE) {
         workgroupBarrier();
         store_tile(id, loads);
-        moved = 0u;
+        moved.x = 0u;
         workgroupBarrier();
         loads = load_tile(id, keys, tile + TILE, end);
 
@@ -121,7 +122,7 @@ fn main(
         if top > reference + HEADROOM {
             kept = exp(reference - top);
             reference = top;
-            moved = tile;
+            moved.x = tile;
         }
         own_weight *= kept;
 #unroll step SCORE_STEPS
@@ -130,7 +131,7 @@ fn main(
         own_weight += dot(vec4<f32>(rounded), vec4(1.0));
 #end
 
-        if workgroupUniformLoad(&moved) != 0u {
+        if workgroupUniformLoad(&moved).x != 0u {
 #unroll slice HEAD_SLICES
             coopStoreT(sums[slice], &scores[first_row * SCORE_PITCH], SCORE_PITCH);
             workgroupBarrier();
