@@ -3,42 +3,31 @@
 // context is split over the grid's y, and `prepare_token` merges the splits.
 
 #import batch
+#import cache
 #import threads
 #import splits
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
-#buffer read cache: array<vec4<u32>> // [K or V][KV_HEADS][context][CHUNKS], eight f16 each
 #buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4], or [head][SPLITS][HEAD_SIZE / 4]
 #if !BATCH
 #buffer write split_weights: array<vec2<f32>> // [head][SPLITS] of (top score, sum of weights)
 #endif
-#param context
 
-const CHUNKS = HEAD_SIZE / 8u;
 // Scores: KEY_TEAM threads share a position. Values: a thread owns a chunk of every VALUE_STEPth position.
 const KEY_TEAM = THREADS / POSITION_TILE;
 const VALUE_STEP = THREADS / CHUNKS;
 const LOWEST = -3e38;
 
-alias Eight = mat2x4<f32>;
-
 var<workgroup> scaled_queries: array<array<vec4<f32>, 2u * CHUNKS>, QUERIES>;
 var<workgroup> tile_weights: array<vec4<f32>, POSITION_TILE>;
 var<workgroup> outputs_of_threads: array<array<vec4<f32>, THREADS>, 2>;
 
-fn widen(halves: vec4<u32>) -> Eight {
-    return Eight(
-        vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)),
-        vec4(unpack2x16float(halves.z), unpack2x16float(halves.w)),
-    );
-}
-
-// One thread's part of every query's score for the key at chunk `key`.
+// One thread's part of every query's score for one key.
 fn partial_scores(key: u32, member: u32) -> vec4<f32> {
     var scores = vec4(0.0);
 #unroll step KEY_STEPS
     let chunk = min(step * KEY_TEAM + member, CHUNKS - 1u);
-    let values = widen(cache[key + chunk]);
+    let values = widen(fetch_cached(key, chunk));
 #unroll query QUERIES
     let low = dot(values[0], scaled_queries[query][2u * chunk]);
     let high = dot(values[1], scaled_queries[query][2u * chunk + 1u]);
@@ -67,8 +56,8 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
         return;
     }
 #endif
-    let keys = heads.x / (HEADS / KV_HEADS) * params.context * CHUNKS;
-    let values = keys + KV_HEADS * params.context * CHUNKS;
+    let keys = heads.x / (HEADS / KV_HEADS) * params.context;
+    let values = keys + KV_HEADS * params.context;
 
     if id < 2u * CHUNKS {
 #unroll query QUERIES
@@ -85,12 +74,12 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
         // Loaded first, to arrive while the scores are computed.
         var tile_values: array<vec4<u32>, VALUE_STEPS>;
 #unroll step VALUE_STEPS
-        tile_values[step] = cache[values + min(tile + step * VALUE_STEP + id / CHUNKS, end - 1u) * CHUNKS + id % CHUNKS];
+        tile_values[step] = fetch_cached(values + min(tile + step * VALUE_STEP + id / CHUNKS, end - 1u), id % CHUNKS);
 #end
 
         let position = tile + id / KEY_TEAM;
         let visible = vec4(position) < min(batch.position + tokens + 1u, vec4(end));
-        let partial = partial_scores(keys + min(position, end - 1u) * CHUNKS, id % KEY_TEAM);
+        let partial = partial_scores(keys + min(position, end - 1u), id % KEY_TEAM);
         let scores = select(vec4(LOWEST), reduce(thread, partial, KEY_TEAM, SUM), visible);
         let new_top = max(top, reduce(thread, scores, THREADS, MAX));
         let kept = exp(top - new_top);

@@ -6,15 +6,13 @@
 
 #import cooperative
 #import batch
+#import cache
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
-#buffer read cache: array<vec4<u32>> // [K or V][KV_HEADS][context][CHUNKS], eight f16 each
 #buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
-#param context
 
 const TILE = 2u * SIDE;
 const TOKENS = 4u * SIDE;
-const CHUNKS = HEAD_SIZE / 8u;
 // Lanes that share a token's scores.
 const ROW_LANES = SUBGROUP_WIDTH / SIDE;
 // Pitches count vec4. The spare ones keep the rows on different banks.
@@ -41,7 +39,7 @@ fn load_tile(id: u32, keys: u32, tile: u32, end: u32) -> Loads {
 #unroll load CACHE_LOADS
     let row = (load * THREADS + id) / CHUNKS;
     let position = row / TILE % 2u * KV_HEADS * params.context + min(tile + row % TILE, end - 1u);
-    loads[load] = cache[keys + position * CHUNKS + (load * THREADS + id) % CHUNKS];
+    loads[load] = fetch_cached(keys + position, (load * THREADS + id) % CHUNKS);
 #end
     return loads;
 }
@@ -49,9 +47,10 @@ fn load_tile(id: u32, keys: u32, tile: u32, end: u32) -> Loads {
 fn store_tile(id: u32, loads: Loads) {
 #unroll load CACHE_LOADS
     let at = load * THREADS + id;
+    let values = widen(loads[load]);
     if at < 2u * TILE * CHUNKS {
-        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u] = halves(loads[load].xy);
-        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u + 1u] = halves(loads[load].zw);
+        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u] = vec4<f16>(values[0]);
+        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u + 1u] = vec4<f16>(values[1]);
     }
 #end
 }
@@ -68,7 +67,7 @@ fn main(
     // The last tokens see the most, so they start first.
     let first_token = (grid.y - 1u - workgroup.y) * TOKENS;
     let end = batch.position + min(first_token + TOKENS, batch.tokens);
-    let keys = head / (HEADS / KV_HEADS) * params.context * CHUNKS;
+    let keys = head / (HEADS / KV_HEADS) * params.context;
     let first_row = subgroup * SIDE;
     let row = first_row + lane / ROW_LANES;
     let member = lane % ROW_LANES;

@@ -2,14 +2,15 @@
 // A thread owns one group of columns. The entries are dealt out over the grid's y, each with its
 // own partial sum, so that no float atomics are needed and the order of addition is fixed.
 
+#import activation
 #import weights
 #import list
+#if TALLY
+#import tally
+#endif
 
 #buffer read hidden: array<f32> // [entry]
 #buffer write partials: array<vec4<f32>> // [grid.y][GROUPS][8]
-#buffer write tally: array<atomic<u32>>
-// Where the entries are counted; those that fired are counted in the next word.
-#param tally_word
 
 // Threads that share a group of columns.
 const DEALT = THREADS / WORKGROUP_GROUPS;
@@ -32,8 +33,7 @@ fn main(
     for (var entry = workgroup.y * DEALT + hand; entry < entries; entry += grid.y * DEALT) {
         let factor = hidden[entry];
         let row = entry_row(entry);
-        // On the bits, so that a NaN is kept whatever the compiler assumes.
-        if (bitcast<u32>(factor) << 1u) != 0u {
+        if has_fired(factor) {
             let values = floats(fetch(row, GROUPS, group));
 #unroll chunk 8
             sums[chunk] += factor * values[chunk];
@@ -42,12 +42,11 @@ fn main(
         }
     }
 
+#if TALLY
     if group == 0u {
-        atomicAdd(&tally[params.tally_word + 1u], fired);
-        if workgroup.y == 0u && hand == 0u {
-            atomicAdd(&tally[params.tally_word], entries);
-        }
+        count_neurons(select(0u, entries, workgroup.y == 0u && hand == 0u), fired);
     }
+#endif
 
     // Half of the chunks at a time fit in the least workgroup memory that WebGPU allows.
 #unroll part 2

@@ -1,29 +1,49 @@
-// Adds the partial sums of the GPU's lanes, then the CPU's, to the residual stream. It leaves the
-// partial sums zero for the next layer.
+// Adds the partial sums of the GPU's lanes, then the CPU's sum, to the residual stream. It leaves the
+// partial sums zero for the next layer. A workgroup takes COLUMNS chunks, and deals out their slices.
 
 #buffer write residual: array<vec4<f32>> // [chunks]
-#if SLICES
-#buffer write partials: array<vec4<f32>> // [SLICES][chunks]
+#if FIRST
+#buffer write first: array<vec4<f32>> // [SLICES][chunks]
+#endif
+#if SECOND
+#buffer write second: array<vec4<f32>> // [SLICES][chunks]
 #endif
 #if CPU_LANE
 #buffer read cpu_sum: array<vec4<f32>> // [chunks]
 #endif
 #param chunks
 
+const HANDS = THREADS / COLUMNS;
+
+var<workgroup> totals: array<vec4<f32>, THREADS>;
+
 @compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x >= params.chunks {
-        return;
-    }
+fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
+    let chunk = workgroup.x * COLUMNS + id % COLUMNS;
     var total = vec4(0.0);
-#unroll slice SLICES
-    total += partials[slice * params.chunks + id.x];
-#end
-#unroll slice SLICES
-    partials[slice * params.chunks + id.x] = vec4(0.0);
-#end
-#if CPU_LANE
-    total += cpu_sum[id.x];
+#unroll step STEPS
+    let slice = step * HANDS + id / COLUMNS;
+    let at = slice * params.chunks + chunk;
+    if slice < SLICES && chunk < params.chunks {
+#if FIRST
+        total += first[at];
+        first[at] = vec4(0.0);
 #endif
-    residual[id.x] += total;
+#if SECOND
+        total += second[at];
+        second[at] = vec4(0.0);
+#endif
+    }
+#end
+    totals[id] = total;
+    workgroupBarrier();
+    if id < COLUMNS && chunk < params.chunks {
+        for (var hand = 1u; hand < HANDS; hand++) {
+            total += totals[hand * COLUMNS + id];
+        }
+#if CPU_LANE
+        total += cpu_sum[chunk];
+#endif
+        residual[chunk] += total;
+    }
 }

@@ -116,6 +116,10 @@ impl Results<'_> {
         for (lane, &bytes) in &report.lane_bytes_per_token {
             table.row(format!("  {lane}"), HumanBytes(bytes as u64));
         }
+        let floor = report.floor_seconds_per_token.zip(report.floor_share).map(|(seconds, share)| {
+            format!("{:.2} ms a token at the lanes' speed, {} of its time", seconds * 1e3, output::percent(share))
+        });
+        table.row_if("floor", floor);
         table.row("peak VRAM", HumanBytes(report.vram_peak_bytes));
         table
     }

@@ -9,7 +9,7 @@ use super::bars::Bars;
 use super::{Failure, Outcome, output, values};
 use crate::Result;
 use crate::engine::{Network, load_network};
-use crate::model::{Description, Quantisation, Weights};
+use crate::model::{CacheType, Description, Quantisation, Weights};
 use crate::plan::{DEFAULT_CONTEXT, DeviceChoice, Lane, Options, Summary};
 
 #[derive(Args)]
@@ -75,6 +75,10 @@ pub(super) struct LoadFlags {
     /// How sure the predictor must be to run a neuron, between 0 and 1; lower runs more [default: the model's own]
     #[arg(long, value_name = "SHARE", value_parser = values::share::<f32>)]
     threshold: Option<f32>,
+
+    /// How the KV cache is stored: f16, or q8_0 for about half the size
+    #[arg(long, value_name = "TYPE", default_value_t)]
+    cache_type: CacheType,
 }
 
 impl LoadFlags {
@@ -95,6 +99,7 @@ impl LoadFlags {
             lanes: self.lanes.clone(),
             exact: self.exact,
             threshold: self.threshold,
+            cache_type: self.cache_type,
             context: Some(context),
             threads: self.threads,
             audit: false,

@@ -7,5 +7,5 @@ mod store;
 
 pub(crate) use cpu_lane::{in_batches, run_whole_units};
 pub(crate) use probe::rates;
-pub(crate) use staging::stage;
+pub(crate) use staging::{Fired, FiredSlice, stage};
 pub(crate) use store::{Refusal, Store};

@@ -10,7 +10,7 @@ use super::store::rows;
 use crate::Result;
 use crate::cpu::{self, Activations, FeedForward, HostMemory, Pool};
 use crate::format::block::Format;
-use crate::gpu::kernels::{Finish, GpuRows, Input, Kernels, List, Source, Tokens, Transform};
+use crate::gpu::kernels::{Finish, GpuRows, Input, Kernels, List, NeuronWork, Source, Tokens, Transform};
 use crate::gpu::{Allocation, Binding, CacheFile, Command, Gpu, Mailbox, Pinned, Script};
 use crate::model::{Activation, Description};
 use crate::plan::{DirectRates, MAX_SLICES, Machine, Rates, RowLayout, STAGING_RING, WHOLE_SHARE};
@@ -25,7 +25,7 @@ const HOST_BYTES: usize = 1 << 30;
 const VRAM_BYTES: usize = 512 << 20;
 /// For a software adapter, and for VRAM when the budget has no room.
 const SMALL_BYTES: usize = 4 << 20;
-const STAGED_NEURONS: usize = 256;
+const STAGED_BYTES: usize = 8 << 20;
 /// The best of a few trials is kept, since other programs only ever slow one down.
 const TRIALS: usize = 3;
 const TRIAL_TIME: Duration = Duration::from_millis(30);
@@ -113,7 +113,7 @@ impl Layer {
         let cpu = best_rate(|| Ok(cpu_lane.run_next(&weights)))?;
         let Some(gpu) = gpu else { return Ok(Rates { vram: cpu, staged: cpu, cpu, direct: None }) };
 
-        let staged = self.staged_rate(gpu, pool, &weights)?;
+        let staged = staged_rate(gpu, pool, &weights)?;
         let bench = Bench::new(gpu, self)?;
         let vram = bench.vram_rate(vram_bytes)?;
         let direct = match Pinned::new(gpu, weights) {
@@ -124,28 +124,28 @@ impl Layer {
         gpu.finish()?;
         Ok(Rates { vram, staged, cpu, direct })
     }
+}
 
-    fn staged_rate(&self, gpu: &Gpu, pool: &Pool, weights: &[u8]) -> Result<f64> {
-        let neurons = STAGED_NEURONS.min(self.lists[0].len());
-        let slot = gpu.allocate(neurons * NEURON)?;
-        let ring = (0..STAGING_RING).map(|_| Mailbox::for_upload(gpu, neurons * NEURON)).collect::<Result<Vec<_>>>()?;
-        let mut slices = self.lists.iter().flat_map(|list| list.chunks_exact(neurons)).cycle().zip(ring.iter().cycle());
-        let mut filled: Option<&Mailbox> = None;
-        let rate = best_rate(|| {
-            let (entries, buffer) = slices.next().expect("a cycle has no end");
-            let mut submitted = Ok(());
-            let mut submit = || {
-                if let Some(buffer) = filled {
-                    let copy = gpu.encode_copy(&buffer.binding(), &slot.binding(), neurons * NEURON);
-                    submitted = gpu.submit([copy]).map(|submission| buffer.claim(submission));
-                }
-            };
-            let bytes = buffer.write(gpu, |out| stage(pool, out, weights, Some((entries, NEURON)), &mut submit))?;
-            filled = Some(buffer);
-            submitted.map(|()| bytes)
-        })?;
-        gpu.finish().map(|()| rate)
-    }
+fn staged_rate(gpu: &Gpu, pool: &Pool, weights: &[u8]) -> Result<f64> {
+    let bytes = STAGED_BYTES.min(weights.len());
+    let slot = gpu.allocate(bytes)?;
+    let ring = (0..STAGING_RING).map(|_| Mailbox::for_upload(gpu, bytes)).collect::<Result<Vec<_>>>()?;
+    let mut slices = weights.chunks_exact(bytes).cycle().zip(ring.iter().cycle());
+    let mut filled: Option<&Mailbox> = None;
+    let rate = best_rate(|| {
+        let (source, buffer) = slices.next().expect("a cycle has no end");
+        let mut submitted = Ok(());
+        let mut submit = || {
+            if let Some(buffer) = filled {
+                let copy = gpu.encode_copy(&buffer.binding(), &slot.binding(), bytes);
+                submitted = gpu.submit([copy]).map(|submission| buffer.claim(submission));
+            }
+        };
+        buffer.write(gpu, |out| stage(pool, out, source, &mut submit))?;
+        filled = Some(buffer);
+        submitted.map(|()| bytes)
+    })?;
+    gpu.finish().map(|()| rate)
 }
 
 struct CpuLane<'a> {
@@ -264,18 +264,12 @@ impl<'a> Bench<'a> {
         for index in 0..LISTS / 2 {
             let start = index * (1 + self.layer.lists[0].len());
             let list = List { lists: self.lists.clone(), start, parts: 0..WHOLE_SHARE, gathered: false };
-            let out = (&self.hidden, &self.partials);
-            calls.extend(self.kernels.listed_neurons(
-                &rows,
-                &list,
-                &self.input,
-                Activation::Relu,
-                out,
-                (&self.tally, 0),
-            ));
+            let (input, partials, tally) = (self.input.clone(), self.partials.clone(), Some((self.tally.clone(), 0)));
+            let work = NeuronWork { list, input, activation: Activation::Relu, partials, tally };
+            calls.push(self.kernels.whole_neurons(&rows, &work));
             cpu_lane.run(pinned.bytes(), index);
         }
-        calls.push(self.kernels.sum_lanes(&self.sum, WIDTH, Some(&self.partials), None));
+        calls.push(self.kernels.sum_lanes(&self.sum, WIDTH, std::slice::from_ref(&self.partials), None));
         let script = self.link(calls.into_iter().map(Command::from).collect())?;
         self.run(&script, None)?;
 

@@ -1,40 +1,136 @@
 //! The staged lane: threads copy cold weights into an upload buffer.
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use wgpu::WriteOnly;
 
-use crate::cpu::{Pool, copy_streaming};
+use crate::cpu::{Activations, Pool, Rows, copy_streaming, multiply_listed};
+use crate::model::{Activation, Description};
+use crate::plan::{RowLayout, Units, WHOLE_SHARE, entries_in};
 
 /// What a thread copies before it asks for more.
-const JOB_BYTES: usize = 48 << 10;
+const JOB_BYTES: usize = 32 << 10;
+/// Neurons go in at least this many slices, so that one uploads while the next is gathered.
+const LEAST_SLICES: usize = 3;
 
-/// Fills the start of `out` with all of `source`, or with its listed records of one size. Returns the bytes written.
-/// The calling thread runs `meanwhile` before it joins in.
+/// Fills the start of `out` with `source`, and returns its length. The calling thread runs `meanwhile` first.
 pub(crate) fn stage(
     pool: &Pool,
     mut out: WriteOnly<[u8]>,
     source: &[u8],
-    listed: Option<(&[u32], usize)>,
     meanwhile: &mut (dyn FnMut() + Send),
 ) -> usize {
-    let mut take = move |bytes| out.split_off(..bytes).expect("the plan makes room for every neuron");
-    let Some((entries, record)) = listed else {
-        let jobs = source.chunks(JOB_BYTES).map(|part| (take(part.len()), part));
-        share_out(pool, jobs, |(out, part)| copy_streaming(out, part), meanwhile);
-        return source.len();
-    };
-    let jobs = entries.chunks(JOB_BYTES.div_ceil(record)).map(|entries| (take(entries.len() * record), entries));
-    let gather = |(mut out, entries): (WriteOnly<[u8]>, &[u32])| {
-        for (index, &entry) in entries.iter().enumerate() {
-            copy_streaming(
-                out.slice(index * record..(index + 1) * record),
-                &source[entry as usize * record..][..record],
-            );
-        }
-    };
-    share_out(pool, jobs, gather, meanwhile);
-    entries.len() * record
+    let jobs = source.chunks(JOB_BYTES).map(|part| (take(&mut out, part.len()), part));
+    share_out(pool, jobs, |(out, part)| copy_streaming(out, part), meanwhile);
+    source.len()
+}
+
+fn take<'a>(out: &mut WriteOnly<'a, [u8]>, bytes: usize) -> WriteOnly<'a, [u8]> {
+    out.split_off(..bytes).expect("the plan makes room for all that is staged")
+}
+
+/// Some of the neurons that fired, as they are uploaded: their number, their gates, then each one's up and down rows.
+pub(crate) struct FiredSlice {
+    /// Of the neurons that fired.
+    parts: Range<u32>,
+    /// The most neurons that it can hold.
+    pub capacity: usize,
+    /// In the units that they come from.
+    up: RowLayout,
+    down: RowLayout,
+}
+
+impl FiredSlice {
+    pub(crate) const GATES_START: usize = 16;
+
+    /// Slices that each fit in `slot_bytes`, even if all of the lane's `parts` of `units` fire.
+    pub(crate) fn cover(units: &Units, parts: &Range<u32>, slot_bytes: usize) -> Vec<Self> {
+        // Rounding can add one neuron to the lane's parts, and one to a slice.
+        let most = (entries_in(parts, units.neurons()).len() + 1).min(units.neurons());
+        // The gate row that stays behind leaves room for the gate's value, and for the header.
+        let room = slot_bytes / units.gate.stride;
+        let whole = WHOLE_SHARE as usize;
+        let step = if most <= room { whole } else { (room - 1) * whole / most }.min(whole.div_ceil(LEAST_SLICES));
+        let slice = |begin: usize| Self {
+            parts: begin as u32..whole.min(begin + step) as u32,
+            capacity: (most * step).div_ceil(whole),
+            up: units.up,
+            down: units.down,
+        };
+        (0..whole).step_by(step).map(slice).collect()
+    }
+
+    fn rows_start(&self) -> usize {
+        (Self::GATES_START + 4 * self.capacity).next_multiple_of(16)
+    }
+
+    /// Of the up and down rows, once they are uploaded.
+    pub(crate) fn layouts(&self) -> [RowLayout; 2] {
+        let stride = self.up.stride - self.up.start;
+        let moved = |start| self.rows_start() + start - self.up.start;
+        [self.up, self.down].map(|it| RowLayout { rows: self.capacity, start: moved(it.start), stride, ..it })
+    }
+}
+
+/// The picked neurons that fire. The threads read each gate row where it lies, so only the rest crosses the bus.
+pub(crate) struct Fired {
+    activation: Activation,
+    neurons: Vec<u32>,
+    gates: Vec<f32>,
+}
+
+impl Fired {
+    pub(crate) fn new(&Description { activation, neurons, .. }: &Description) -> Self {
+        Self { activation, neurons: Vec::with_capacity(neurons), gates: Vec::with_capacity(neurons) }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.neurons.len()
+    }
+
+    pub(crate) fn find(
+        &mut self,
+        pool: &Pool,
+        gate: Rows,
+        picked: &[u32],
+        input: &Activations,
+        meanwhile: &mut dyn FnMut(),
+    ) {
+        self.gates.resize(picked.len(), 0.0);
+        multiply_listed(pool, gate, picked, input, &mut self.gates, meanwhile);
+        let fires = |gate: &f32| self.activation.apply(*gate) != 0.0;
+        self.neurons.clear();
+        self.neurons.extend(picked.iter().zip(&self.gates).filter(|(_, gate)| fires(gate)).map(|(neuron, _)| neuron));
+        self.gates.retain(fires);
+    }
+
+    /// As [`stage`], for a slice of these neurons. `source` is the place of their units.
+    pub(crate) fn stage(
+        &self,
+        pool: &Pool,
+        mut out: WriteOnly<[u8]>,
+        source: &[u8],
+        slice: &FiredSlice,
+        meanwhile: &mut (dyn FnMut() + Send),
+    ) -> usize {
+        let entries = entries_in(&slice.parts, self.len());
+        let (neurons, gates) = (&self.neurons[entries.clone()], bytemuck::cast_slice(&self.gates[entries]));
+        let mut header = take(&mut out, slice.rows_start());
+        header.slice(..4).copy_from_slice(&(neurons.len() as u32).to_ne_bytes());
+        header.slice(FiredSlice::GATES_START..FiredSlice::GATES_START + gates.len()).copy_from_slice(gates);
+
+        let RowLayout { start, stride, .. } = slice.up;
+        let record = stride - start;
+        let jobs = neurons.chunks(JOB_BYTES.div_ceil(record)).map(|some| (take(&mut out, some.len() * record), some));
+        let gather = |(mut out, some): (WriteOnly<[u8]>, &[u32])| {
+            for &neuron in some {
+                copy_streaming(take(&mut out, record), &source[neuron as usize * stride + start..][..record]);
+            }
+        };
+        share_out(pool, jobs, gather, meanwhile);
+        slice.rows_start() + neurons.len() * record
+    }
 }
 
 /// Each thread takes the next job until none is left.

@@ -2,6 +2,7 @@
 
 use crate::model::Weights;
 use crate::plan::{Layout, PredictorLayout, Product, Units};
+use crate::text::Candidate;
 
 /// The tokens of one forward pass.
 pub(super) struct Pass<'a> {
@@ -14,6 +15,16 @@ pub(super) struct Pass<'a> {
     pub residual: &'a mut [f32],
     /// `[token][head_size / 2]` of cosine and sine.
     pub rotations: &'a [[f32; 2]],
+    /// Only the highest logits are needed.
+    pub shortlist_will_do: bool,
+}
+
+/// What a pass says of the next token.
+pub(super) struct Scores {
+    /// `[vocabulary]`. Stale if there is a shortlist.
+    pub logits: Vec<f32>,
+    /// Empty, unless the back end picked the highest logits itself and found all of them finite.
+    pub shortlist: Vec<Candidate>,
 }
 
 /// Steps over the residual stream and the input of the next product. Norms are numbered as in [`norms`].

@@ -64,11 +64,10 @@ impl Meter {
         self.tokens += 1;
     }
 
-    /// Counts a list of `units` that are stored by neuron. The staged lane moves whole neurons, fired or not.
+    /// Counts a list of `units` that are stored by neuron.
     pub(super) fn add_list(&mut self, units: &Units, lane: Option<Lane>, picked: usize, fired: usize) {
-        let whole = if lane == Some(Lane::Staged) { picked } else { fired };
         let gate = units.gate.row_bytes();
-        self.selected.add(lane, picked, picked * gate + whole * (units.gate.stride - gate));
+        self.selected.add(lane, picked, picked * gate + fired * (units.gate.stride - gate));
     }
 
     pub(super) fn add_energy(&mut self, layer: usize, selected: f32, all: f32) {

@@ -1,6 +1,6 @@
 //! A model's weights in place, with one cache of keys and values.
 
-use super::forward::Pass;
+use super::forward::{Pass, Scores};
 use super::hardware::Hardware;
 use super::meter::{Meter, Traffic};
 use super::on_cpu::OnCpu;
@@ -8,7 +8,8 @@ use super::on_gpu::OnGpu;
 use crate::cold::{Refusal, Store};
 use crate::error::Size;
 use crate::model::{Description, Matrix, Weights};
-use crate::plan::{Options, Plan, Summary, plan};
+use crate::plan::{Options, Plan, SHORTLIST_CAPACITY, Summary, plan};
+use crate::text::Sampler;
 use crate::{Error, Result, cpu};
 
 /// Plans that are tried when the driver refuses memory, each smaller than the last.
@@ -35,7 +36,7 @@ pub(crate) struct Network {
     tokens: Vec<u32>,
     residual: Vec<f32>,
     rotations: Vec<[f32; 2]>,
-    logits: Vec<f32>,
+    scores: Scores,
 }
 
 impl Network {
@@ -89,7 +90,10 @@ impl Network {
             tokens: Vec::with_capacity(plan.summary.context),
             residual: vec![0.0; plan.chunk * description.width],
             rotations: vec![[0.0; 2]; plan.chunk * description.head_size / 2],
-            logits: vec![0.0; description.vocabulary],
+            scores: Scores {
+                logits: vec![0.0; description.vocabulary],
+                shortlist: Vec::with_capacity(SHORTLIST_CAPACITY),
+            },
             backend,
             store,
             hardware,
@@ -109,9 +113,8 @@ impl Network {
         &self.plan.summary
     }
 
-    /// What the cache holds.
-    pub(crate) fn tokens(&self) -> &[u32] {
-        &self.tokens
+    pub(crate) fn vocabulary(&self) -> usize {
+        self.description.vocabulary
     }
 
     pub(crate) fn rewind(&mut self, length: usize) {
@@ -124,16 +127,39 @@ impl Network {
         self.rewind(0);
     }
 
-    /// Makes the cache hold `tokens`, computing only what follows the common prefix, and at least one.
-    pub(crate) fn advance_to(&mut self, tokens: &[u32], progress: &mut dyn FnMut(usize, usize)) -> Result<&[f32]> {
+    /// Rewinds to the start that the cache shares with `tokens`, and returns the rest: at least one, for its logits.
+    pub(crate) fn keep_prefix<'a>(&mut self, tokens: &'a [u32]) -> &'a [u32] {
         let common = self.tokens.iter().zip(tokens).take_while(|(held, wanted)| held == wanted).count();
-        let kept = common.min(tokens.len().saturating_sub(1));
-        self.rewind(kept);
-        self.feed(&tokens[kept..], progress)
+        self.rewind(common.min(tokens.len().saturating_sub(1)));
+        &tokens[self.tokens.len()..]
     }
 
     /// Appends `tokens` and returns the logits of the last. `progress` gets the tokens done and their total.
     pub(crate) fn feed(&mut self, tokens: &[u32], progress: &mut dyn FnMut(usize, usize)) -> Result<&[f32]> {
+        self.append(tokens, false, progress).map(|()| &self.scores.logits[..])
+    }
+
+    /// As `feed`, but chooses the next token. Where it can, the GPU picks the candidates.
+    pub(crate) fn feed_and_sample(
+        &mut self,
+        tokens: &[u32],
+        sampler: &mut Sampler,
+        banned: &[u32],
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<u32> {
+        self.append(tokens, sampler.shortlist_will_do(banned), progress)?;
+        match &self.scores.shortlist[..] {
+            [] => sampler.sample(&self.scores.logits, banned),
+            shortlist => sampler.sample_among(shortlist, banned),
+        }
+    }
+
+    fn append(
+        &mut self,
+        tokens: &[u32],
+        shortlist_will_do: bool,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<()> {
         let (needed, context) = (self.tokens.len() + tokens.len(), self.plan.summary.context);
         let vocabulary = self.description.vocabulary;
         if tokens.is_empty() {
@@ -146,12 +172,12 @@ impl Network {
         let mut done = 0;
         while done < tokens.len() {
             let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
-            self.run(chunk)?;
+            self.run(chunk, shortlist_will_do)?;
             self.tokens.extend(chunk);
             done += chunk.len();
             progress(done, tokens.len());
         }
-        Ok(&self.logits)
+        Ok(())
     }
 
     /// Chunks shrink as the context grows, so that no submission trips the driver's watchdog.
@@ -162,7 +188,7 @@ impl Network {
         }
     }
 
-    fn run(&mut self, tokens: &[u32]) -> Result<()> {
+    fn run(&mut self, tokens: &[u32], shortlist_will_do: bool) -> Result<()> {
         let (position, width, pairs) = (self.tokens.len(), self.description.width, self.description.head_size / 2);
         let residual = &mut self.residual[..tokens.len() * width];
         let rotations = &mut self.rotations[..tokens.len() * pairs];
@@ -172,24 +198,22 @@ impl Network {
         }
         // Finite, since shaders may assume that floats are.
         let threshold = if self.exact { f32::MIN } else { self.threshold.clamp(f32::MIN, f32::MAX) };
-        let pass = Pass { position, tokens: tokens.len(), threshold, residual, rotations };
+        let pass = Pass { position, tokens: tokens.len(), threshold, residual, rotations, shortlist_will_do };
+        self.scores.shortlist.clear();
         let weights = (&self.plan.layout, &self.store, &self.hardware.pool);
         match &mut self.backend {
-            Backend::Cpu(cpu) => cpu.run(weights, pass, &mut self.logits, &mut self.meter),
+            Backend::Cpu(cpu) => cpu.run(weights, pass, &mut self.scores, &mut self.meter),
             Backend::Gpu(on_gpu) => {
                 let gpu = self.hardware.gpu.as_ref().expect("the GPU back end has a GPU");
-                on_gpu.run(gpu, weights, &pass, &mut self.logits, &mut self.meter)?;
+                on_gpu.run(gpu, weights, &pass, &mut self.scores, &mut self.meter)?;
             }
         }
         if tokens.len() == 1 {
             self.meter.add_token();
         }
         // Not `all`, whose early exit keeps it from being vectorised.
-        if self.logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-            Ok(())
-        } else {
-            Err(Error::NotFinite)
-        }
+        let finite = || self.scores.logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
+        if !self.scores.shortlist.is_empty() || finite() { Ok(()) } else { Err(Error::NotFinite) }
     }
 
     /// Of the passes of one token since the last call.
@@ -250,8 +274,8 @@ fn place(
     }
     let store = Store::load(plan, gpu.as_ref(), pool, progress)?;
     let backend = match gpu {
-        Some(gpu) => Backend::Gpu(Box::new(OnGpu::new(gpu, weights, plan, &store, options.audit)?)),
-        None => Backend::Cpu(Box::new(OnCpu::new(weights, plan, pool.threads(), options.audit))),
+        Some(gpu) => Backend::Gpu(Box::new(OnGpu::new(gpu, weights, plan, &store, options)?)),
+        None => Backend::Cpu(Box::new(OnCpu::new(weights, plan, options))),
     };
     Ok((store, backend))
 }

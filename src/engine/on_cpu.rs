@@ -1,11 +1,11 @@
 //! The forward pass on the CPU back end.
 
-use super::forward::{Pass, Steps, forward, norms};
+use super::forward::{Pass, Scores, Steps, forward, norms};
 use super::meter::Meter;
 use crate::cold::{Store, in_batches, run_whole_units};
 use crate::cpu::{Activations, FeedForward, KvCache, Pool, Write, attend, multiply};
-use crate::model::{CacheType, Description, Weights};
-use crate::plan::{Layout, Plan, PredictorLayout, Product, Side, Units, widest};
+use crate::model::{Description, Weights};
+use crate::plan::{Layout, Options, Plan, PredictorLayout, Product, Side, Units, widest};
 
 pub(super) struct OnCpu {
     description: Description,
@@ -26,18 +26,18 @@ pub(super) struct OnCpu {
 }
 
 impl OnCpu {
-    pub(super) fn new(weights: &Weights, plan: &Plan, threads: usize, audit: bool) -> Self {
+    pub(super) fn new(weights: &Weights, plan: &Plan, options: &Options) -> Self {
         let (description, chunk) = (&weights.description, plan.chunk);
         let hidden = widest(weights, Side::Hidden);
         Self {
             description: description.clone(),
-            audit,
+            audit: options.audit,
             norms: norms(weights),
             caches: (0..description.layers)
-                .map(|_| KvCache::new(description, plan.summary.context, CacheType::F16))
+                .map(|_| KvCache::new(description, plan.summary.context, options.cache_type))
                 .collect(),
             input: Activations::new(chunk, widest(weights, Side::Stream).max(hidden)),
-            feed_forward: FeedForward::new(description, chunk, threads),
+            feed_forward: FeedForward::new(description, chunk, plan.summary.threads),
             qkv: vec![0.0; chunk * (description.query_width() + 2 * description.kv_width())],
             attended: vec![0.0; chunk * description.query_width()],
             hidden: vec![0.0; chunk.max(2) * hidden],
@@ -50,9 +50,10 @@ impl OnCpu {
         &mut self,
         (layout, store, pool): (&Layout, &Store, &Pool),
         pass: Pass,
-        logits: &mut [f32],
+        scores: &mut Scores,
         meter: &mut Meter,
     ) {
+        let logits = &mut scores.logits;
         forward(layout, &mut Run { cpu: self, weights: Reader { store, pool }, pass, logits, meter });
     }
 }

@@ -143,18 +143,16 @@ impl<'a> Reply<'a> {
         let mut network = model.network();
         let start = Instant::now();
         let is_first = self.statistics.reply_tokens == 0;
+        let fresh = network.keep_prefix(tokens);
         if is_first {
-            // The last token is always computed, for its logits.
-            let reusable = tokens[..tokens.len() - 1].iter().zip(network.tokens());
-            self.statistics.cached_tokens = reusable.take_while(|(wanted, held)| wanted == held).count();
+            self.statistics.cached_tokens = tokens.len() - fresh.len();
         }
-        let logits = network.advance_to(tokens, &mut |done, total| {
+        let banned = if self.ignore_eos { model.text.tokenizer.end_tokens() } else { &[] };
+        let token = network.feed_and_sample(fresh, &mut self.sampler, banned, &mut |done, total| {
             if is_first {
                 (model.on_progress)(Progress::Prompt { done, total });
             }
         })?;
-        let banned = if self.ignore_eos { model.text.tokenizer.end_tokens() } else { &[] };
-        let token = self.sampler.sample(logits, banned)?;
         let time = if is_first { &mut self.statistics.prompt_time } else { &mut self.statistics.decode_time };
         *time += start.elapsed();
         Ok(token)

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const MIB: usize = 1 << 20;
 const PAGE: usize = 2 * MIB;
 /// The driver's own tables, shader code and command buffers.
-const DRIVER_RESERVE: usize = 128 * MIB;
+const DRIVER_RESERVE: usize = 96 * MIB;
 
 pub(crate) struct Gpu {
     pub info: AdapterInfo,

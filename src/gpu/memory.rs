@@ -14,11 +14,20 @@ pub(super) struct Ledger {
     limit: AtomicUsize,
     used: AtomicUsize,
     peak: AtomicUsize,
+    /// Where a driver that is short of memory would refuse.
+    #[cfg(test)]
+    pub refusal: std::sync::OnceLock<usize>,
 }
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self { limit: usize::MAX.into(), used: 0.into(), peak: 0.into() }
+        Self {
+            limit: usize::MAX.into(),
+            used: 0.into(),
+            peak: 0.into(),
+            #[cfg(test)]
+            refusal: Default::default(),
+        }
     }
 }
 
@@ -89,6 +98,10 @@ impl Gpu {
         let refusal = |who| Error::OutOfMemory(format!("{who} has no room for {} more of VRAM", Size(size as u64)));
         if used > self.ledger.limit.load(Relaxed) {
             return Err(refusal("the budget"));
+        }
+        #[cfg(test)]
+        if self.ledger.refusal.get().is_some_and(|&most| used > most) {
+            return Err(refusal(&self.info.name));
         }
         let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
         let descriptor = wgpu::BufferDescriptor { label: None, size: size as u64, usage, mapped_at_creation: false };

@@ -18,10 +18,10 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = &files!(
-    "attention" "attention_cooperative" "compact" "copy" "energy" "prepare_batch" "prepare_token"
-    "product_cooperative" "product_tiled" "row_dots" "row_sums" "sum_lanes"
-    "lib/activation" "lib/batch" "lib/cooperative" "lib/list" "lib/mask" "lib/quantised" "lib/sixteen_bits"
-    "lib/source" "lib/splits" "lib/threads" "lib/tile_weights" "lib/weights"
+    "append" "attention" "attention_cooperative" "compact" "copy" "energy" "neurons" "prepare_batch" "prepare_token"
+    "product_cooperative" "product_tiled" "row_dots" "row_sums" "shortlist" "sum_lanes"
+    "lib/activation" "lib/batch" "lib/cache" "lib/cooperative" "lib/input" "lib/list" "lib/mask" "lib/quantised"
+    "lib/sixteen_bits" "lib/source" "lib/splits" "lib/tally" "lib/threads" "lib/tile_weights" "lib/weights"
     "lib/finish/gated" "lib/finish/glu" "lib/finish/rope" "lib/finish/store" "lib/finish/threshold"
     "lib/format/bf16" "lib/format/f16" "lib/format/f32" "lib/format/q4_0" "lib/format/q4_k" "lib/format/q5_0"
     "lib/format/q6_k" "lib/format/q8_0"

@@ -26,3 +26,16 @@ pub(crate) fn tuned_and_baseline() -> Vec<Gpu> {
     let open = |adapter| [Gpu::open(&adapter).unwrap(), Gpu::open_with(&adapter, Tuning::BASELINE).unwrap()];
     adapter().into_iter().flat_map(open).collect()
 }
+
+impl Gpu {
+    /// Acts as a driver that has only `bytes` to give.
+    pub(crate) fn refuse_past(&self, bytes: usize) {
+        self.ledger.refusal.set(bytes).unwrap();
+    }
+
+    /// A function that loses the device.
+    pub(crate) fn loser(&self) -> impl FnOnce() + use<> {
+        let device = self.device.clone();
+        move || device.destroy()
+    }
+}

@@ -1,7 +1,7 @@
 //! Which variant of each kernel a device runs.
 
 use serde::{Deserialize, Serialize};
-use wgpu::{Adapter, Backend, CooperativeScalarType, Features};
+use wgpu::{Adapter, Backend, CooperativeScalarType, DeviceType, Features};
 
 use crate::plan::{MAX_SLICES, MAX_SPLITS};
 use crate::{Error, Result};
@@ -12,7 +12,7 @@ const OVERRIDE: &str = "EMBERLINE_TUNING";
 /// The sides of cooperative matrices, best first, with the bytes of workgroup memory that their kernels need.
 const MATRIX_SIDES: [(u32, u32); 2] = [(16, 48 << 10), (8, 32 << 10)];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tuning {
     /// The least width of a subgroup, or 0 to use none.
@@ -48,7 +48,7 @@ impl Tuning {
         dot_threads: 64,
         dot_team: 128,
         dot_rows: 2,
-        dot_depth: 4,
+        dot_depth: 2,
         list_workgroups: 1024,
         sum_groups: 32,
         sum_slices: MAX_SLICES,
@@ -81,9 +81,12 @@ impl Tuning {
             matrix_side: MATRIX_SIDES.into_iter().find(has_side).filter(|_| cooperative).map_or(0, |it| it.0 as usize),
             ..Self::BASELINE
         };
+        // A software adapter takes a minute to compile what it only emulates, so there they must be asked for.
+        let default =
+            Self { matrix_side: if info.device_type == DeviceType::Cpu { 0 } else { tuning.matrix_side }, ..tuning };
         match std::env::var(OVERRIDE) {
             Ok(json) => tuning.overridden(&json).map_err(|reason| Error::InvalidInput(format!("{OVERRIDE}: {reason}"))),
-            Err(_) => Ok(tuning),
+            Err(_) => Ok(default),
         }
     }
 

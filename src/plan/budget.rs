@@ -7,7 +7,7 @@ use super::summary::{Totals, summarise};
 use super::workspace::{activations, buffers, cache_bytes};
 use super::{ALIGNMENT, GpuMemory, Layout, Machine, Options, Plan, Tier, Work};
 use crate::error::Size;
-use crate::model::Weights;
+use crate::model::{Down, Weights};
 use crate::{Error, Result};
 
 const MIB: usize = 1 << 20;
@@ -43,27 +43,21 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
         None => planner.for_cpu(),
     };
 
-    let (needed, notes) = (plan.summary.host_bytes, &mut plan.summary.notes);
-    match options.ram_budget {
-        Some(budget) if needed > budget => return Err(Error::Budget { memory: "RAM", needed, budget }),
-        // The system would refuse such a cache outright, and a refused allocation aborts.
-        None if machine.gpu.is_none() && plan.summary.cache_bytes > machine.available_ram => {
-            return Err(Error::OutOfMemory(format!(
-                "a context of {context} tokens needs more than the {} of RAM that is available: shorten it",
-                Size(machine.available_ram)
-            )));
-        }
-        None if needed > machine.available_ram => notes.push(format!(
-            "the plan needs {} of RAM and {} is available, so the system may swap or stop the program",
-            Size(needed),
-            Size(machine.available_ram)
-        )),
-        _ => {}
+    let needed = plan.summary.host_bytes;
+    let budget = options.ram_budget.unwrap_or(less_margin(machine.available_ram));
+    if needed > budget {
+        return Err(Error::Budget { memory: "RAM", needed, budget });
     }
     if context > trained {
-        notes.push(format!("the model was trained for {trained} tokens, and may write nonsense past them"));
+        plan.summary
+            .notes
+            .push(format!("the model was trained for {trained} tokens, and may write nonsense past them"));
     }
     Ok(plan)
+}
+
+fn less_margin(free: u64) -> u64 {
+    free - MARGIN.min(free / 4)
 }
 
 #[derive(Clone, Copy)]
@@ -114,7 +108,7 @@ impl Planner<'_> {
     }
 
     fn for_gpu(&self, memory: &GpuMemory) -> Result<Plan> {
-        let free = memory.free.map(|free| free - MARGIN.min(free / 4));
+        let free = memory.free.map(less_margin);
         let guess = if memory.shared_with_cpu { self.machine.available_ram / 2 } else { ASSUMED_VRAM };
         let budget = self.options.vram_budget.or(free).unwrap_or(guess);
         let limit = usize::try_from(budget).unwrap_or(usize::MAX);
@@ -168,7 +162,7 @@ impl Planner<'_> {
                 "this GPU binds {limit} at a time, and the model needs {needed}: use another device, or the CPU"
             )));
         }
-        let longest = binding_limit / cache_bytes(&weights.description, 1);
+        let longest = binding_limit / cache_bytes(&weights.description, self.options.cache_type, 1);
         if self.context > longest {
             return Err(Error::InvalidInput(format!(
                 "this GPU can bind a layer's cache for {longest} tokens, not {}: shorten the context",
@@ -182,9 +176,10 @@ impl Planner<'_> {
         };
         let largest = if memory.shared_with_cpu { SMALL_CHUNK } else { MAX_CHUNK };
         let chunk = (0..=largest.ilog2()).rev().map(|power| 1 << power).find(|&chunk| suits(chunk)).unwrap_or(1);
+        let gate_first = weights.layers.iter().any(|layer| matches!(layer.down, Down::ByNeuron(_)));
         let rules = Rules {
             mix: match &self.machine.rates {
-                Some(rates) => Mix::choose(rates, self.options.lanes.as_deref()),
+                Some(rates) => Mix::choose(rates, gate_first, self.options.lanes.as_deref()),
                 None => Mix { staged: 1.0, ..Mix::default() },
             },
             hot_tier: Tier::Vram,
@@ -199,7 +194,8 @@ impl Planner<'_> {
 
     fn draft(&self, memory: &GpuMemory, chunk: usize, hot: &HotSet) -> Draft {
         let layout = self.rules.lay_out(hot);
-        let workspace = buffers(self.rules.weights, &layout, self.context, chunk, self.rules.slot_bytes);
+        let cache = cache_bytes(&self.rules.weights.description, self.options.cache_type, self.context);
+        let workspace = buffers(self.rules.weights, &layout, cache, chunk, self.rules.slot_bytes);
         let upload_bytes = self.rules.slot_bytes.min(layout.bytes_in(Tier::Vram));
         let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);
         let weights: usize = slabs.map(|slab| memory.footprint(slab.bytes)).sum();

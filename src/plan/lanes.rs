@@ -34,7 +34,10 @@ pub(super) struct Mix {
 
 impl Mix {
     /// The quickest mix, or the one that is `asked` for. Staging stands in for a direct lane that does not work.
-    pub(super) fn choose(rates: &Rates, asked: Option<&[Lane]>) -> Self {
+    pub(super) fn choose(rates: &Rates, gate_first: bool, asked: Option<&[Lane]>) -> Self {
+        // The gates are then about half of the bytes, and the staged lane's threads read them where they lie.
+        let staged = if gate_first { 2.0 / (rates.staged.recip() + rates.cpu.recip()) } else { rates.staged };
+        let rates = &Rates { staged, ..*rates };
         if let Some(lanes) = asked {
             return Self::of(rates, lanes);
         }

@@ -20,7 +20,10 @@ pub(crate) use layout::{
 pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
 pub(crate) use options::{DeviceChoice, Lane, Options};
 pub(crate) use summary::Summary;
-pub(crate) use workspace::{MAX_SLICES, MAX_SPLITS, PITCH, SLOTS, STAGING_RING, Side, Work, norm_stride, widest};
+pub(crate) use workspace::{
+    Bank, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SHORTLIST_CAPACITY, SLOTS, STAGING_RING, Side, Work,
+    cached_head_bytes, norm_stride, widest,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
+use crate::model::CacheType;
 use crate::{Error, Result};
 
 const MAX_THREADS: usize = 1024;
@@ -23,6 +24,7 @@ pub(crate) struct Options {
     /// The least probability that selects a neuron.
     pub threshold: Option<f32>,
     pub context: Option<usize>,
+    pub cache_type: CacheType,
     pub threads: Option<usize>,
     /// Also computes the skipped neurons, to measure what they held.
     pub audit: bool,

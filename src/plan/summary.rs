@@ -30,6 +30,8 @@ pub(crate) struct Summary {
     pub lanes: Vec<Lane>,
     /// Of the cold bytes, for each of `lanes`.
     pub lane_shares: Vec<f64>,
+    /// Measured, for the lanes together. Cold bytes over this is the floor of a token's time.
+    pub cold_bytes_per_second: Option<f64>,
     pub context: usize,
     pub threads: usize,
     pub vram_budget_bytes: u64,
@@ -55,7 +57,7 @@ pub(super) fn summarise(
     totals: &Totals,
 ) -> Summary {
     let description = &rules.weights.description;
-    let cache = cache_bytes(description, totals.context).saturating_mul(description.layers);
+    let cache = cache_bytes(description, options.cache_type, totals.context).saturating_mul(description.layers);
     let cold = layout.bytes_in(Tier::Pinned) + layout.bytes_in(Tier::Host);
     let reads = Reads::new(rules, layout, machine);
     let lanes: Vec<_> = Lane::ALL.into_iter().filter(|&lane| reads.cold[lane as usize] > 0.0).collect();
@@ -67,6 +69,7 @@ pub(super) fn summarise(
         hot_ratio: hot_ratio(rules, layout),
         selector: if rules.predictor_bytes() > 0 { "classifier" } else { "all" },
         lane_shares: lanes.iter().map(|&lane| reads.cold[lane as usize] / reads.cold.iter().sum::<f64>()).collect(),
+        cold_bytes_per_second: (machine.gpu.is_some() && !lanes.is_empty()).then(|| rules.mix.total()),
         lanes,
         context: totals.context,
         threads: machine.threads,
@@ -153,8 +156,7 @@ impl Reads {
                 let gate_first = picked * gates + if units.by_neuron { fired } else { 1.0 } * rest;
                 reads.hot += if units.is_hot() { gate_first } else { 0.0 };
                 for share in &units.shares {
-                    let bytes = if share.lane == Lane::Staged { picked * (gates + rest) } else { gate_first };
-                    reads.cold[share.lane as usize] += bytes * share.parts.len() as f64 / f64::from(WHOLE_SHARE);
+                    reads.cold[share.lane as usize] += gate_first * share.parts.len() as f64 / f64::from(WHOLE_SHARE);
                 }
             }
         }

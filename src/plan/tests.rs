@@ -1,1 +1,182 @@
+use super::*;
+use crate::Error;
+use crate::format::block::Format;
+use crate::format::locate::Location;
+use crate::model::testing::RandomModel;
+use crate::model::{Quantisation, Weights};
 
+const GB: f64 = 1e9;
+
+fn open(model: RandomModel) -> Weights {
+    let folder = tempfile::tempdir().unwrap();
+    let model = RandomModel { width: 256, head_size: 64, neurons: 2048, layers: 4, ..model };
+    Weights::open(&Location::Gguf(model.write(folder.path())), Quantisation::None).unwrap()
+}
+
+/// In GB/s: staged, CPU, and direct alone, beside the CPU, and the CPU beside it.
+fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
+    let direct = direct.map(|it| DirectRates { alone: it[0] * GB, beside_cpu: it[1] * GB, cpu_beside: it[2] * GB });
+    let gpu = GpuMemory {
+        free: Some(8 << 30),
+        shared_with_cpu: false,
+        driver_reserve: 1 << 20,
+        page: 4096,
+        binding_limit: 128 << 20,
+        buffer_limit: 256 << 20,
+    };
+    Machine {
+        name: "GPU".into(),
+        threads: 8,
+        available_ram: 32 << 30,
+        pinned_limit: 16 << 30,
+        gpu: Some(gpu),
+        rates: Some(Rates { vram: 900.0 * GB, staged: staged * GB, cpu: cpu * GB, direct }),
+    }
+}
+
+fn server() -> Machine {
+    machine(25.0, 60.0, Some([50.0, 50.0, 50.0]))
+}
+
+fn with_budget(bytes: u64) -> Options {
+    Options { vram_budget: Some(bytes), ..Options::default() }
+}
+
+fn at_ratio(hot_ratio: f64) -> Options {
+    Options { hot_ratio: Some(hot_ratio), ..Options::default() }
+}
+
+#[test]
+fn lanes_that_do_not_help_are_left_out() {
+    let cases = [
+        ("server", server(), vec![(Lane::Direct, 0.5), (Lane::Cpu, 0.5)]),
+        ("PCIe 4 desktop", machine(18.0, 55.0, Some([25.0, 21.0, 49.0])), vec![(Lane::Direct, 0.3), (Lane::Cpu, 0.7)]),
+        ("desktop whose memory is the limit", machine(18.0, 48.0, Some([25.0, 20.0, 30.0])), vec![(Lane::Cpu, 1.0)]),
+        ("4-core laptop", machine(6.0, 14.0, Some([12.0, 12.0, 12.0])), vec![(Lane::Direct, 0.5), (Lane::Cpu, 0.5)]),
+        ("shared memory", machine(25.0, 60.0, Some([95.0, 62.0, 38.0])), vec![(Lane::Direct, 1.0)]),
+        ("no direct reads, weak CPU", machine(9.0, 4.0, None), vec![(Lane::Staged, 1.0)]),
+    ];
+    for weights in [RandomModel::default(), RandomModel::powerinfer()].map(open) {
+        for (name, machine, expected) in &cases {
+            let summary = plan(&weights, machine, &at_ratio(0.0)).unwrap().summary;
+            assert_eq!(summary.lanes, expected.iter().map(|it| it.0).collect::<Vec<_>>(), "{name}");
+            for (share, (_, expected)) in summary.lane_shares.iter().zip(expected) {
+                assert!((share - expected).abs() < 0.02, "{name}: {share}");
+            }
+            assert_eq!(summary.pinned_bytes > 0, summary.lanes.contains(&Lane::Direct), "{name}");
+        }
+    }
+}
+
+#[test]
+fn staging_stands_in_for_a_direct_lane_that_fails_its_probe() {
+    let options = Options { lanes: Some(vec![Lane::Direct]), ..at_ratio(0.5) };
+    let summary = plan(&open(RandomModel::default()), &machine(9.0, 40.0, None), &options).unwrap().summary;
+    assert_eq!(summary.lanes, [Lane::Staged]);
+    assert!(summary.notes[0].contains("stands in"), "{:?}", summary.notes);
+}
+
+#[test]
+fn every_budget_holds_and_places_each_neuron_once() {
+    let k_quants = RandomModel { format: Format::Q4_K, down_format: Some(Format::Q6_K), ..RandomModel::default() };
+    for weights in [k_quants, RandomModel::powerinfer()].map(open) {
+        let Err(Error::Budget { needed, .. }) = plan(&weights, &server(), &with_budget(0)) else {
+            panic!("0 is too little")
+        };
+        let mut ratios = Vec::new();
+        for budget in (0..40).map(|step| needed + step * 300_001) {
+            let Plan { layout, workspace, summary, .. } = plan(&weights, &server(), &with_budget(budget)).unwrap();
+            let listed = layout.bytes_in(Tier::Vram) + workspace.iter().map(|it| it.1).sum::<usize>();
+            assert!(listed as u64 <= summary.vram_bytes && summary.vram_bytes <= budget);
+            for layer in &layout.layers {
+                let next = |end, units: &Units| (units.first_neuron == end).then(|| end + units.neurons());
+                assert_eq!(layer.units.iter().try_fold(0, next), Some(2048));
+            }
+            let mut places: Vec<_> =
+                layout.pieces().map(|it| it.place).chain(layout.units().map(|it| it.place)).collect();
+            places.sort_by_key(|place| (place.slab, place.offset));
+            assert!(places.windows(2).all(|it| it[0].slab < it[1].slab || it[0].offset + it[0].bytes <= it[1].offset));
+            ratios.push(summary.hot_ratio);
+        }
+        assert!(
+            ratios[0] < 0.3 && ratios.iter().any(|ratio| (0.4..0.6).contains(ratio)) && ratios[39] == 1.0,
+            "{ratios:?}"
+        );
+    }
+}
+
+#[test]
+fn the_counts_decide_what_is_hot_across_all_layers() {
+    let mut weights = open(RandomModel::powerinfer());
+    weights.layers[2].firing_counts.as_mut().unwrap().iter_mut().for_each(|count| *count *= 3.0);
+    let layout = plan(&weights, &server(), &at_ratio(0.4)).unwrap().layout;
+    let (mut hot, mut cold) = (Vec::new(), Vec::new());
+    for (layer, placed) in weights.layers.iter().zip(&layout.layers) {
+        for Units { place, .. } in &placed.units {
+            let (_, band) = layout.slabs[place.slab].bands.iter().find(|(offset, _)| *offset == place.offset).unwrap();
+            let neurons = &band.order.as_ref().unwrap()[band.rows.clone()];
+            let counts = neurons.iter().map(|&neuron| layer.firing_counts.as_ref().unwrap()[neuron as usize] as u32);
+            if place.tier == Tier::Vram { &mut hot } else { &mut cold }.extend(counts);
+        }
+    }
+    assert!(hot.iter().min().unwrap() >= cold.iter().max().unwrap());
+    assert!(layout.layers[2].units[0].neurons() > 2 * layout.layers[1].units[0].neurons());
+}
+
+#[test]
+fn the_hot_ratio_includes_the_predictors_and_is_the_same_on_the_cpu() {
+    let weights = open(RandomModel::powerinfer());
+    for ratio in [0.0, 0.2, 1.0] {
+        let [on_gpu, on_cpu] =
+            [server(), Machine { gpu: None, ..server() }].map(|it| plan(&weights, &it, &at_ratio(ratio)).unwrap());
+        let hot = |plan: &Plan| plan.layout.units().filter(|it| it.is_hot()).map(Units::neurons).sum::<usize>();
+        assert!((on_gpu.summary.hot_ratio - ratio).abs() < 0.001);
+        assert_eq!(hot(&on_gpu), hot(&on_cpu));
+        assert!(ratio != 0.2 || (hot(&on_gpu) as f64) < 0.19 * 4.0 * 2048.0);
+    }
+}
+
+#[test]
+fn pinning_stops_at_its_limit_and_the_direct_lane_keeps_what_it_can() {
+    for weights in [RandomModel::default(), RandomModel::powerinfer()].map(open) {
+        let cold = plan(&weights, &server(), &at_ratio(0.0)).unwrap().summary.host_bytes;
+        for (pinned_share, direct_share) in [(0.75, 0.5), (0.25, 0.25)] {
+            let pinned_limit = (cold as f64 * pinned_share) as u64;
+            let summary = plan(&weights, &Machine { pinned_limit, ..server() }, &at_ratio(0.0)).unwrap().summary;
+            assert!(summary.pinned_bytes <= pinned_limit + 4096);
+            assert!((summary.lane_shares[0] - direct_share).abs() < 0.03, "{summary:?}");
+        }
+    }
+}
+
+#[test]
+fn defaults_leave_a_margin_and_too_little_ram_is_refused() {
+    let weights = open(RandomModel::default());
+    assert_eq!(plan(&weights, &server(), &Options::default()).unwrap().summary.vram_budget_bytes, 7680 << 20);
+    let short = Machine { available_ram: 1 << 20, ..server() };
+    assert!(matches!(plan(&weights, &short, &at_ratio(0.0)), Err(Error::Budget { memory: "RAM", .. })));
+    assert!(plan(&weights, &short, &Options { ram_budget: Some(1 << 30), ..at_ratio(0.0) }).is_ok());
+}
+
+#[test]
+fn a_missing_profile_is_mentioned_only_when_it_matters() {
+    let weights = open(RandomModel { firing_counts: false, ..RandomModel::powerinfer() });
+    let notes = |ratio| plan(&weights, &server(), &at_ratio(ratio)).unwrap().summary.notes;
+    assert!(notes(0.5).len() == 1 && notes(0.5)[0].contains("activation") && notes(1.0).is_empty());
+}
+
+#[test]
+fn options_out_of_range_are_refused() {
+    let (weights, plain) = (open(RandomModel::default()), Options::default);
+    for options in [
+        at_ratio(f64::NAN),
+        at_ratio(1.5),
+        Options { threshold: Some(-0.1), ..plain() },
+        Options { context: Some(0), ..plain() },
+        Options { context: Some(usize::MAX), ..plain() },
+        Options { threads: Some(0), ..plain() },
+        Options { lanes: Some(Vec::new()), ..plain() },
+    ] {
+        assert!(matches!(plan(&weights, &server(), &options), Err(Error::InvalidInput(_))), "{options:?}");
+    }
+}

@@ -1,16 +1,18 @@
 //! Every GPU buffer that is not a slab of weights.
 
 use super::{ALIGNMENT, Lane, Layout, Tier};
-use crate::model::{Description, Weights};
+use crate::model::{CacheType, Description, Weights};
 
 /// The most parts that decoding cuts the context into.
 pub(crate) const MAX_SPLITS: usize = 64;
 /// The most partial sums that the rows of `down` are dealt into.
-pub(crate) const MAX_SLICES: usize = 32;
+pub(crate) const MAX_SLICES: usize = 64;
 /// One slot is filled while the other is read.
 pub(crate) const SLOTS: usize = 2;
 /// One is filled, one waits to be submitted, and one is read.
 pub(crate) const STAGING_RING: usize = 3;
+/// The most logits that the GPU lists for sampling.
+pub(crate) const SHORTLIST_CAPACITY: usize = 511;
 /// Rows of activations are padded to a multiple of this many values.
 pub(crate) const PITCH: usize = 64;
 
@@ -19,6 +21,13 @@ pub(crate) const PITCH: usize = 64;
 pub(crate) enum Side {
     Stream,
     Hidden,
+}
+
+/// Hot and cold neurons add to separate buffers, so that their kernels can run at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Bank {
+    Hot,
+    Cold,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,11 +49,12 @@ pub(crate) enum Work {
     Scales(Side),
     Mask,
     Lists,
-    Partials,
+    Partials(Bank),
     CpuSum,
-    Tally,
+    Tally(Bank),
     Energies,
     Logits,
+    Shortlist,
     /// Where cold weights stay while a kernel reads them.
     Slot(usize),
     /// Written by the host: the batch, its rotations and its embeddings.
@@ -53,15 +63,24 @@ pub(crate) enum Work {
     SumInbox,
     /// Written by the host: cold weights.
     Staging(usize),
-    /// Read by the host: the logits, the tally and the energies.
+    /// Read by the host: the [`RESULTS`].
     Outbox,
     /// Read by the host: a layer's input and lists.
     LaneOutbox,
 }
 
-/// Bytes of f16 keys and values in one layer.
-pub(super) fn cache_bytes(description: &Description, context: usize) -> usize {
-    context.saturating_mul(2 * 2 * description.kv_width())
+/// What a pass leaves in the outbox, in this order.
+pub(crate) const RESULTS: [Work; 5] =
+    [Work::Logits, Work::Shortlist, Work::Tally(Bank::Hot), Work::Tally(Bank::Cold), Work::Energies];
+
+/// Bytes of one head's key, or value, at one position. The GPU reads them eight at a time.
+pub(crate) fn cached_head_bytes(cache_type: CacheType, head_size: usize) -> usize {
+    cache_type.head_bytes(head_size).next_multiple_of(8)
+}
+
+/// Bytes of keys and values in one layer.
+pub(super) fn cache_bytes(description: &Description, cache_type: CacheType, context: usize) -> usize {
+    context.saturating_mul(2 * description.kv_heads * cached_head_bytes(cache_type, description.head_size))
 }
 
 /// Bytes from one norm's weights to the next one's.
@@ -109,7 +128,7 @@ pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)>
 pub(super) fn buffers(
     weights: &Weights,
     layout: &Layout,
-    context: usize,
+    layer_cache_bytes: usize,
     chunk: usize,
     slot_bytes: usize,
 ) -> Vec<(Work, usize)> {
@@ -117,6 +136,7 @@ pub(super) fn buffers(
     let row = 4 * description.width;
     let logits = 4 * description.vocabulary.next_multiple_of(4);
     let tally = 8 * layout.units().map(|units| units.shares.len().max(1)).sum::<usize>().next_multiple_of(2);
+    let shortlist = 8 * (1 + SHORTLIST_CAPACITY);
     let energies = 8 * description.layers.next_multiple_of(2);
     let lists = 4 * (description.neurons + layout.layers.iter().map(|layer| layer.units.len()).max().unwrap_or(0));
     // No piece, and no slot's worth of units, takes more than 16 calls, even when it is staged in slices.
@@ -127,16 +147,20 @@ pub(super) fn buffers(
         (Work::Parameters, 16 * steps * ALIGNMENT),
         (Work::Norms, (2 * description.layers + 1) * norm_stride(description)),
         (Work::Logits, logits),
-        (Work::Tally, tally),
+        (Work::Shortlist, shortlist),
+        (Work::Tally(Bank::Hot), tally),
+        (Work::Tally(Bank::Cold), tally),
         (Work::Energies, energies),
-        (Work::Outbox, logits + tally + energies),
+        (Work::Outbox, logits + shortlist + 2 * tally + energies),
         (Work::Lists, lists),
-        (Work::Partials, MAX_SLICES * row),
         (Work::CpuSum, row),
         (Work::SumInbox, row),
         (Work::LaneOutbox, row + lists),
     ]);
-    buffers.extend((0..description.layers).map(|layer| (Work::Cache(layer), cache_bytes(description, context))));
+    buffers.extend((0..description.layers).map(|layer| (Work::Cache(layer), layer_cache_bytes)));
+    if layout.units().any(|units| units.by_neuron) {
+        buffers.extend([Bank::Hot, Bank::Cold].map(|bank| (Work::Partials(bank), MAX_SLICES * row)));
+    }
 
     let places = layout.pieces().map(|it| it.place).chain(layout.units().map(|it| it.place));
     if let Some(largest_cold) = places.filter(|it| it.tier != Tier::Vram).map(|it| it.bytes).max() {

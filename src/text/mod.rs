@@ -15,7 +15,7 @@ use std::path::Path;
 
 use self::folder::{Configs, read_if_present};
 pub use self::message::{Message, Role};
-pub(crate) use self::sampler::Sampler;
+pub(crate) use self::sampler::{Candidate, SHORTLIST, Sampler};
 pub use self::sampling::Sampling;
 pub(crate) use self::stream::TextStream;
 pub(crate) use self::template::{ChatTemplate, TemplateOptions};

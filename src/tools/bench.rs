@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{OnTokens, Tally};
 use crate::engine::{Network, Profile};
 use crate::plan::Lane;
-use crate::text::{Encode, Tokenizer};
+use crate::text::{Encode, Sampler, Sampling, Tokenizer};
 use crate::{Error, Result};
 
 /// Prose, code and arithmetic in turn, so that even a short run meets several kinds of text.
@@ -68,6 +68,9 @@ pub(crate) struct Report {
     pub cold_bytes_per_token: Option<f64>,
     /// Of the lanes that moved any.
     pub lane_bytes_per_token: BTreeMap<Lane, f64>,
+    /// The cold bytes over the lanes' measured bandwidth, and that as a share of a token's time.
+    pub floor_seconds_per_token: Option<f64>,
+    pub floor_share: Option<f64>,
     /// The bandwidth that decoding reached.
     pub weight_bytes_per_second: Option<f64>,
     /// On the CPU back end, the bandwidth of a plain read of the weights, and the share of it that decoding reached.
@@ -90,7 +93,8 @@ pub(crate) fn measure(network: &mut Network, script: &Script, work: Workload, on
     let warm_up = &decoded[..decoded.len().min(WARM_UP_TOKENS)];
     let timed = work.repeats.saturating_add(work.profile.into()).saturating_mul(prompt.len() + decoded.len());
     let tally = Tally::new(timed.saturating_add(past.len() + prompt.len() + warm_up.len()), on_tokens);
-    let mut runner = Runner { network, depth: 0, tally };
+    let sampler = Sampler::new(&Sampling::default(), network.vocabulary())?;
+    let mut runner = Runner { network, depth: 0, tally, sampler };
     if !past.is_empty() {
         runner.speed(past, past.len())?;
         runner.depth = past.len();
@@ -114,6 +118,9 @@ pub(crate) fn measure(network: &mut Network, script: &Script, work: Workload, on
         report.cold_bytes_per_token = Some(traffic.cold_bytes_per_token);
         let lanes = Lane::ALL.into_iter().zip(traffic.lane_bytes_per_token);
         report.lane_bytes_per_token = lanes.filter(|&(_, bytes)| bytes > 0.0).collect();
+        let cold_rate = runner.network.summary().cold_bytes_per_second;
+        report.floor_seconds_per_token = cold_rate.map(|rate| traffic.cold_bytes_per_token / rate);
+        report.floor_share = report.floor_seconds_per_token.map(|floor| floor * mean);
         report.weight_bytes_per_second = Some(bandwidth);
         report.read_bytes_per_second = runner.network.read_bandwidth();
         report.bandwidth_share = report.read_bytes_per_second.map(|plain_read| bandwidth / plain_read);
@@ -131,6 +138,8 @@ struct Runner<'a> {
     /// Tokens that stay in the cache from run to run.
     depth: usize,
     tally: Tally<'a>,
+    /// Its choices are dropped, but a reply would pay for them.
+    sampler: Sampler,
 }
 
 impl Runner<'_> {
@@ -139,7 +148,7 @@ impl Runner<'_> {
         self.network.rewind(self.depth);
         let start = Instant::now();
         for batch in tokens.chunks(step) {
-            self.network.feed(batch, &mut |_, _| {})?;
+            self.network.feed_and_sample(batch, &mut self.sampler, &[], &mut |_, _| {})?;
         }
         let seconds = start.elapsed().as_secs_f64();
         self.tally.add(tokens.len());

@@ -1,4 +1,5 @@
 // For the stacked rows of Q, K and V: rotates Q and K, and appends K and V to the cache.
+// With Q8_0, `cache` holds only this batch, which `append` then quantises.
 
 #import batch
 
@@ -19,7 +20,11 @@ fn finish(token: u32, pair: u32, result: vec2<f32>) {
     if head < HEADS {
         queries[token * HEADS * HEAD_PAIRS + stacked] = rotated;
     } else {
+#if Q8_0
+        let slot = token * 2u * KV_HEADS + head - HEADS;
+#else
         let slot = (head - HEADS) * params.context + batch.position + token;
+#endif
         cache[slot * HEAD_PAIRS + in_head] = pack2x16float(select(result, rotated, head < HEADS + KV_HEADS));
     }
 }

@@ -1,13 +1,24 @@
 //! Records a feed-forward layer: select, split among the lanes, run, and sum in a fixed order.
 
-use super::program::{Listed, Stage, Tallied};
-use super::record::Recorder;
-use crate::gpu::kernels::{Finish, GpuRows, List, Mask, Transform};
-use crate::gpu::{Binding, Command};
-use crate::plan::{Lane, Share, Side, Units, WHOLE_SHARE, Work};
+use std::ops::Range;
 
-/// A staged list is cut into at least this many slices, so that one uploads while the next is gathered.
-const LEAST_SLICES: u32 = 4;
+use super::program::{Stage, Tallied, bank};
+use super::record::Recorder;
+use crate::cold::FiredSlice;
+use crate::gpu::kernels::{Finish, GpuRows, List, Mask, NeuronWork, Transform};
+use crate::gpu::{Binding, Call, Command};
+use crate::plan::{Lane, Side, Units, WHOLE_SHARE, Work};
+
+/// The index of some units in their layer, and a lane's parts of them.
+type Portion = (usize, Range<u32>);
+
+/// What a lane runs of a layer, or with `None` its hot units.
+fn shares(all_units: &[Units], lane: Option<Lane>) -> impl Iterator<Item = Portion> {
+    all_units.iter().enumerate().filter_map(move |(index, units)| match lane {
+        None => units.is_hot().then_some((index, 0..WHOLE_SHARE)),
+        Some(lane) => units.shares.iter().find(|share| share.lane == lane).map(|share| (index, share.parts.clone())),
+    })
+}
 
 /// Where the list of each of a layer's units starts, in words. The last come first, so the cold lists lead.
 pub(super) fn list_start(all_units: &[Units], index: usize) -> usize {
@@ -87,12 +98,11 @@ impl Recorder<'_> {
             self.post_to_host(cold_words);
         }
         self.list(all_units, 0..first_cold, selected);
-        self.run_lane(layer, all_units, None);
-        self.run_lane(layer, all_units, Some(Lane::Direct));
+        self.run_in_place(layer, all_units);
         if waits {
             self.tape.on_host(Stage::Await { words: cold_words });
         }
-        self.run_lane(layer, all_units, Some(Lane::Staged));
+        self.run_staged(layer, all_units);
 
         let cpu_sum = uses(Lane::Cpu).then(|| self.buffers.get(Work::CpuSum));
         if let Some(to) = cpu_sum.clone() {
@@ -100,22 +110,17 @@ impl Recorder<'_> {
             self.tape.push(Command::Copy { from: self.buffers.get(Work::SumInbox), to, per_token: None });
             self.tape.uses(Work::SumInbox);
         }
-        let partials = listed.then(|| self.buffers.get(Work::Partials));
-        if partials.is_some() || cpu_sum.is_some() {
+        let partials = std::mem::take(&mut self.partials);
+        if !partials.is_empty() || cpu_sum.is_some() {
             let residual = self.residual();
-            self.tape.push(self.kernels.sum_lanes(
-                &residual.rows,
-                residual.columns,
-                partials.as_ref(),
-                cpu_sum.as_ref(),
-            ));
+            self.tape.push(self.kernels.sum_lanes(&residual.rows, residual.columns, &partials, cpu_sum.as_ref()));
         }
-        if self.audit && selected {
+        if self.options.audit && selected {
             self.audit(layer, all_units);
         }
     }
 
-    fn list(&mut self, all_units: &[Units], indices: std::ops::Range<usize>, selected: bool) {
+    fn list(&mut self, all_units: &[Units], indices: Range<usize>, selected: bool) {
         for index in indices.filter(|&index| all_units[index].by_neuron) {
             let (units, lists) = (&all_units[index], self.buffers.get(Work::Lists));
             let mask = selected.then(|| self.mask(units.first_neuron));
@@ -136,48 +141,86 @@ impl Recorder<'_> {
         self.tape.submit();
     }
 
-    /// A GPU lane's share of a layer, or with `None` its hot units.
-    fn run_lane(&mut self, layer: usize, all_units: &[Units], lane: Option<Lane>) {
-        for (index, units) in all_units.iter().enumerate() {
-            let parts = match units.shares.iter().find(|share| Some(share.lane) == lane) {
-                Some(Share { parts, .. }) => parts.clone(),
-                None if lane.is_none() && units.is_hot() => 0..WHOLE_SHARE,
-                None => continue,
-            };
-            let staged = lane == Some(Lane::Staged);
-            if !units.by_neuron {
-                let place = self.fetch(units.place, staged);
+    /// The hot units and the direct lane's, which need nothing from the host.
+    fn run_in_place(&mut self, layer: usize, all_units: &[Units]) {
+        let lane = Some(Lane::Direct);
+        let (mut hot, mut direct) = (shares(all_units, None), shares(all_units, lane));
+        // The bus would idle while the hot neurons run, so they run beside it where one kernel can do each.
+        if all_units.iter().all(|it| it.by_neuron && it.gate.format == it.up.format && it.up.format == it.down.format) {
+            for share in direct.by_ref() {
+                let call = self.whole_neurons(layer, all_units, share, lane).labelled("direct neurons");
+                if let Some(share) = hot.next() {
+                    let beside = self.whole_neurons(layer, all_units, share, None);
+                    self.tape.push(beside.beside_next());
+                }
+                self.tape.push(call);
+            }
+        }
+        for (share, lane) in hot.map(|it| (it, None)).chain(direct.map(|it| (it, lane))) {
+            let units = &all_units[share.0];
+            let place = self.fetch(units.place, false);
+            if units.by_neuron {
+                let work = self.tallied_work(layer, all_units, share, lane);
+                let calls = self.kernels.listed_neurons(&rows_at(&place, units), &work, &self.hidden(units.neurons()));
+                calls.into_iter().zip(labels(lane)).for_each(|(call, label)| self.tape.push(call.labelled(label)));
+            } else {
                 self.run_whole(units, &place, None, lane);
-                continue;
-            }
-
-            self.tape.tallied.push(Tallied { layer, units: index, lane });
-            let (lists, start) = (self.buffers.get(Work::Lists), list_start(all_units, index));
-            if !staged {
-                let place = self.fetch(units.place, false);
-                self.run_listed(units, &place, &List { lists, start, parts, gathered: false }, lane);
-                continue;
-            }
-            // A slice must fit the slot even if every neuron is selected, and rounding may add one.
-            let neuron_bytes = units.gate.stride;
-            let fitting = (self.slot_bytes() / neuron_bytes - 1) * WHOLE_SHARE as usize / units.neurons();
-            let step = fitting.clamp(1, (WHOLE_SHARE / LEAST_SLICES) as usize);
-            for begin in parts.clone().step_by(step) {
-                let parts = begin..parts.end.min(begin + step as u32);
-                let slot = self.buffers.get(Work::Slot(self.tape.next_slot()));
-                self.tape.fill(units.place, Some(Listed { start, parts: parts.clone(), neuron_bytes }));
-                self.run_listed(units, &slot, &List { lists: lists.clone(), start, parts, gathered: true }, lane);
             }
         }
     }
 
-    fn run_listed(&mut self, units: &Units, place: &Binding, list: &List, lane: Option<Lane>) {
-        let (hidden, partials) = (self.hidden(units.neurons()), self.buffers.get(Work::Partials));
-        let tally = (&self.buffers.get(Work::Tally), 2 * (self.tape.tallied.len() - 1));
-        let (rows, activation) = (rows_at(place, units), self.description.activation);
-        let calls = self.kernels.listed_neurons(&rows, list, &self.stream(), activation, (&hidden, &partials), tally);
-        for (call, label) in calls.into_iter().zip(labels(lane)) {
-            self.tape.push(call.labelled(label));
+    fn whole_neurons(&mut self, layer: usize, all_units: &[Units], share: Portion, lane: Option<Lane>) -> Call {
+        let units = &all_units[share.0];
+        let (place, work) = (self.fetch(units.place, false), self.tallied_work(layer, all_units, share, lane));
+        self.kernels.whole_neurons(&rows_at(&place, units), &work)
+    }
+
+    fn tallied_work(
+        &mut self,
+        layer: usize,
+        all_units: &[Units],
+        (units, parts): Portion,
+        lane: Option<Lane>,
+    ) -> NeuronWork {
+        let tally = Some((self.buffers.get(Work::Tally(bank(lane))), 2 * self.tape.tallied.len()));
+        self.tape.tallied.push(Tallied { layer, units, lane });
+        let list =
+            List { lists: self.buffers.get(Work::Lists), start: list_start(all_units, units), parts, gathered: false };
+        NeuronWork { tally, ..self.work(list, lane) }
+    }
+
+    fn work(&mut self, list: List, lane: Option<Lane>) -> NeuronWork {
+        let partials = self.buffers.get(Work::Partials(bank(lane)));
+        if !self.partials.contains(&partials) {
+            self.partials.push(partials.clone());
+        }
+        NeuronWork { list, input: self.stream(), activation: self.description.activation, partials, tally: None }
+    }
+
+    fn run_staged(&mut self, layer: usize, all_units: &[Units]) {
+        let lane = Some(Lane::Staged);
+        for (index, parts) in shares(all_units, lane) {
+            let units = &all_units[index];
+            if !units.by_neuron {
+                let place = self.fetch(units.place, true);
+                self.run_whole(units, &place, None, lane);
+                continue;
+            }
+            let slices = FiredSlice::cover(units, &parts, self.slot_bytes());
+            self.tape.on_host(Stage::Gates { layer, units: index, parts });
+            for slice in slices {
+                let (slot, hidden) = (self.buffers.get(Work::Slot(self.tape.next_slot())), self.hidden(slice.capacity));
+                let [up, down] = slice.layouts().map(|layout| GpuRows { place: slot.clone(), layout });
+                let from = slot.slice(FiredSlice::GATES_START, 4 * slice.capacity);
+                self.tape.fill(units.place, Some(slice));
+                self.tape.push(Command::Copy { from, to: hidden.rows.clone(), per_token: None });
+                let work = self.work(List { lists: slot, start: 0, parts: 0..WHOLE_SHARE, gathered: true }, lane);
+                let calls = self.kernels.after_gates([&up, &down], &work, &hidden);
+                calls
+                    .into_iter()
+                    .zip(&labels(lane)[1..])
+                    .for_each(|(call, label)| self.tape.push(call.labelled(label)));
+            }
         }
     }
 

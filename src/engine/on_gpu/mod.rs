@@ -14,7 +14,7 @@ use self::feeder::Feeder;
 use self::play::{HostLanes, Player};
 use self::program::{Stage, Tallied, Tape};
 use self::record::Recorder;
-use super::forward::{Pass, norms};
+use super::forward::{Pass, Scores, norms};
 use super::meter::Meter;
 use crate::Result;
 use crate::cold::Store;
@@ -22,7 +22,7 @@ use crate::cpu::Pool;
 use crate::gpu::kernels::{Kernels, Tokens};
 use crate::gpu::{Gpu, KernelTime, Timer};
 use crate::model::Weights;
-use crate::plan::{Layout, Plan, Work, norm_stride};
+use crate::plan::{Layout, Options, Plan, Work, norm_stride};
 
 /// Where the time of some passes went.
 #[derive(Default, Serialize)]
@@ -59,7 +59,7 @@ pub(super) struct OnGpu {
 }
 
 impl OnGpu {
-    pub(super) fn new(gpu: &Gpu, weights: &Weights, plan: &Plan, store: &Store, audit: bool) -> Result<Self> {
+    pub(super) fn new(gpu: &Gpu, weights: &Weights, plan: &Plan, store: &Store, options: &Options) -> Result<Self> {
         let description = &weights.description;
         let buffers = Buffers::new(gpu, &plan.workspace)?;
         let mut norms = norms(weights);
@@ -68,7 +68,17 @@ impl OnGpu {
 
         let [mut token, mut prompt] = [Tokens::One, Tokens::Many].map(|tokens| {
             let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(Work::Batch) };
-            Recorder { description, plan, store, buffers: &buffers, kernels, audit, tape: Tape::default() }.record()
+            Recorder {
+                description,
+                plan,
+                store,
+                buffers: &buffers,
+                kernels,
+                options,
+                tape: Tape::default(),
+                partials: Vec::new(),
+            }
+            .record()
         });
         let token_scripts = token.scripts.len();
         let all = token.scripts.drain(..).chain(prompt.scripts.drain(..)).collect();
@@ -97,13 +107,13 @@ impl OnGpu {
         gpu: &Gpu,
         (layout, store, pool): (&Layout, &Store, &Pool),
         pass: &Pass,
-        logits: &mut [f32],
+        scores: &mut Scores,
         meter: &mut Meter,
     ) -> Result<()> {
         gpu.check()?;
         let Self { programs, buffers, host, times, .. } = self;
         let Program { stages, tallied, feeder } = &mut programs[usize::from(pass.tokens > 1)];
-        Player { gpu, layout, store, pool, buffers, feeder, host, times, meter }.play(stages, tallied, pass, logits)
+        Player { gpu, layout, store, pool, buffers, feeder, host, times, meter }.play(stages, tallied, pass, scores)
     }
 
     pub(super) fn start_profile(&mut self, gpu: &Gpu) -> Result<()> {

@@ -3,26 +3,30 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use bytemuck::cast_slice;
+
 use super::HostTimes;
 use super::buffers::Buffers;
 use super::feeder::Feeder;
 use super::lanes::list_start;
-use super::program::{Listed, Stage, Tallied};
+use super::program::{Stage, Tallied, bank};
 use super::record::BATCH_BYTES;
 use crate::Result;
-use crate::cold::{Store, run_whole_units, stage};
+use crate::cold::{Fired, FiredSlice, Store, run_whole_units, stage};
 use crate::cpu::{Activations, FeedForward, Pool};
-use crate::engine::forward::Pass;
+use crate::engine::forward::{Pass, Scores};
 use crate::engine::meter::Meter;
 use crate::gpu::Gpu;
 use crate::gpu::kernels::Batch;
 use crate::model::Description;
-use crate::plan::{Lane, Layout, Place, Plan, Work, entries_in};
+use crate::plan::{Bank, Lane, Layout, Place, Plan, RESULTS, Work, entries_in};
+use crate::text::Candidate;
 
 /// The host's copy of a layer's input and lists, and its scratch.
 pub(super) struct HostLanes {
     input: Activations,
     lists: Vec<u32>,
+    fired: Fired,
     feed_forward: FeedForward,
     sum: Vec<f32>,
 }
@@ -32,6 +36,7 @@ impl HostLanes {
         Self {
             input: Activations::new(1, description.width),
             lists: Vec::with_capacity(2 * description.neurons),
+            fired: Fired::new(description),
             feed_forward: FeedForward::new(description, 1, plan.summary.threads),
             sum: vec![0.0; description.width],
         }
@@ -56,7 +61,13 @@ pub(super) struct Player<'a> {
 }
 
 impl Player<'_> {
-    pub(super) fn play(mut self, stages: &[Stage], tallied: &[Tallied], pass: &Pass, logits: &mut [f32]) -> Result<()> {
+    pub(super) fn play(
+        mut self,
+        stages: &[Stage],
+        tallied: &[Tallied],
+        pass: &Pass,
+        scores: &mut Scores,
+    ) -> Result<()> {
         self.feeder.tokens = pass.tokens;
         self.post(pass)?;
         for (index, stage) in stages.iter().enumerate() {
@@ -71,8 +82,12 @@ impl Player<'_> {
                     &mut self.times.submitting
                 }
                 Stage::Await { words } => self.await_layer(*words).map(|()| &mut self.times.waiting_for_layers)?,
-                Stage::Fill { ring, slot, place, listed } => {
-                    self.fill(*ring, *slot, *place, listed.as_ref()).map(|()| &mut self.times.staging)?
+                Stage::Gates { layer, units, parts } => {
+                    self.gates(*layer, *units, parts);
+                    &mut self.times.staging
+                }
+                Stage::Fill { ring, slot, place, slice } => {
+                    self.fill(*ring, *slot, *place, slice.as_ref()).map(|()| &mut self.times.staging)?
                 }
                 Stage::CpuLane { layer } => self.cpu_lane(*layer).map(|()| &mut self.times.cpu_lane)?,
             };
@@ -82,7 +97,7 @@ impl Player<'_> {
         let start = Instant::now();
         self.feeder.encode_ahead(self.gpu);
         self.feeder.end_pass();
-        self.collect(tallied, logits)?;
+        self.collect(tallied, pass.shortlist_will_do, scores)?;
         self.times.waiting_for_logits += start.elapsed().as_secs_f64();
         self.feeder.timer.as_mut().map_or(Ok(()), |timer| timer.collect(self.gpu))
     }
@@ -92,8 +107,8 @@ impl Player<'_> {
         let batch = Batch { position: position as u32, tokens: tokens as u32, threshold, padding: 0 };
         let parts = [
             (0, bytemuck::bytes_of(&batch)),
-            (BATCH_BYTES, bytemuck::cast_slice(pass.rotations)),
-            (BATCH_BYTES + self.buffers.get(Work::Rotations).bytes, bytemuck::cast_slice(pass.residual)),
+            (BATCH_BYTES, cast_slice(pass.rotations)),
+            (BATCH_BYTES + self.buffers.get(Work::Rotations).bytes, cast_slice(pass.residual)),
         ];
         self.buffers.mailbox(Work::Inbox).write(self.gpu, |mut out| {
             for (offset, bytes) in parts {
@@ -106,29 +121,41 @@ impl Player<'_> {
         let HostLanes { input, lists, sum, .. } = &mut *self.host;
         self.buffers.mailbox(Work::LaneOutbox).read(self.gpu, |bytes| {
             let (values, rest) = bytes.split_at(4 * sum.len());
-            input.set(bytemuck::cast_slice(values), sum.len(), sum.len());
+            input.set(cast_slice(values), sum.len(), sum.len());
             lists.clear();
-            lists.extend_from_slice(bytemuck::cast_slice(&rest[..4 * words]));
+            lists.extend_from_slice(cast_slice(&rest[..4 * words]));
         })
     }
 
-    fn fill(&mut self, ring: usize, slot: usize, place: Place, listed: Option<&Listed>) -> Result<()> {
-        let Self { gpu, buffers, feeder, .. } = self;
-        let listed = listed.map(|it| (entries(&self.host.lists, it.start, &it.parts), it.neuron_bytes));
+    fn gates(&mut self, layer: usize, index: usize, parts: &Range<u32>) {
+        let HostLanes { input, lists, fired, .. } = &mut *self.host;
+        let all_units = &self.layout.layers[layer].units;
+        let (picked, units) = (entries(lists, list_start(all_units, index), parts), &all_units[index]);
+        let gates = self.store.rows(units.place, units.gate);
+        fired.find(self.pool, gates, picked, input, &mut || self.feeder.encode_ahead(self.gpu));
+        self.meter.add_list(units, Some(Lane::Staged), picked.len(), fired.len());
+    }
+
+    fn fill(&mut self, ring: usize, slot: usize, place: Place, slice: Option<&FiredSlice>) -> Result<()> {
+        let Self { gpu, pool, buffers, feeder, .. } = self;
+        let source = self.store.bytes(place);
         let mut submitted = Ok(());
         let mut meanwhile = || {
             submitted = feeder.submit(gpu, buffers);
             feeder.encode_ahead(gpu);
         };
         let staging = buffers.mailbox(Work::Staging(ring));
-        let bytes = staging.write(gpu, |out| stage(self.pool, out, self.store.bytes(place), listed, &mut meanwhile))?;
+        let bytes = staging.write(gpu, |out| match slice {
+            Some(slice) => self.host.fired.stage(pool, out, source, slice, &mut meanwhile),
+            None => stage(pool, out, source, &mut meanwhile),
+        })?;
         feeder.queue(gpu.encode_copy(&staging.binding(), &buffers.get(Work::Slot(slot)), bytes), Work::Staging(ring));
         submitted
     }
 
     fn cpu_lane(&mut self, layer: usize) -> Result<()> {
         let Self { gpu, store, pool, feeder, .. } = self;
-        let HostLanes { input, lists, feed_forward, sum } = &mut *self.host;
+        let HostLanes { input, lists, feed_forward, sum, .. } = &mut *self.host;
         let all_units = &self.layout.layers[layer].units;
         let mut meanwhile = || feeder.encode_ahead(gpu);
         sum.fill(0.0);
@@ -141,19 +168,30 @@ impl Player<'_> {
                 self.meter.add_list(units, Some(Lane::Cpu), picked.len(), fired);
             }
         }
-        self.buffers.mailbox(Work::SumInbox).write(gpu, |mut out| out.copy_from_slice(bytemuck::cast_slice(sum)))
+        self.buffers.mailbox(Work::SumInbox).write(gpu, |mut out| out.copy_from_slice(cast_slice(sum)))
     }
 
-    fn collect(&mut self, tallied: &[Tallied], logits: &mut [f32]) -> Result<()> {
-        self.buffers.mailbox(Work::Outbox).read(self.gpu, |bytes| {
-            let (all_logits, rest) = bytes.split_at(self.buffers.get(Work::Logits).bytes);
-            let (tally, energies) = rest.split_at(self.buffers.get(Work::Tally).bytes);
-            logits.copy_from_slice(&bytemuck::cast_slice(all_logits)[..logits.len()]);
-            for (it, [picked, fired]) in tallied.iter().zip(bytemuck::cast_slice::<_, [u32; 2]>(tally)) {
-                let units = &self.layout.layers[it.layer].units[it.units];
-                self.meter.add_list(units, it.lane, *picked as usize, *fired as usize);
+    fn collect(&mut self, tallied: &[Tallied], shortlist_will_do: bool, scores: &mut Scores) -> Result<()> {
+        self.buffers.mailbox(Work::Outbox).read(self.gpu, |mut bytes| {
+            let [logits, shortlist, hot, cold, energies] =
+                RESULTS.map(|work| bytes.split_off(..self.buffers.get(work).bytes).unwrap_or_default());
+            // The first entry's place holds the count, which is past the capacity if the list is of no use.
+            let (count, entries) = (cast_slice::<_, u32>(shortlist)[0], &cast_slice::<_, Candidate>(shortlist)[1..]);
+            match entries.get(..count as usize).filter(|_| shortlist_will_do) {
+                Some(entries) => scores.shortlist.extend_from_slice(entries),
+                None => scores.logits.iter_mut().zip(cast_slice(logits)).for_each(|(out, logit)| *out = *logit),
             }
-            for (layer, &[selected, all]) in bytemuck::cast_slice::<_, [f32; 2]>(energies).iter().enumerate() {
+            for (index, it) in tallied.iter().enumerate() {
+                let [picked, fired] =
+                    cast_slice::<_, [u32; 2]>(if bank(it.lane) == Bank::Hot { hot } else { cold })[index];
+                self.meter.add_list(
+                    &self.layout.layers[it.layer].units[it.units],
+                    it.lane,
+                    picked as usize,
+                    fired as usize,
+                );
+            }
+            for (layer, &[selected, all]) in cast_slice::<_, [f32; 2]>(energies).iter().enumerate() {
                 self.meter.add_energy(layer, selected, all);
             }
         })

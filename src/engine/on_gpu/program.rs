@@ -2,32 +2,33 @@
 
 use std::ops::Range;
 
+use crate::cold::FiredSlice;
 use crate::gpu::{Binding, Call, Command};
-use crate::plan::{Lane, Place, SLOTS, STAGING_RING, Work};
+use crate::plan::{Bank, Lane, Place, SLOTS, STAGING_RING, Work};
 
 pub(super) enum Stage {
     /// Submits the program's next script, then claims the mailboxes that it used.
     Submit(Vec<Work>),
     /// Waits for a layer's input and this many words of its lists.
     Await { words: usize },
+    /// Computes the gates of the staged lane's `parts` of a list, and keeps the neurons that fire.
+    Gates { layer: usize, units: usize, parts: Range<u32> },
     /// Fills a buffer of the ring from a place, and has it copied to a slot.
-    Fill { ring: usize, slot: usize, place: Place, listed: Option<Listed> },
+    Fill { ring: usize, slot: usize, place: Place, slice: Option<FiredSlice> },
     /// Runs the CPU lane's share of a layer, and posts its sum.
     CpuLane { layer: usize },
 }
 
-/// The neurons that a part of a list names.
-pub(super) struct Listed {
-    pub start: usize,
-    pub parts: Range<u32>,
-    pub neuron_bytes: usize,
-}
-
-/// What a pair of words in the tally counts.
+/// What a pair of words in a tally counts.
 pub(super) struct Tallied {
     pub layer: usize,
     pub units: usize,
     pub lane: Option<Lane>,
+}
+
+/// The bank that a lane adds to, or with `None` the hot units.
+pub(super) fn bank(lane: Option<Lane>) -> Bank {
+    if lane.is_none() { Bank::Hot } else { Bank::Cold }
 }
 
 /// Builds a program, command by command.
@@ -72,9 +73,9 @@ impl Tape {
         self.slots_taken % SLOTS
     }
 
-    /// Stages a place, or its listed neurons, into the next slot.
-    pub(super) fn fill(&mut self, place: Place, listed: Option<Listed>) {
-        self.on_host(Stage::Fill { ring: self.fills % STAGING_RING, slot: self.next_slot(), place, listed });
+    /// Stages a place, or some of its neurons, into the next slot.
+    pub(super) fn fill(&mut self, place: Place, slice: Option<FiredSlice>) {
+        self.on_host(Stage::Fill { ring: self.fills % STAGING_RING, slot: self.next_slot(), place, slice });
         self.fills += 1;
         self.slots_taken += 1;
     }

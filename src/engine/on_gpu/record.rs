@@ -7,7 +7,7 @@ use crate::engine::forward::{Steps, forward};
 use crate::gpu::kernels::{Attention, Finish, GpuRows, Input, Kernels, Mask, Source, Tokens, Transform};
 use crate::gpu::{Binding, Command};
 use crate::model::Description;
-use crate::plan::{PITCH, Place, Plan, PredictorLayout, Product, Side, Units, Work, norm_stride};
+use crate::plan::{Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, Units, Work, norm_stride};
 
 /// The inbox holds the batch, then the rotations of a whole chunk, then the embeddings.
 pub(super) const BATCH_BYTES: usize = size_of::<crate::gpu::kernels::Batch>();
@@ -18,8 +18,10 @@ pub(super) struct Recorder<'a> {
     pub store: &'a Store,
     pub buffers: &'a Buffers,
     pub kernels: Kernels<'a>,
-    pub audit: bool,
+    pub options: &'a Options,
     pub tape: Tape,
+    /// What the lanes of the layer in hand have added to.
+    pub partials: Vec<Binding>,
 }
 
 impl Recorder<'_> {
@@ -41,14 +43,21 @@ impl Recorder<'_> {
 
         let outbox = self.buffers.get(Work::Outbox);
         let mut offset = 0;
-        for work in [Work::Logits, Work::Tally, Work::Energies] {
+        for work in RESULTS {
             let from = self.buffers.get(work);
             let to = outbox.slice(offset, from.bytes);
             offset += from.bytes;
-            self.tape.push(Command::Copy { from, to, per_token: None });
-        }
-        for work in [Work::Tally, Work::Energies] {
-            self.tape.push(Command::Clear(self.buffers.get(work)));
+            let adds_up = match work {
+                Work::Tally(_) => !self.tape.tallied.is_empty(),
+                Work::Energies => self.options.audit,
+                _ => false,
+            };
+            if adds_up || matches!(work, Work::Logits | Work::Shortlist) {
+                self.tape.push(Command::Copy { from: from.clone(), to, per_token: None });
+            }
+            if adds_up {
+                self.tape.push(Command::Clear(from));
+            }
         }
         self.tape.uses(Work::Outbox);
         self.tape.submit();
@@ -116,13 +125,14 @@ impl Steps for Recorder<'_> {
         let attention = Attention {
             description: self.description,
             context: self.plan.summary.context,
+            cache_type: self.options.cache_type,
             queries: self.buffers.get(Work::Queries),
             cache: self.buffers.get(Work::Cache(layer)),
             attended: self.buffers.get(Work::Attended),
             split_weights: self.buffers.get(Work::SplitWeights),
         };
         self.multiply("qkv", qkv, Side::Stream, Finish::Rope(&attention, &self.buffers.get(Work::Rotations)));
-        for call in self.kernels.attend(&attention, &self.stream()) {
+        for call in self.kernels.append(&attention).into_iter().chain(self.kernels.attend(&attention, &self.stream())) {
             self.tape.push(call);
         }
     }
@@ -157,5 +167,6 @@ impl Steps for Recorder<'_> {
         let columns = self.description.vocabulary;
         let logits = Source { rows: self.buffers.get(Work::Logits), columns, pitch: columns.next_multiple_of(4) };
         self.multiply("logits", output, Side::Stream, Finish::Store(&logits));
+        self.tape.push(self.kernels.shortlist(&logits.rows, columns, &self.buffers.get(Work::Shortlist)));
     }
 }

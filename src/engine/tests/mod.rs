@@ -10,8 +10,9 @@ use crate::format::block::Format;
 use crate::format::locate::Location;
 use crate::gpu::{Gpu, Tuning, testing};
 use crate::model::testing::RandomModel;
-use crate::model::{Quantisation, Weights};
+use crate::model::{CacheType, Quantisation, Weights};
 use crate::plan::{DirectRates, Lane, Options, Rates};
+use crate::text::{Sampler, Sampling};
 
 const PROMPT: usize = 19;
 const DECODED: usize = 4;
@@ -207,11 +208,12 @@ fn runs_repeat_and_a_common_prefix_is_not_computed_again() {
 
         let mut other = tokens()[..=PROMPT].to_vec();
         other[PROMPT] += 1;
-        network.advance_to(&other, &mut |_, _| ()).unwrap();
-        let mut computed = 0;
-        let logits = network.advance_to(&tokens()[..=PROMPT], &mut |_, total| computed = total).unwrap();
+        let fresh = network.keep_prefix(&other);
+        network.feed(fresh, &mut |_, _| ()).unwrap();
+        let wanted = &tokens()[..=PROMPT];
+        assert_eq!(network.keep_prefix(wanted), &wanted[PROMPT..]);
+        let logits = network.feed(&wanted[PROMPT..], &mut |_, _| ()).unwrap();
         assert!(error(logits, &expected[PROMPT]) < FLOAT_ERROR);
-        assert_eq!(computed, 1);
     }
 }
 
@@ -251,10 +253,92 @@ fn a_profile_times_every_lane_and_changes_no_result() {
     network.start_profile().unwrap();
     assert_eq!(run(&mut network), plain);
     let profile = network.take_profile();
-    for name in ["qkv", "attention", "gate", "direct up", "staged down", "logits"] {
+    for name in ["qkv", "attention", "direct neurons", "staged down", "logits"] {
         assert!(profile.kernels.iter().any(|kernel| kernel.name == name && kernel.calls > 0), "{name}");
     }
     assert_eq!(run(&mut network), plain);
+}
+
+#[test]
+fn an_eight_bit_cache_is_smaller_and_close_to_the_reference() {
+    for head_size in [40, 128, 256] {
+        let weights = open(&floats(RandomModel { head_size, ..RandomModel::default() }));
+        let expected = reference::logits(&weights, &tokens(), None);
+        // Which way a value rounds turns on its last bits, so only the size of the error can be expected.
+        let rounded = reference::logits_with_cache(&weights, &tokens(), None, reference::round_to_bytes);
+        let explained = rounded.iter().zip(&expected).map(|(rounded, exact)| error(rounded, exact)).fold(0.0, f32::max);
+        let options = Options { cache_type: CacheType::Q8_0, ..Options::default() };
+        for hardware in [cpu()].into_iter().chain(gpu()) {
+            let whole =
+                crate::plan::plan(&weights, &hardware.machine, &Options::default()).unwrap().summary.cache_bytes;
+            let mut network = load(hardware, &weights, &options);
+            check(&mut network, &expected, explained + FLOAT_ERROR);
+            assert!(network.summary().cache_bytes <= whole * 3 / 5);
+        }
+    }
+}
+
+#[test]
+fn sampling_from_the_gpus_shortlist_gives_the_same_tokens() {
+    let Some(hardware) = gpu() else { return };
+    let mut network =
+        load(hardware, &open(&RandomModel { vocabulary: 3001, ..RandomModel::default() }), &Options::default());
+    let varied = Sampling { temperature: 2.0, seed: Some(1), ..Sampling::default() };
+    let cases = [
+        (Sampling { temperature: 0.0, presence_penalty: 3.0, ..varied.clone() }, true),
+        (Sampling { repeat_penalty: 1.5, ..varied.clone() }, true),
+        (Sampling { presence_penalty: -3.0, ..varied.clone() }, false),
+        (Sampling { top_k: 200, ..varied.clone() }, false),
+        (Sampling { top_k: 0, ..varied }, false),
+    ];
+    for (settings, shortlist_will_do) in cases {
+        let [mut from_all, mut from_shortlist] = [(); 2].map(|()| Sampler::new(&settings, 3001).unwrap());
+        let mut banned = Vec::new();
+        for &token in &tokens()[..8] {
+            network.rewind(0);
+            let expected = from_all.sample(network.feed(&[token], &mut |_, _| ()).unwrap(), &banned).unwrap();
+            network.rewind(0);
+            assert_eq!(from_shortlist.shortlist_will_do(&banned), shortlist_will_do);
+            assert_eq!(
+                network.feed_and_sample(&[token], &mut from_shortlist, &banned, &mut |_, _| ()).unwrap(),
+                expected
+            );
+            for sampler in [&mut from_all, &mut from_shortlist] {
+                sampler.observe(expected);
+            }
+            banned = vec![expected];
+        }
+    }
+}
+
+#[test]
+fn a_refused_allocation_leads_to_a_smaller_plan_that_says_so() {
+    let weights = open(&floats(RandomModel { width: 256, neurons: 4096, ..RandomModel::default() }));
+    let Some(hardware) = gpu() else { return };
+    let options = Options { context: Some(32), ..Options::default() };
+    let wanted = crate::plan::plan(&weights, &hardware.machine, &options).unwrap().summary.vram_bytes as usize;
+    let gpu = hardware.gpu.as_ref().unwrap();
+    // Such a small model would vanish within a real driver's reserve.
+    if gpu.is_software() {
+        gpu.refuse_past(wanted / 2);
+        let mut network = load(hardware, &weights, &options);
+        assert!(
+            network.summary().hot_ratio < 1.0 && network.summary().notes.iter().any(|it| it.contains("made again"))
+        );
+        check(&mut network, &reference::logits(&weights, &tokens(), None), FLOAT_ERROR);
+    }
+}
+
+#[test]
+fn a_lost_device_is_an_error() {
+    let Some(hardware) = gpu() else { return };
+    let lose = hardware.gpu.as_ref().unwrap().loser();
+    let mut network = load(hardware, &open(&RandomModel::default()), &Options::default());
+    run(&mut network);
+    lose();
+    for _ in 0..2 {
+        assert!(matches!(network.feed(&[1], &mut |_, _| ()), Err(Error::Device(_))));
+    }
 }
 
 #[test]

@@ -22,6 +22,23 @@ fn add(sum: &mut [f32], factor: f32, values: &[f32]) {
 
 /// The logits after each token. Predictors run if there is a `threshold`.
 pub(super) fn logits(weights: &Weights, tokens: &[u32], threshold: Option<f32>) -> Vec<Vec<f32>> {
+    logits_with_cache(weights, tokens, threshold, |_| ())
+}
+
+/// What a Q8_0 cache does to a head.
+pub(super) fn round_to_bytes(head: &mut [f32]) {
+    for group in head.chunks_mut(32) {
+        let scale = group.iter().fold(0.0, |most, it| it.abs().max(most)) / 127.0;
+        group.iter_mut().for_each(|value| *value = (*value / scale).round() * scale);
+    }
+}
+
+pub(super) fn logits_with_cache(
+    weights: &Weights,
+    tokens: &[u32],
+    threshold: Option<f32>,
+    round: fn(&mut [f32]),
+) -> Vec<Vec<f32>> {
     let description = &weights.description;
     let size = description.head_size;
     let normalise = |values: &[f32], norm: &Matrix| -> Vec<f32> {
@@ -42,7 +59,9 @@ pub(super) fn logits(weights: &Weights, tokens: &[u32], threshold: Option<f32>) 
         let mut residual = row(&weights.embedding, token as usize);
         for (layer, cache) in weights.layers.iter().zip(&mut caches) {
             let input = normalise(&residual, &layer.attention_norm);
-            cache.push((rotate(times(&layer.key, &input), position), times(&layer.value, &input)));
+            let (mut key, mut value) = (rotate(times(&layer.key, &input), position), times(&layer.value, &input));
+            key.chunks_mut(size).chain(value.chunks_mut(size)).for_each(round);
+            cache.push((key, value));
             let mut attended = vec![0.0; description.query_width()];
             let queries = rotate(times(&layer.query, &input), position);
             for (head, (query, out)) in queries.chunks(size).zip(attended.chunks_mut(size)).enumerate() {

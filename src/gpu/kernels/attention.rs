@@ -3,7 +3,8 @@
 use super::{Input, Kernels, Source, Tokens, Transform};
 use crate::gpu::call::Height;
 use crate::gpu::{Binding, Call};
-use crate::model::Description;
+use crate::model::{CacheType, Description};
+use crate::plan::cached_head_bytes;
 
 /// The most queries that a workgroup of `attention` takes.
 const QUERIES: usize = 4;
@@ -14,6 +15,7 @@ const LARGEST_HEAD: usize = 128;
 pub(crate) struct Attention<'a> {
     pub description: &'a Description,
     pub context: usize,
+    pub cache_type: CacheType,
     pub queries: Binding,
     pub cache: Binding,
     /// Scratch, for the result and for the weight of each split of the context.
@@ -25,11 +27,27 @@ impl Attention<'_> {
     pub(super) fn bind(&self, call: Call) -> Call {
         let Description { heads, kv_heads, head_size, .. } = *self.description;
         let call = call.number("HEADS", heads).number("KV_HEADS", kv_heads).number("HEAD_SIZE", head_size);
+        let call = call.flag("Q8_0", self.cache_type == CacheType::Q8_0);
+        let call = call.number("HEAD_BYTES", cached_head_bytes(self.cache_type, head_size));
         call.bind("queries", &self.queries).bind("cache", &self.cache).param("context", self.context)
+    }
+
+    /// Where new keys and values go as f16.
+    pub(super) fn fresh(&self) -> &Binding {
+        if self.cache_type == CacheType::F16 { &self.cache } else { &self.attended }
     }
 }
 
 impl Kernels<'_> {
+    /// Quantises the batch's keys and values into a cache that needs it.
+    pub(crate) fn append(&self, attention: &Attention) -> Option<Call> {
+        const THREADS: usize = 64;
+        let Description { kv_heads, head_size, .. } = *attention.description;
+        let call = attention.bind(self.call("append", THREADS)).bind("fresh", attention.fresh());
+        let threads = 2 * kv_heads * head_size.div_ceil(64);
+        (attention.cache_type == CacheType::Q8_0).then(|| call.grid(threads.div_ceil(THREADS), Height::PerTokens(1)))
+    }
+
     /// Attends, and leaves the result in `input`.
     pub(crate) fn attend(&self, attention: &Attention, input: &Input) -> [Call; 2] {
         let Attention { description, context, attended, split_weights, .. } = attention;

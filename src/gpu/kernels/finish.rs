@@ -35,9 +35,11 @@ impl Finish<'_> {
             Self::Threshold(mask) => {
                 call.name("FINISH", "threshold").bind("out", &mask.bits).param("out_pitch", mask.pitch)
             }
-            Self::Rope(attention, rotations) => {
-                attention.bind(call).name("FINISH", "rope").bind("rotations", rotations)
-            }
+            Self::Rope(attention, rotations) => attention
+                .bind(call)
+                .bind("cache", attention.fresh())
+                .name("FINISH", "rope")
+                .bind("rotations", rotations),
         }
     }
 }

@@ -10,12 +10,14 @@ mod tests;
 
 pub(crate) use attention::Attention;
 pub(crate) use finish::Finish;
-pub(crate) use neurons::{List, Mask};
+pub(crate) use neurons::{List, Mask, NeuronWork};
 pub(crate) use prepare::{Input, Source, Transform};
 pub(crate) use product::GpuRows;
 
 use super::call::Height;
 use super::{Binding, Call, Tuning};
+use crate::plan::SHORTLIST_CAPACITY;
+use crate::text::SHORTLIST;
 
 /// The most threads in a workgroup that WebGPU promises.
 const FULL_WORKGROUP: usize = 256;
@@ -52,6 +54,13 @@ impl Kernels<'_> {
         // Capped below any workgroup's size, so that a reduction over a whole workgroup is always a barrier too.
         let width = self.tuning.subgroup_width.min(32);
         Call::new(kernel).number("THREADS", threads).number("LEAST_WIDTH", width).bind("batch", &self.batch)
+    }
+
+    /// Lists the highest logits, as `shortlist.wgsl` lays them out.
+    pub(crate) fn shortlist(&self, logits: &Binding, vocabulary: usize, out: &Binding) -> Call {
+        let call =
+            self.call("shortlist", FULL_WORKGROUP).number("LEAST", SHORTLIST).number("CAPACITY", SHORTLIST_CAPACITY);
+        call.bind("logits", logits).bind("out", out).param("vocabulary", vocabulary)
     }
 
     /// Brings all of `from`, in host memory, into VRAM.

@@ -48,6 +48,26 @@ impl List {
     }
 }
 
+/// What a list of neurons reads, and what it adds to.
+pub(crate) struct NeuronWork {
+    pub list: List,
+    pub input: Input,
+    pub activation: Activation,
+    pub partials: Binding,
+    /// The word that counts the entries. The next one counts those that fired.
+    pub tally: Option<(Binding, usize)>,
+}
+
+impl NeuronWork {
+    fn bind(&self, call: Call, rows: &GpuRows) -> Call {
+        let call = self.list.bind(rows.bind(call)).number("GROUPS", rows.groups()).bind("partials", &self.partials);
+        let count = |call: Call, (tally, word): &(Binding, usize)| {
+            call.flag("TALLY", true).bind("tally", tally).param("tally_word", *word)
+        };
+        self.tally.iter().fold(call, count)
+    }
+}
+
 impl Kernels<'_> {
     /// Lists those of `neurons` that the mask selects, or all of them.
     pub(crate) fn compact(&self, mask: Option<&Mask>, neurons: usize, lists: &Binding, start: usize) -> Call {
@@ -55,66 +75,64 @@ impl Kernels<'_> {
         mask.into_iter().fold(call.param("first_neuron", 0).param("neurons", neurons), |call, mask| mask.bind(call))
     }
 
-    /// Runs the listed neurons for one token, adding to `partials`. Two words of the tally count the entries, and
-    /// those that fired. With a ReLU, only they have their up and down rows read.
+    /// Runs the listed neurons for one token, a matrix at a time. With a ReLU, only those that fire have their up and
+    /// down rows read.
     pub(crate) fn listed_neurons(
         &self,
         [gate, up, down]: &[GpuRows; 3],
-        list: &List,
-        input: &Input,
-        activation: Activation,
-        (hidden, partials): (&Source, &Binding),
-        tally: (&Binding, usize),
+        work: &NeuronWork,
+        hidden: &Source,
     ) -> [Call; 3] {
+        let [up, down] = self.after_gates([up, down], work, hidden);
+        [self.listed_product(gate, &work.list, &work.input, Finish::Store(hidden), false), up, down]
+    }
+
+    /// The rest of `listed_neurons`, once `hidden` holds the gates.
+    pub(crate) fn after_gates(&self, [up, down]: [&GpuRows; 2], work: &NeuronWork, hidden: &Source) -> [Call; 2] {
+        let (finish, relu) = (Finish::Gated(hidden, work.activation, None), work.activation == Activation::Relu);
+        let groups = self.tuning.sum_groups;
+        let sums = work.bind(self.call("row_sums", FULL_WORKGROUP), down).number("WORKGROUP_GROUPS", groups);
+        let sums = sums.bind("hidden", &hidden.rows);
         [
-            self.listed_product(gate, list, input, Finish::Store(hidden), false),
-            self.listed_product(
-                up,
-                list,
-                input,
-                Finish::Gated(hidden, activation, None),
-                activation == Activation::Relu,
-            ),
-            self.row_sums(down, list, &hidden.rows, partials, tally),
+            self.listed_product(up, &work.list, &work.input, finish, relu),
+            sums.grid(down.groups().div_ceil(groups), Height::Fixed(self.tuning.sum_slices)),
         ]
     }
 
-    fn row_sums(
-        &self,
-        rows: &GpuRows,
-        list: &List,
-        hidden: &Binding,
-        partials: &Binding,
-        (tally, word): (&Binding, usize),
-    ) -> Call {
-        let workgroup_groups = self.tuning.sum_groups;
-        list.bind(rows.bind(self.call("row_sums", FULL_WORKGROUP)))
-            .number("GROUPS", rows.groups())
-            .number("WORKGROUP_GROUPS", workgroup_groups)
-            .bind("hidden", hidden)
-            .bind("partials", partials)
-            .bind("tally", tally)
-            .param("tally_word", word)
-            .grid(rows.groups().div_ceil(workgroup_groups), Height::Fixed(self.tuning.sum_slices))
+    /// As `listed_neurons` in one call of few workgroups, so that it keeps the bus full and another can run beside it.
+    /// The three rows must have one format, and lie in one place.
+    pub(crate) fn whole_neurons(&self, [gate, up, down]: &[GpuRows; 3], work: &NeuronWork) -> Call {
+        let threads = gate.groups().next_power_of_two().clamp(64, FULL_WORKGROUP);
+        let offset = |rows: &GpuRows| (rows.layout.start - gate.layout.start) / 16;
+        work.input
+            .bind(work.bind(self.call("neurons", threads), gate), gate.layout.columns)
+            .flag("INTEGER_DOT", self.uses_integers(gate))
+            .flag("RELU", work.activation == Activation::Relu)
+            .number("OWN_GROUPS", gate.groups().div_ceil(threads))
+            .param("up_offset", offset(up))
+            .param("down_offset", offset(down))
+            .grid(self.tuning.sum_slices, Height::Fixed(1))
     }
 
-    /// Adds what the lanes have summed to `residual`, and clears `partials`.
+    /// Adds what the lanes have summed to `residual`, and clears the `partials`, of which there are at most two.
     pub(crate) fn sum_lanes(
         &self,
         residual: &Binding,
         width: usize,
-        partials: Option<&Binding>,
+        partials: &[Binding],
         cpu_sum: Option<&Binding>,
     ) -> Call {
-        const THREADS: usize = 64;
-        let mut call = self.call("sum_lanes", THREADS).bind("residual", residual).param("chunks", width / 4);
-        if let Some(partials) = partials {
-            call = call.number("SLICES", self.tuning.sum_slices).bind("partials", partials);
+        const COLUMNS: usize = 16;
+        let mut call = self.call("sum_lanes", FULL_WORKGROUP).bind("residual", residual).param("chunks", width / 4);
+        for (partials, (flag, name)) in partials.iter().zip([("FIRST", "first"), ("SECOND", "second")]) {
+            call = call.flag(flag, true).bind(name, partials);
         }
         if let Some(cpu_sum) = cpu_sum {
             call = call.flag("CPU_LANE", true).bind("cpu_sum", cpu_sum);
         }
-        call.grid(width.div_ceil(4 * THREADS), Height::Fixed(1))
+        let slices = self.tuning.sum_slices;
+        let call = call.number("SLICES", slices).number("STEPS", slices.div_ceil(FULL_WORKGROUP / COLUMNS));
+        call.number("COLUMNS", COLUMNS).grid(width.div_ceil(4 * COLUMNS), Height::Fixed(1))
     }
 
     /// Adds the squares of `hidden` to a layer's energies: those that the mask selects, and all.

@@ -78,6 +78,10 @@ impl Kernels<'_> {
         finish.apply(input.bind(call, rows.layout.rows), 0)
     }
 
+    pub(super) fn uses_integers(&self, rows: &GpuRows) -> bool {
+        self.tuning.integer_dot && rows.layout.format.is_quantised()
+    }
+
     fn row_dots(&self, rows: &GpuRows, outputs: usize, most_workgroups: usize) -> Call {
         let (tuning, format, groups) = (self.tuning, rows.layout.format, rows.groups());
         // About as many bytes in flight, whatever the format.
@@ -88,7 +92,7 @@ impl Kernels<'_> {
         let threads = team.max(tuning.dot_threads);
         let workgroups = outputs.div_ceil(threads / team * tuning.dot_rows).min(most_workgroups);
         self.call("row_dots", threads)
-            .flag("INTEGER_DOT", tuning.integer_dot && format.is_quantised())
+            .flag("INTEGER_DOT", self.uses_integers(rows))
             .number("GROUPS", groups)
             .number("TEAM", team)
             .number("TEAM_ROWS", tuning.dot_rows)

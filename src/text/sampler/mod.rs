@@ -15,10 +15,14 @@ const PENALTY_WINDOW: usize = 64;
 /// Logits tested at once, with no branch, so that the test compiles to SIMD.
 const BLOCK: usize = 32;
 
-#[derive(Clone, Copy, Debug)]
-struct Candidate {
-    token: u32,
-    logit: f32,
+/// A shortlist holds at least this many of the highest logits, or all of them.
+pub(crate) const SHORTLIST: usize = 128;
+
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Candidate {
+    pub token: u32,
+    pub logit: f32,
 }
 
 impl Candidate {
@@ -81,10 +85,36 @@ impl Sampler {
             }
         }
 
-        let Sampling { temperature, top_k, .. } = self.settings;
-        let top_k = if temperature == 0.0 { 1 } else { top_k };
+        let top_k = self.top_k();
         let (best, total) =
             if (1..logits.len()).contains(&top_k) { self.gather_top_k(top_k) } else { self.gather_likely() };
+        self.draw(best, total)
+    }
+
+    /// Whether the tokens that can be drawn are sure to be on a shortlist.
+    pub(crate) fn shortlist_will_do(&self, banned: &[u32]) -> bool {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        let only_lowers = repeat_penalty >= 1.0 && presence_penalty >= 0.0 && frequency_penalty >= 0.0;
+        let lowered = banned.len() + if self.penalises() { PENALTY_WINDOW } else { 0 };
+        only_lowers && (1..self.logits.len()).contains(&self.top_k()) && self.top_k() + lowered <= SHORTLIST
+    }
+
+    /// Chooses the token that `sample` would, from a shortlist in any order.
+    pub(crate) fn sample_among(&mut self, shortlist: &[Candidate], banned: &[u32]) -> Result<u32> {
+        self.candidates.clear();
+        for &Candidate { token, logit } in shortlist.iter().filter(|it| !banned.contains(&it.token)) {
+            self.candidates.push(Candidate { token, logit: self.penalised(token, logit) });
+        }
+        let (best, total) = self.keep_top_k(self.top_k());
+        self.draw(best, total)
+    }
+
+    fn top_k(&self) -> usize {
+        if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k }
+    }
+
+    /// Draws one of `candidates`, given the best logit and the sum of their weights.
+    fn draw(&mut self, best: f32, total: f64) -> Result<u32> {
         match self.candidates[..] {
             [] => return Err(Error::InvalidInput("every token is banned, so none can be chosen".into())),
             [only] => return Ok(only.token),
@@ -92,25 +122,35 @@ impl Sampler {
         }
         self.keep_top_p_and_min_p(best, total);
 
-        let total = self.weigh(best, temperature);
+        let total = self.weigh(best, self.settings.temperature);
         let point = total * (f64::from(self.random.next_u32()) + 0.5) / 2f64.powi(32);
         Ok(self.candidates[self.reach(point)].token)
     }
 
     /// Starts from `original` each time, so a token that is in the window twice is not penalised twice over.
     fn penalise(&mut self, original: &[f32]) {
-        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
-        if (repeat_penalty, presence_penalty, frequency_penalty) == (1.0, 0.0, 0.0) {
-            return;
-        }
         for &token in &self.recent {
-            let Some(&logit) = original.get(token as usize) else { continue };
-            let count = self.recent.iter().filter(|&&other| other == token).count() as f32;
-            let scaled = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
-            // Extreme settings must not make an infinity, nor a NaN out of two.
-            let finite = |value: f32| value.clamp(f32::MIN, f32::MAX);
-            self.logits[token as usize] = finite(finite(scaled) - (count * frequency_penalty + presence_penalty));
+            if let Some(&logit) = original.get(token as usize) {
+                self.logits[token as usize] = self.penalised(token, logit);
+            }
         }
+    }
+
+    fn penalises(&self) -> bool {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        (repeat_penalty, presence_penalty, frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
+    fn penalised(&self, token: u32, logit: f32) -> f32 {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        let count = if self.penalises() { self.recent.iter().filter(|&&other| other == token).count() } else { 0 };
+        if count == 0 {
+            return logit;
+        }
+        let scaled = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
+        // Extreme settings must not make an infinity, nor a NaN out of two.
+        let finite = |value: f32| value.clamp(f32::MIN, f32::MAX);
+        finite(finite(scaled) - (count as f32 * frequency_penalty + presence_penalty))
     }
 
     /// Fills `candidates` with the `k` likeliest tokens. Returns the best logit, and the sum of their weights.
@@ -126,6 +166,11 @@ impl Sampler {
                 candidates.truncate(k);
             }
         }
+        self.keep_top_k(k)
+    }
+
+    fn keep_top_k(&mut self, k: usize) -> (f32, f64) {
+        let candidates = &mut self.candidates;
         candidates.sort_unstable_by(Candidate::likeliest_first);
         candidates.truncate(k);
         let best = candidates.first().map_or(f32::NEG_INFINITY, |best| best.logit);

@@ -1,119 +1,15 @@
 //! Each kernel against plain arithmetic, on awkward sizes, as tuned for the adapter and as the baseline.
 
-use std::cell::RefCell;
+mod bench;
 
-use bytemuck::Pod;
 use half::f16;
-use rand::{RngExt, SeedableRng};
-use rand_pcg::Pcg64;
+use rand::RngExt;
 
+use self::bench::{Bench, benches};
 use super::*;
-use crate::format::block::{self, Format, GROUP};
-use crate::gpu::testing::tuned_and_baseline;
-use crate::gpu::{Allocation, Command, Gpu};
-use crate::model::{Activation, Description};
-use crate::plan::{MAX_SLICES, MAX_SPLITS, PITCH, RowLayout, WHOLE_SHARE, entries_in};
-
-struct Bench {
-    gpu: Gpu,
-    rng: RefCell<Pcg64>,
-    allocations: RefCell<Vec<Allocation>>,
-}
-
-fn benches() -> impl Iterator<Item = Bench> {
-    let bench = |gpu| Bench { gpu, rng: Pcg64::seed_from_u64(1).into(), allocations: RefCell::default() };
-    tuned_and_baseline().into_iter().map(bench)
-}
-
-impl Bench {
-    fn zeros(&self, words: usize) -> Binding {
-        let allocation = self.gpu.allocate(4 * words).unwrap();
-        let binding = allocation.binding();
-        self.allocations.borrow_mut().push(allocation);
-        binding
-    }
-
-    fn buffer<T: Pod>(&self, values: &[T]) -> Binding {
-        let binding = self.zeros(size_of_val(values) / 4);
-        self.gpu.write(&binding, bytemuck::cast_slice(values)).unwrap();
-        binding
-    }
-
-    fn kernels(&self, position: usize, tokens: usize) -> Kernels<'_> {
-        let batch =
-            self.buffer(&[Batch { position: position as u32, tokens: tokens as u32, threshold: 0.0, padding: 0 }]);
-        Kernels { tuning: &self.gpu.tuning, tokens: if tokens == 1 { Tokens::One } else { Tokens::Many }, batch }
-    }
-
-    fn input(&self, tokens: usize, columns: usize) -> Input {
-        let pitch = columns.next_multiple_of(PITCH);
-        Input { values: self.zeros(tokens * pitch), quants: self.zeros(pitch / 4), scales: self.zeros(tokens + pitch) }
-    }
-
-    /// Rows with NaN between them, which no kernel may let in.
-    fn source(&self, rows: &[Vec<f32>]) -> Source {
-        let (columns, pitch) = (rows[0].len(), rows[0].len().next_multiple_of(4));
-        let padded = rows.iter().flat_map(|row| row.iter().copied().chain([f32::NAN; 3]).take(pitch));
-        Source { rows: self.buffer(&padded.collect::<Vec<_>>()), columns, pitch }
-    }
-
-    fn run(&self, tokens: usize, calls: impl IntoIterator<Item = Call>) {
-        let commands = calls.into_iter().map(Command::from).collect();
-        let script = self.gpu.link(vec![commands], &self.zeros(1024)).unwrap().remove(0);
-        self.gpu.submit([script.encode(&self.gpu, tokens, None)]).unwrap();
-    }
-
-    fn read(&self, source: &Source, tokens: usize) -> Vec<Vec<f32>> {
-        let values = self.gpu.read::<f32>(&source.rows).unwrap();
-        values.chunks(source.pitch).take(tokens).map(|row| row[..source.columns].to_vec()).collect()
-    }
-
-    fn random(&self, rows: usize, columns: usize) -> Vec<Vec<f32>> {
-        let mut rng = self.rng.borrow_mut();
-        (0..rows).map(|_| (0..columns).map(|_| rng.random_range(-1.0..1.0)).collect()).collect()
-    }
-
-    /// Values that 8 bits hold exactly, with a scale that differs from group to group.
-    fn activations(&self, tokens: usize, columns: usize) -> Vec<Vec<f32>> {
-        let exact = |(at, value): (usize, &f32)| {
-            (if at % GROUP == 0 { 127.0 } else { (value * 127.0).round() }) / (32 << (at / GROUP % 3)) as f32
-        };
-        self.random(tokens, columns).iter().map(|row| row.iter().enumerate().map(exact).collect()).collect()
-    }
-
-    fn pack(&self, format: Format, columns: usize, file_rows: &[Vec<u8>]) -> (GpuRows, Vec<Vec<f32>>) {
-        // A gap between rows, as units have.
-        let stride = format.packed_bytes(columns) + 16;
-        let mut packed = vec![0xff; 32 + file_rows.len() * stride];
-        let mut weights = vec![vec![0.0; columns]; file_rows.len()];
-        for ((row, out), floats) in file_rows.iter().zip(packed[32..].chunks_mut(stride)).zip(&mut weights) {
-            block::pack(format, row, &mut out[..stride - 16]);
-            block::dequantise(format, row, floats);
-        }
-        let layout = RowLayout { format, rows: file_rows.len(), columns, start: 32, stride };
-        (GpuRows { place: self.buffer(&packed), layout }, weights)
-    }
-
-    fn matrix(&self, format: Format, rows: usize, columns: usize) -> (GpuRows, Vec<Vec<f32>>) {
-        let file_rows: Vec<_> =
-            (0..rows).map(|_| block::random_row(format, columns, &mut *self.rng.borrow_mut())).collect();
-        self.pack(format, columns, &file_rows)
-    }
-
-    fn product(&self, rows: &GpuRows, inputs: &[Vec<f32>]) -> Vec<Vec<f32>> {
-        let (tokens, kernels) = (inputs.len(), self.kernels(0, inputs.len()));
-        let (input, out) =
-            (self.input(tokens, rows.layout.columns), self.source(&vec![vec![7.0; rows.layout.rows]; tokens]));
-        let prepare = kernels.prepare(&self.source(inputs), &Transform::None, &input);
-        self.run(tokens, [prepare, kernels.product(rows, &input, Finish::Store(&out), 0)]);
-        self.read(&out, tokens)
-    }
-
-    /// The error that rounding explains, as a share of the largest value. Matrix units take f16 factors.
-    fn rounding(&self, tokens: usize) -> f32 {
-        if tokens > 1 && self.gpu.tuning.matrix_side > 0 { 2e-3 } else { 1e-4 }
-    }
-}
+use crate::format::block::{Format, GROUP};
+use crate::model::{Activation, CacheType, Description};
+use crate::plan::{MAX_SLICES, MAX_SPLITS, RowLayout, WHOLE_SHARE, entries_in};
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
@@ -241,34 +137,68 @@ fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
             let is_set = |bit: usize| bits[bit / 32] >> (bit % 32) & 1 == 1;
             let selected: Vec<usize> = (0..neurons).filter(|neuron| is_set(first_neuron + neuron)).collect();
             let picked = &selected[entries_in(&parts, selected.len())];
-            let [(gate, gates), (up, ups), (down, downs)] = [(); 3].map(|()| bench.matrix(format, neurons, width));
+            // Each neuron's three rows lie side by side.
+            let (all, weights) = bench.matrix(format, 3 * neurons, width);
+            let [gates, ups, downs] = [0, 1, 2].map(|it| weights[it..].iter().step_by(3).cloned().collect::<Vec<_>>());
+            let RowLayout { start, stride, .. } = all.layout;
+            let layout =
+                |index| RowLayout { rows: neurons, start: start + index * stride, stride: 3 * stride, ..all.layout };
+            let rows = [0, 1, 2].map(|index| GpuRows { place: all.place.clone(), layout: layout(index) });
             let inputs = bench.activations(1, width);
             let mut hidden = vec![0.0; neurons];
             picked.iter().for_each(|&it| hidden[it] = dot(&gates[it], &inputs[0]).max(0.0) * dot(&ups[it], &inputs[0]));
 
-            let (kernels, input, tally) = (bench.kernels(0, 1), bench.input(1, width), bench.zeros(4));
-            let (sum, partials) = (bench.source(&[vec![0.0; width]]), bench.zeros(MAX_SLICES * width));
-            let mask = Mask { bits: bench.buffer(&bits), pitch: 384, first_neuron };
-            let list = List { lists: bench.zeros(4 + neurons), start: 3, parts: parts.clone(), gathered: false };
-            let scratch = (&bench.source(&[vec![f32::NAN; neurons]]), &partials);
-            let mut calls = vec![kernels.prepare(&bench.source(&inputs), &Transform::None, &input)];
-            calls.push(kernels.compact(Some(&mask), neurons, &list.lists, 3));
-            calls.extend(kernels.listed_neurons(
-                &[gate, up, down],
-                &list,
-                &input,
-                Activation::Relu,
-                scratch,
-                (&tally, 2),
-            ));
-            calls.push(kernels.sum_lanes(&sum.rows, width, Some(&partials), None));
-            bench.run(1, calls);
-
             let fired = hidden.iter().filter(|&&it| it != 0.0).count();
-            assert_close(&bench.read(&sum, 1), &products(&transposed(&downs), &[hidden]), bench.rounding(1), format);
-            assert_eq!(bench.gpu.read::<u32>(&tally).unwrap(), [0, 0, picked.len() as u32, fired as u32]);
-            assert!(bench.gpu.read::<u32>(&partials).unwrap().iter().all(|&bits| bits == 0));
+            let expected = products(&transposed(&downs), &[hidden]);
+
+            for in_one_call in [false, true] {
+                let (kernels, tally, sum) = (bench.kernels(0, 1), bench.zeros(4), bench.source(&[vec![0.0; width]]));
+                let mask = Mask { bits: bench.buffer(&bits), pitch: 384, first_neuron };
+                let work = NeuronWork {
+                    list: List { lists: bench.zeros(4 + neurons), start: 3, parts: parts.clone(), gathered: false },
+                    input: bench.input(1, width),
+                    activation: Activation::Relu,
+                    partials: bench.zeros(MAX_SLICES * width),
+                    tally: Some((tally.clone(), 2)),
+                };
+                let mut calls = vec![kernels.prepare(&bench.source(&inputs), &Transform::None, &work.input)];
+                calls.push(kernels.compact(Some(&mask), neurons, &work.list.lists, 3));
+                if in_one_call {
+                    calls.push(kernels.whole_neurons(&rows, &work));
+                } else {
+                    calls.extend(kernels.listed_neurons(&rows, &work, &bench.source(&[vec![f32::NAN; neurons]])));
+                }
+                calls.push(kernels.sum_lanes(&sum.rows, width, std::slice::from_ref(&work.partials), None));
+                bench.run(1, calls);
+
+                assert_close(&bench.read(&sum, 1), &expected, bench.rounding(1), (format, in_one_call));
+                assert_eq!(bench.gpu.read::<u32>(&tally).unwrap(), [0, 0, picked.len() as u32, fired as u32]);
+                assert!(bench.gpu.read::<u32>(&work.partials).unwrap().iter().all(|&bits| bits == 0));
+            }
         }
+    }
+}
+
+#[test]
+fn a_shortlist_is_the_top_of_the_logits_or_says_that_it_is_of_no_use() {
+    for bench in benches().take(1) {
+        let shortlist = |logits: &[f32]| {
+            let (out, source) = (bench.zeros(2 + 2 * SHORTLIST_CAPACITY), bench.source(&[logits.to_vec()]));
+            bench.run(1, [bench.kernels(0, 1).shortlist(&source.rows, logits.len(), &out)]);
+            let entries = bench.gpu.read::<crate::text::Candidate>(&out).unwrap();
+            entries[1..].get(..entries[0].token as usize).map(<[_]>::to_vec)
+        };
+        for vocabulary in [5, 267, 32_001] {
+            let logits = &bench.random(1, vocabulary)[0];
+            let listed = shortlist(logits).unwrap();
+            let bar = listed.iter().map(|it| it.logit).fold(f32::MAX, f32::min);
+            let mut listed: Vec<_> = listed.iter().map(|it| (it.token, it.logit)).collect();
+            listed.sort_by_key(|it| it.0);
+            assert_eq!(listed, (0..).zip(logits.iter().copied()).filter(|it| it.1 >= bar).collect::<Vec<_>>());
+            assert!(listed.len() >= SHORTLIST.min(vocabulary));
+        }
+        assert!(shortlist(&[1.0; 600]).is_none());
+        assert!([f32::NAN, f32::NEG_INFINITY].iter().all(|&broken| shortlist(&[1.0, broken, 2.0]).is_none()));
     }
 }
 
@@ -311,6 +241,7 @@ fn check_attention(bench: &Bench, (heads, kv_heads, head_size): (usize, usize, u
     let attention = Attention {
         description: &description,
         context,
+        cache_type: CacheType::F16,
         queries: bench.buffer(&queries.concat()),
         cache: bench.buffer(&cache.concat().into_iter().map(f16::from_f32).collect::<Vec<_>>()),
         attended: bench.zeros(tokens.max(MAX_SPLITS) * width),
@@ -345,8 +276,15 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 (bench.matrix(Format::Q4_K, 2, 256), bench.input(2, 256), bench.source(&[vec![0.0]]));
             let description = Description { heads: 2, kv_heads: 1, head_size: 128, ..Description::of_width(256, 32) };
             let [queries, cache, attended, split_weights] = [(); 4].map(|()| bench.zeros(4));
-            let attention =
-                Attention { description: &description, context: 1, queries, cache, attended, split_weights };
+            let attention = Attention {
+                description: &description,
+                context: 1,
+                cache_type: CacheType::Q8_0,
+                queries,
+                cache,
+                attended,
+                split_weights,
+            };
             let [attend, _] = kernels.attend(&attention, &input);
             for call in [
                 attend,

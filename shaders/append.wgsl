@@ -1,0 +1,41 @@
+// Quantises the batch's keys and values into a Q8_0 cache (see lib/cache.wgsl).
+// A thread takes two groups of 32, whose scales share a word.
+
+#import batch
+
+#buffer read fresh: array<vec2<u32>> // [token][K or V][KV_HEADS][HEAD_SIZE / 4], f16
+#buffer write cache: array<u32>
+#param context
+
+const WORDS = HEAD_SIZE / 4u;
+const GROUP_PAIRS = (HEAD_SIZE + 63u) / 64u;
+
+fn four(at: u32) -> vec4<f32> {
+    return vec4(unpack2x16float(fresh[at].x), unpack2x16float(fresh[at].y));
+}
+
+// Writes a group's bytes, and returns its scale as an f16.
+fn quantise(source: u32, out: u32, group: u32) -> u32 {
+    let end = min(8u * group + 8u, WORDS);
+    // On the bits, which rise with the size and so keep a NaN.
+    var sizes = vec4(0u);
+    for (var word = 8u * group; word < end; word++) {
+        sizes = max(sizes, bitcast<vec4<u32>>(abs(four(source + word))));
+    }
+    let largest = bitcast<f32>(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+    for (var word = 8u * group; word < end; word++) {
+        cache[out + word] = pack4x8snorm(four(source + word) / max(largest, 1e-30));
+    }
+    return pack2x16float(vec2(largest / 127.0, 0.0));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    let head = id.x / GROUP_PAIRS;
+    let pair = id.x % GROUP_PAIRS;
+    if head < 2u * KV_HEADS {
+        let source = (id.y * 2u * KV_HEADS + head) * WORDS;
+        let out = (head * params.context + batch.position + id.y) * (HEAD_BYTES / 4u);
+        cache[out + WORDS + pair] = quantise(source, out, 2u * pair) | (quantise(source, out, 2u * pair + 1u) << 16u);
+    }
+}

@@ -1,0 +1,78 @@
+// Lists every logit from some bar upwards, in no order, so that the host need not read them all.
+// The bar is the LEASTth of the threads' own highest logits, so at least that many reach it.
+// One workgroup does it all.
+
+#buffer read logits: array<vec4<f32>>
+// First the count, which passes CAPACITY if there are too many or any logit is not finite.
+// Then (token, logit).
+#buffer write out: array<vec2<u32>>
+#param vocabulary
+
+const LOWEST = -3.4028234e38;
+
+var<workgroup> highest: array<f32, THREADS>;
+var<workgroup> bar: f32;
+var<workgroup> count: atomic<u32>;
+
+// Past the vocabulary, the lowest float.
+fn load(chunk: u32) -> vec4<f32> {
+    let inside = 4u * chunk + vec4(0u, 1u, 2u, 3u) < vec4(params.vocabulary);
+    return select(vec4(LOWEST), logits[min(chunk, (params.vocabulary - 1u) / 4u)], inside);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) id: u32) {
+    var tops = vec4(LOWEST);
+    var sizes = vec4(0u);
+    for (var start = id; 4u * start < params.vocabulary; start += 8u * THREADS) {
+#unroll step 8
+        let values = load(start + step * THREADS);
+        tops = max(tops, values);
+        sizes = max(sizes, bitcast<vec4<u32>>(values) & vec4(0x7fffffffu));
+#end
+    }
+    let own = max(max(tops.x, tops.y), max(tops.z, tops.w));
+    highest[id] = own;
+    if id == 0u {
+        atomicStore(&count, 0u);
+        bar = LOWEST;
+    }
+    workgroupBarrier();
+
+    var rank = 0u;
+    for (var other = 0u; other < THREADS; other++) {
+        rank += u32(highest[other] > own || (highest[other] == own && other < id));
+    }
+    if rank == LEAST - 1u {
+        bar = own;
+    }
+    if any(sizes >= vec4(0x7f800000u)) {
+        atomicAdd(&count, CAPACITY + 1u);
+    }
+    workgroupBarrier();
+
+    let least = bar;
+    for (var start = id; 4u * start < params.vocabulary && own >= least; start += 8u * THREADS) {
+        var loaded: array<vec4<f32>, 8>;
+#unroll step 8
+        loaded[step] = load(start + step * THREADS);
+#end
+#unroll step 8
+        if any(loaded[step] >= vec4(least)) {
+#unroll part 4
+            let token = 4u * (start + step * THREADS) + part;
+            if loaded[step][part] >= least && token < params.vocabulary {
+                let at = atomicAdd(&count, 1u);
+                if at < CAPACITY {
+                    out[1u + at] = vec2(token, bitcast<u32>(loaded[step][part]));
+                }
+            }
+#end
+        }
+#end
+    }
+    workgroupBarrier();
+    if id == 0u {
+        out[0] = vec2(atomicLoad(&count), 0u);
+    }
+}
