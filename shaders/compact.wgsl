@@ -1,5 +1,5 @@
 // Turns a range of the mask into a list: its length, then the selected neurons in rising order,
-// counted from the start of the range. One workgroup does it all.
+// counted from the start of the range. A second workgroup takes the range that follows.
 
 #if MASKED
 #buffer read mask: array<u32>
@@ -8,13 +8,15 @@
 #param list_start
 #param first_neuron
 #param neurons
+#param next_list_start
+#param next_neurons
 
 var<workgroup> counts: array<u32, THREADS>;
 
 // The bits of a mask word that lie in the range.
-fn selected_in(word: u32) -> u32 {
-    let before = params.first_neuron - min(params.first_neuron, 32u * word);
-    let kept = min(params.first_neuron + params.neurons - 32u * word, 32u);
+fn selected_in(word: u32, range: vec2<u32>) -> u32 {
+    let before = range.x - min(range.x, 32u * word);
+    let kept = min(range.y - 32u * word, 32u);
     let in_range = (0xffffffffu << before) & (0xffffffffu >> (32u - kept));
 #if MASKED
     return mask[word] & in_range;
@@ -24,16 +26,19 @@ fn selected_in(word: u32) -> u32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) id: u32) {
-    let first_word = params.first_neuron / 32u;
-    let end_word = (params.first_neuron + params.neurons + 31u) / 32u;
+fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
+    let lengths = select(vec2(0u, params.neurons), params.neurons + vec2(0u, params.next_neurons), workgroup.x == 1u);
+    let range = params.first_neuron + lengths;
+    let list_start = select(params.list_start, params.next_list_start, workgroup.x == 1u);
+    let first_word = range.x / 32u;
+    let end_word = (range.y + 31u) / 32u;
     let span = (end_word - first_word + THREADS - 1u) / THREADS;
     let begin = first_word + id * span;
     let end = min(begin + span, end_word);
 
     var own = 0u;
     for (var word = begin; word < end; word++) {
-        own += countOneBits(selected_in(word));
+        own += countOneBits(selected_in(word, range));
     }
 
     var through_own = own;
@@ -47,12 +52,12 @@ fn main(@builtin(local_invocation_index) id: u32) {
     }
 
     if id == THREADS - 1u {
-        lists[params.list_start] = through_own;
+        lists[list_start] = through_own;
     }
-    var at = params.list_start + 1u + through_own - own;
+    var at = list_start + 1u + through_own - own;
     for (var word = begin; word < end; word++) {
-        for (var bits = selected_in(word); bits != 0u; bits &= bits - 1u) {
-            lists[at] = 32u * word + firstTrailingBit(bits) - params.first_neuron;
+        for (var bits = selected_in(word, range); bits != 0u; bits &= bits - 1u) {
+            lists[at] = 32u * word + firstTrailingBit(bits) - range.x;
             at++;
         }
     }

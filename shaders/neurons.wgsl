@@ -2,7 +2,8 @@
 // The entries are dealt out over the workgroups, and each thread keeps OWN_GROUPS groups of columns.
 //
 // Three neurons are under way at once: a step uses the up and down rows of the last one, finds
-// whether this one fires, and fetches the gate row of the next.
+// whether this one fires, and fetches the gate row of the next. Rows pass through workgroup memory,
+// since the bus is quickest in whole lines and a format's narrow planes would come in halves.
 
 #import threads
 #import input
@@ -11,19 +12,9 @@
 #import tally
 
 #buffer write partials: array<vec4<f32>> // [grid.x][GROUPS][8]
-// In chunks, from the gate row.
-#param up_offset
-#param down_offset
 
-alias Row = array<Raw, OWN_GROUPS>;
-
-fn fetch_row(row: u32, id: u32) -> Row {
-    var raws: Row;
-#unroll own OWN_GROUPS
-    raws[own] = fetch(row, GROUPS, min(own * THREADS + id, GROUPS - 1u));
-#end
-    return raws;
-}
+// A neuron is its gate, up and down rows, side by side.
+const ROW_CHUNKS = HELD_CHUNKS / 3u;
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
@@ -39,36 +30,60 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 
     var sums: array<Floats, OWN_GROUPS>;
     var row = entry_row(workgroup.x);
-    var gate = fetch_row(row, id);
-    var up: Row;
-    var down: Row;
+    var gate: array<vec4<u32>, GATE_LOADS>;
+    var rest: array<vec4<u32>, REST_LOADS>;
+#unroll load GATE_LOADS
+    if load * THREADS + id < ROW_CHUNKS {
+        gate[load] = weights[row + load * THREADS + id];
+    }
+#end
     var activated = 0.0;
     var fired = 0u;
     for (var entry = workgroup.x; entry < entries + grid.x; entry += grid.x) {
         let next_row = entry_row(min(entry + grid.x, entries - 1u));
-        var own_dots = vec2(0.0);
-#unroll own OWN_GROUPS
-        let products = vec2(dot_group(gate[own], inputs[own]), dot_group(up[own], inputs[own]));
-        own_dots += select(vec2(0.0), products, own * THREADS + id < GROUPS);
-#end
-        if entry + grid.x < entries {
-            gate = fetch_row(next_row, id);
+#unroll load GATE_LOADS
+        if load * THREADS + id < ROW_CHUNKS {
+            held[load * THREADS + id] = gate[load];
         }
+#end
+#unroll load REST_LOADS
+        if load * THREADS + id < 2u * ROW_CHUNKS {
+            held[ROW_CHUNKS + load * THREADS + id] = rest[load];
+        }
+#end
+#unroll load GATE_LOADS
+        if load * THREADS + id < ROW_CHUNKS && entry + grid.x < entries {
+            gate[load] = weights[next_row + load * THREADS + id];
+        }
+#end
+        workgroupBarrier();
+
+        var own_dots = vec2(0.0);
+        var down: array<Raw, OWN_GROUPS>;
+#unroll own OWN_GROUPS
+        let group = min(own * THREADS + id, GROUPS - 1u);
+        let gate_dot = dot_group(fetch(0u, GROUPS, group), inputs[own]);
+        let up_dot = dot_group(fetch(ROW_CHUNKS, GROUPS, group), inputs[own]);
+        own_dots += select(vec2(0.0), vec2(gate_dot, up_dot), own * THREADS + id < GROUPS);
+        down[own] = fetch(2u * ROW_CHUNKS, GROUPS, group);
+#end
         let dots = reduce(thread, vec4(own_dots, 0.0, 0.0), THREADS, SUM);
 
-        if has_fired(activated) {
+        let last = activated;
+        activated = select(0.0, activate(dots.x), entry < entries);
+#unroll load REST_LOADS
+        if load * THREADS + id < 2u * ROW_CHUNKS && has_fired(activated) {
+            rest[load] = weights[row + ROW_CHUNKS + load * THREADS + id];
+        }
+#end
+        if has_fired(last) {
 #unroll own OWN_GROUPS
             let values = floats(down[own]);
 #unroll chunk 8
-            sums[own][chunk] += activated * dots.y * values[chunk];
+            sums[own][chunk] += last * dots.y * values[chunk];
 #end
 #end
             fired++;
-        }
-        activated = select(0.0, activate(dots.x), entry < entries);
-        if has_fired(activated) {
-            up = fetch_row(row + params.up_offset, id);
-            down = fetch_row(row + params.down_offset, id);
         }
         row = next_row;
     }

@@ -40,8 +40,11 @@ fn main(@builtin(local_invocation_index) id: u32) {
     workgroupBarrier();
 
     var rank = 0u;
-    for (var other = 0u; other < THREADS; other++) {
-        rank += u32(highest[other] > own || (highest[other] == own && other < id));
+    for (var start = 0u; start < THREADS; start += 16u) {
+#unroll step 16
+        let other = highest[start + step];
+        rank += u32(select(other > own, other >= own, start + step < id));
+#end
     }
     if rank == LEAST - 1u {
         bar = own;

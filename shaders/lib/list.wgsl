@@ -2,19 +2,26 @@
 
 #buffer read lists: array<u32>
 #param list_start
-// The lane takes the entries from `share_begin` to `share_end`, in parts of WHOLE_SHARE.
+// The lane's entries, cut as `Parts` in src/plan/lanes.rs cuts them.
 #param share_begin
 #param share_end
+#param share_lead
 // Chunks from one neuron's rows to the next one's, and to this matrix's row within a neuron.
 #param neuron_stride
 #param matrix_start
 
+fn entries_before(part: u32) -> u32 {
+    let length = lists[params.list_start];
+    let lead = min(params.share_lead, length / 4u);
+    return select(lead + (length - lead) * part / WHOLE_SHARE, 0u, part == 0u);
+}
+
 fn first_entry() -> u32 {
-    return lists[params.list_start] * params.share_begin / WHOLE_SHARE;
+    return entries_before(params.share_begin);
 }
 
 fn entry_count() -> u32 {
-    return lists[params.list_start] * params.share_end / WHOLE_SHARE - first_entry();
+    return entries_before(params.share_end) - first_entry();
 }
 
 fn entry_row(entry: u32) -> u32 {

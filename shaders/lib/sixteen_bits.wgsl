@@ -4,7 +4,7 @@ alias Raw = array<vec4<u32>, 4>;
 
 fn fetch(row: u32, groups: u32, group: u32) -> Raw {
     let at = row + 4u * group;
-    return Raw(weights[at], weights[at + 1u], weights[at + 2u], weights[at + 3u]);
+    return Raw(weight_chunk(at), weight_chunk(at + 1u), weight_chunk(at + 2u), weight_chunk(at + 3u));
 }
 
 fn floats(raw: Raw) -> Floats {

@@ -4,14 +4,36 @@
 // it. They are apart so that a kernel can work while the loads are in flight.
 
 #buffer read weights: array<vec4<u32>>
+
+#if HELD_CHUNKS
+// The kernel brings rows here itself, and addresses count from here.
+var<workgroup> held: array<vec4<u32>, HELD_CHUNKS>;
+
+fn weight_chunk(at: u32) -> vec4<u32> {
+    return held[at];
+}
+
+fn weight_word(at: u32) -> u32 {
+    return held[at / 4u][at % 4u];
+}
+#else
 // The same bytes, for the narrow planes.
 #buffer read weight_words: array<u32>
+
+fn weight_chunk(at: u32) -> vec4<u32> {
+    return weights[at];
+}
+
+fn weight_word(at: u32) -> u32 {
+    return weight_words[at];
+}
+#endif
 
 alias Floats = array<vec4<f32>, 8>;
 
 // The word that holds 16-bit entry `index` of the plane that starts at word `plane`, entry lowest.
 fn load_short(plane: u32, index: u32) -> u32 {
-    return weight_words[plane + index / 2u] >> (16u * (index & 1u));
+    return weight_word(plane + index / 2u) >> (16u * (index & 1u));
 }
 
 #import format/$FORMAT

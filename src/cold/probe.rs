@@ -13,7 +13,7 @@ use crate::format::block::Format;
 use crate::gpu::kernels::{Finish, GpuRows, Input, Kernels, List, NeuronWork, Source, Tokens, Transform};
 use crate::gpu::{Allocation, Binding, CacheFile, Command, Gpu, Mailbox, Pinned, Script};
 use crate::model::{Activation, Description};
-use crate::plan::{DirectRates, MAX_SLICES, Machine, Rates, RowLayout, STAGING_RING, WHOLE_SHARE};
+use crate::plan::{DirectRates, MAX_SLICES, Machine, Parts, Rates, RowLayout, STAGING_RING};
 
 const WIDTH: usize = 8192;
 const ROW: usize = Format::Q4_0.packed_bytes(WIDTH);
@@ -111,18 +111,20 @@ impl Layer {
         let weights = self.weights(pool)?;
         let mut cpu_lane = CpuLane::new(self, pool);
         let cpu = best_rate(|| Ok(cpu_lane.run_next(&weights)))?;
-        let Some(gpu) = gpu else { return Ok(Rates { vram: cpu, staged: cpu, cpu, direct: None }) };
+        let Some(gpu) = gpu else { return Ok(Rates { vram: cpu, staged: cpu, cpu, round_trip: 0.0, direct: None }) };
 
         let staged = staged_rate(gpu, pool, &weights)?;
         let bench = Bench::new(gpu, self)?;
         let vram = bench.vram_rate(vram_bytes)?;
+        let nothing = bench.link(Vec::new())?;
+        let round_trip = best_rate(|| bench.run(&nothing, None).map(|_| 1))?.recip();
         let direct = match Pinned::new(gpu, weights) {
             Ok(pinned) => bench.direct_rates(&pinned, &mut cpu_lane)?,
             Err(_) => None,
         };
         drop(bench);
         gpu.finish()?;
-        Ok(Rates { vram, staged, cpu, direct })
+        Ok(Rates { vram, staged, cpu, round_trip, direct })
     }
 }
 
@@ -263,10 +265,14 @@ impl<'a> Bench<'a> {
         cpu_lane.sum.fill(0.0);
         for index in 0..LISTS / 2 {
             let start = index * (1 + self.layer.lists[0].len());
-            let list = List { lists: self.lists.clone(), start, parts: 0..WHOLE_SHARE, gathered: false };
+            let list = List { lists: self.lists.clone(), start, parts: Parts::WHOLE, gathered: false };
             let (input, partials, tally) = (self.input.clone(), self.partials.clone(), Some((self.tally.clone(), 0)));
             let work = NeuronWork { list, input, activation: Activation::Relu, partials, tally };
-            calls.push(self.kernels.whole_neurons(&rows, &work));
+            if self.kernels.takes_whole(self.layer.layouts()) {
+                calls.push(self.kernels.whole_neurons(&rows[0], &work));
+            } else {
+                calls.extend(self.kernels.listed_neurons(&rows, &work, &self.hidden));
+            }
             cpu_lane.run(pinned.bytes(), index);
         }
         calls.push(self.kernels.sum_lanes(&self.sum, WIDTH, std::slice::from_ref(&self.partials), None));

@@ -1,13 +1,12 @@
 //! The staged lane: threads copy cold weights into an upload buffer.
 
-use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use wgpu::WriteOnly;
 
 use crate::cpu::{Activations, Pool, Rows, copy_streaming, multiply_listed};
 use crate::model::{Activation, Description};
-use crate::plan::{RowLayout, Units, WHOLE_SHARE, entries_in};
+use crate::plan::{Parts, RowLayout, Units, WHOLE_SHARE};
 
 /// What a thread copies before it asks for more.
 const JOB_BYTES: usize = 32 << 10;
@@ -33,7 +32,7 @@ fn take<'a>(out: &mut WriteOnly<'a, [u8]>, bytes: usize) -> WriteOnly<'a, [u8]> 
 /// Some of the neurons that fired, as they are uploaded: their number, their gates, then each one's up and down rows.
 pub(crate) struct FiredSlice {
     /// Of the neurons that fired.
-    parts: Range<u32>,
+    parts: Parts,
     /// The most neurons that it can hold.
     pub capacity: usize,
     /// In the units that they come from.
@@ -45,15 +44,15 @@ impl FiredSlice {
     pub(crate) const GATES_START: usize = 16;
 
     /// Slices that each fit in `slot_bytes`, even if all of the lane's `parts` of `units` fire.
-    pub(crate) fn cover(units: &Units, parts: &Range<u32>, slot_bytes: usize) -> Vec<Self> {
+    pub(crate) fn cover(units: &Units, parts: Parts, slot_bytes: usize) -> Vec<Self> {
         // Rounding can add one neuron to the lane's parts, and one to a slice.
-        let most = (entries_in(parts, units.neurons()).len() + 1).min(units.neurons());
+        let most = (parts.of(units.neurons()).len() + 1).min(units.neurons());
         // The gate row that stays behind leaves room for the gate's value, and for the header.
         let room = slot_bytes / units.gate.stride;
-        let whole = WHOLE_SHARE as usize;
+        let whole = WHOLE_SHARE;
         let step = if most <= room { whole } else { (room - 1) * whole / most }.min(whole.div_ceil(LEAST_SLICES));
         let slice = |begin: usize| Self {
-            parts: begin as u32..whole.min(begin + step) as u32,
+            parts: Parts { begin, end: whole.min(begin + step), lead: 0 },
             capacity: (most * step).div_ceil(whole),
             up: units.up,
             down: units.down,
@@ -114,7 +113,7 @@ impl Fired {
         slice: &FiredSlice,
         meanwhile: &mut (dyn FnMut() + Send),
     ) -> usize {
-        let entries = entries_in(&slice.parts, self.len());
+        let entries = slice.parts.of(self.len());
         let (neurons, gates) = (&self.neurons[entries.clone()], bytemuck::cast_slice(&self.gates[entries]));
         let mut header = take(&mut out, slice.rows_start());
         header.slice(..4).copy_from_slice(&(neurons.len() as u32).to_ne_bytes());

@@ -21,6 +21,8 @@ pub(crate) struct Tuning {
     pub integer_dot: bool,
     /// The side of a cooperative matrix, or 0 to use none.
     pub matrix_side: usize,
+    /// The most workgroup memory that a kernel may take.
+    pub workgroup_bytes: usize,
     /// For row dot products: the least threads of a workgroup, the most that share some rows, how many rows they
     /// share, and the groups of a row that a thread loads at once.
     pub dot_threads: usize,
@@ -45,6 +47,7 @@ impl Tuning {
         subgroup_width: 0,
         integer_dot: false,
         matrix_side: 0,
+        workgroup_bytes: 16 << 10,
         dot_threads: 64,
         dot_team: 128,
         dot_rows: 2,
@@ -79,6 +82,7 @@ impl Tuning {
             // Metal emulates it, and so does FXC, which is what DX12 has when it has no subgroups.
             integer_dot: info.backend == Backend::Vulkan || (info.backend == Backend::Dx12 && subgroups),
             matrix_side: MATRIX_SIDES.into_iter().find(has_side).filter(|_| cooperative).map_or(0, |it| it.0 as usize),
+            workgroup_bytes: adapter.limits().max_compute_workgroup_storage_size as usize,
             ..Self::BASELINE
         };
         // A software adapter takes a minute to compile what it only emulates, so there they must be asked for.
@@ -105,6 +109,7 @@ impl Tuning {
         let power = |value: usize, least, most| value.is_power_of_two() && (least..=most).contains(&value);
         let valid = [0, self.subgroup_width].contains(&new.subgroup_width)
             && (new.matrix_side == 0 || (new.matrix_side == self.matrix_side && new.subgroup_width > 0))
+            && new.workgroup_bytes <= self.workgroup_bytes
             && power(new.dot_threads, 64, 256)
             && power(new.dot_team, 4, 256)
             && power(new.dot_rows, 2, 4)

@@ -5,23 +5,41 @@ use std::ops::Range;
 use super::{Lane, Rates};
 
 /// Shares of a list are counted in this many parts, so that the CPU and the GPU cut it alike.
-pub(crate) const WHOLE_SHARE: u32 = 4096;
+pub(crate) const WHOLE_SHARE: usize = 4096;
 
 /// A second lane costs a wait in every layer, so it must add this much to be worth it.
 const WORTHWHILE_GAIN: f64 = 1.1;
+
+/// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and about
+/// as long again to prepare the input and encode the next layer.
+const LOST_TRIPS: f64 = 2.0;
 
 /// A lane's part of some units.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Share {
     pub lane: Lane,
-    /// Of [`WHOLE_SHARE`].
-    pub parts: Range<u32>,
+    pub parts: Parts,
 }
 
-/// The entries of a list of `length` that `parts` of it hold.
-pub(crate) fn entries_in(parts: &Range<u32>, length: usize) -> Range<usize> {
-    let cut = |part: u32| length * part as usize / WHOLE_SHARE as usize;
-    cut(parts.start)..cut(parts.end)
+/// Some of a list, whatever its length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Parts {
+    /// Of [`WHOLE_SHARE`].
+    pub begin: usize,
+    pub end: usize,
+    /// Entries that the first lane gets before the rest are shared, up to a quarter of the list. It is the direct
+    /// lane, which works on while the others' input and sum travel.
+    pub lead: usize,
+}
+
+impl Parts {
+    pub(crate) const WHOLE: Self = Self { begin: 0, end: WHOLE_SHARE, lead: 0 };
+
+    pub(crate) fn of(self, length: usize) -> Range<usize> {
+        let lead = self.lead.min(length / 4);
+        let cut = |part| if part == 0 { 0 } else { lead + (length - lead) * part / WHOLE_SHARE };
+        cut(self.begin)..cut(self.end)
+    }
 }
 
 /// The bytes a second that each lane adds while all of them run; 0 for a lane that is left out.
@@ -30,6 +48,8 @@ pub(super) struct Mix {
     pub staged: f64,
     pub direct: f64,
     pub cpu: f64,
+    /// What the direct lane reads in a layer while the host's lanes cannot work.
+    pub lead_bytes: f64,
 }
 
 impl Mix {
@@ -56,6 +76,9 @@ impl Mix {
         let bus = if staged && direct.is_some() { 0.5 } else { 1.0 };
         Self {
             staged: if staged { rates.staged * f64::min(threads, bus) } else { 0.0 },
+            lead_bytes: direct
+                .filter(|_| cpu || staged)
+                .map_or(0.0, |it| bus * it.alone * LOST_TRIPS * rates.round_trip),
             direct: bus * direct.map_or(0.0, |direct| if cpu { direct.beside_cpu } else { direct.alone }),
             cpu: if cpu { threads * direct.map_or(rates.cpu, |direct| direct.cpu_beside) } else { 0.0 },
         }
@@ -74,11 +97,13 @@ impl Mix {
     }
 
     /// Shares of units of which the direct lane takes `direct`, from 0 to 1.
-    pub(super) fn shares(&self, direct: f64) -> Vec<Share> {
+    pub(super) fn shares(&self, direct: f64, lead: usize) -> Vec<Share> {
         let staged_of_rest = if self.cpu > 0.0 { self.staged / (self.staged + self.cpu) } else { 1.0 };
         let cuts = [0.0, direct, direct + (1.0 - direct) * staged_of_rest, 1.0];
-        let cuts = cuts.map(|cut| (cut * f64::from(WHOLE_SHARE)).round() as u32);
+        let cuts = cuts.map(|cut| (cut * WHOLE_SHARE as f64).round() as usize);
+        let lead = if cuts[1] > 0 { lead } else { 0 };
         let lanes = [Lane::Direct, Lane::Staged, Lane::Cpu].into_iter().zip(cuts.windows(2));
-        lanes.map(|(lane, cut)| Share { lane, parts: cut[0]..cut[1] }).filter(|it| !it.parts.is_empty()).collect()
+        let share = |(lane, cut): (Lane, &[usize])| Share { lane, parts: Parts { begin: cut[0], end: cut[1], lead } };
+        lanes.filter(|(_, cut)| cut[0] < cut[1]).map(share).collect()
     }
 }

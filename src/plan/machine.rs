@@ -42,6 +42,8 @@ pub(crate) struct Rates {
     pub vram: f64,
     pub staged: f64,
     pub cpu: f64,
+    /// Seconds to submit a little work and read its result.
+    pub round_trip: f64,
     /// `None` if the GPU cannot read host memory, or read it wrongly.
     pub direct: Option<DirectRates>,
 }
@@ -51,6 +53,7 @@ impl Rates {
     pub(crate) fn is_plausible(&self) -> bool {
         let direct = self.direct.iter().flat_map(|it| [it.alone, it.beside_cpu, it.cpu_beside]);
         [self.vram, self.staged, self.cpu].into_iter().chain(direct).all(|rate| (1.0..1e15).contains(&rate))
+            && (0.0..100.0).contains(&self.round_trip)
     }
 }
 

@@ -13,7 +13,7 @@ mod tests;
 mod workspace;
 
 pub(crate) use budget::{DEFAULT_CONTEXT, plan};
-pub(crate) use lanes::{Share, WHOLE_SHARE, entries_in};
+pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
     ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units,
 };

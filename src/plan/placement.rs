@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::lanes::{Mix, entries_in};
+use super::lanes::Mix;
 use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
-    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Share, Slab, Tier, Units,
-    WHOLE_SHARE,
+    ALIGNMENT, Band, LayerLayout, Layout, Parts, Piece, Place, PredictorLayout, Product, RowLayout, Share, Slab, Tier,
+    Units, WHOLE_SHARE,
 };
 use crate::model::{Down, LayerWeights, Matrix, Predictor, Weights};
 
@@ -200,18 +200,20 @@ impl<'a> Placer<'a> {
         let pinned_units = (cold_units as f64 * self.pinned_share) as usize;
         let pinned_end = hot + pinned_units * unit;
         let direct = (mix.direct / mix.total() * cold_units as f64 / pinned_units.max(1) as f64).min(1.0);
+        // About half of the picked neurons fire, so an entry costs two of its three rows.
+        let lead = (mix.lead_bytes / (neuron_bytes(layer, unit) as f64 * 2.0 / 3.0)) as usize;
         let mut spans = vec![Span { neurons: 0..hot, tier: self.rules.hot_tier, shares: Vec::new() }];
         for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..neurons, 0.0)]
         {
             if matches!(layer.down, Down::ByNeuron(_)) {
-                spans.push(Span { neurons, tier, shares: mix.shares(direct) });
+                spans.push(Span { neurons, tier, shares: mix.shares(direct, lead) });
                 continue;
             }
             // With nothing to select, each lane's share is the same for every token.
-            spans.extend(mix.shares(direct).into_iter().map(|Share { lane, parts }| {
-                let units = entries_in(&parts, neurons.len() / unit);
+            spans.extend(mix.shares(direct, 0).into_iter().map(|Share { lane, parts }| {
+                let units = parts.of(neurons.len() / unit);
                 let neurons = neurons.start + units.start * unit..neurons.start + units.end * unit;
-                Span { neurons, tier, shares: vec![Share { lane, parts: 0..WHOLE_SHARE }] }
+                Span { neurons, tier, shares: vec![Share { lane, parts: Parts::WHOLE }] }
             }));
         }
         spans
@@ -223,7 +225,7 @@ impl<'a> Placer<'a> {
             (_, true) => binding_limit,
             (Down::ByOutput(_), false) => slot_bytes,
             // The smallest share of a list must still fit in a slot.
-            (Down::ByNeuron(_), false) => binding_limit.min(slot_bytes.saturating_mul(WHOLE_SHARE as usize / 4)),
+            (Down::ByNeuron(_), false) => binding_limit.min(slot_bytes.saturating_mul(WHOLE_SHARE / 4)),
         };
         let unit = unit_neurons(layer);
         let most = unit * greatest(span.neurons.len() / unit, |units| neuron_bytes(layer, units * unit) <= limit);

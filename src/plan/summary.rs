@@ -5,13 +5,15 @@ use serde::Serialize;
 use super::placement::Rules;
 use super::ranking::firing_counts;
 use super::workspace::cache_bytes;
-use super::{Lane, Layout, Machine, Options, Rates, Tier, Units, WHOLE_SHARE};
+use super::{Lane, Layout, Machine, Options, Rates, Tier, Units};
 use crate::error::Size;
 use crate::model::LayerWeights;
 
 /// What a kernel costs beside its bytes, and a layer's round trip through the host.
 const KERNEL_SECONDS: f64 = 3.5e-6;
 const ROUND_TRIP_SECONDS: f64 = 60e-6;
+/// A list is taken to be at least this long, so that rounding hides no lane.
+const LEAST_ENTRIES: usize = 256;
 /// Kernels in a layer, without and with a predictor.
 const LAYER_KERNELS: [f64; 2] = [9.0, 19.0];
 /// Neurons that a predictor picks for each that fires.
@@ -155,8 +157,10 @@ impl Reads {
                 let rest = (units.up.bytes() + units.down.bytes()) as f64;
                 let gate_first = picked * gates + if units.by_neuron { fired } else { 1.0 } * rest;
                 reads.hot += if units.is_hot() { gate_first } else { 0.0 };
+                let entries = ((picked * units.neurons() as f64) as usize).max(LEAST_ENTRIES);
                 for share in &units.shares {
-                    reads.cold[share.lane as usize] += gate_first * share.parts.len() as f64 / f64::from(WHOLE_SHARE);
+                    let part = share.parts.of(entries).len() as f64 / entries as f64;
+                    reads.cold[share.lane as usize] += gate_first * part;
                 }
             }
         }

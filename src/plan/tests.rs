@@ -30,7 +30,7 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
         available_ram: 32 << 30,
         pinned_limit: 16 << 30,
         gpu: Some(gpu),
-        rates: Some(Rates { vram: 900.0 * GB, staged: staged * GB, cpu: cpu * GB, direct }),
+        rates: Some(Rates { vram: 900.0 * GB, staged: staged * GB, cpu: cpu * GB, round_trip: 0.0, direct }),
     }
 }
 
@@ -179,4 +179,15 @@ fn options_out_of_range_are_refused() {
     ] {
         assert!(matches!(plan(&weights, &server(), &options), Err(Error::InvalidInput(_))), "{options:?}");
     }
+}
+
+#[test]
+fn the_direct_lane_leads_by_what_it_reads_while_the_host_is_idle() {
+    let mut machine = server();
+    machine.rates.as_mut().unwrap().round_trip = 1e-6;
+    let layout = plan(&open(RandomModel::powerinfer()), &machine, &at_ratio(0.0)).unwrap().layout;
+    let cuts = |length| layout.layers[0].units[0].shares.iter().map(|it| it.parts.of(length)).collect::<Vec<_>>();
+    // 100 kB in two round trips, at 544 bytes an entry.
+    assert_eq!(cuts(1183), [0..683, 683..1183]);
+    assert_eq!(cuts(8), [0..5, 5..8]);
 }

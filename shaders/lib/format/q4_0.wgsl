@@ -6,7 +6,7 @@ const SPLIT_SCALES = false;
 struct Raw { nibbles: vec4<u32>, scale: u32 }
 
 fn fetch(row: u32, groups: u32, group: u32) -> Raw {
-    return Raw(weights[row + group], load_short(4u * (row + groups), group));
+    return Raw(weight_chunk(row + group), load_short(4u * (row + groups), group));
 }
 
 fn decode(raw: Raw) -> Group {

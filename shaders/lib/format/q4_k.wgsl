@@ -6,7 +6,7 @@ const SPLIT_SCALES = false;
 struct Raw { nibbles: vec4<u32>, header: vec4<u32>, index_in_block: u32 }
 
 fn fetch(row: u32, groups: u32, group: u32) -> Raw {
-    return Raw(weights[row + group], weights[row + groups + group / 8u], group % 8u);
+    return Raw(weight_chunk(row + group), weight_chunk(row + groups + group / 8u), group % 8u);
 }
 
 fn decode(raw: Raw) -> Group {

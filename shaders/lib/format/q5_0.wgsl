@@ -7,7 +7,7 @@ struct Raw { nibbles: vec4<u32>, fifth_bits: u32, scale: u32 }
 
 fn fetch(row: u32, groups: u32, group: u32) -> Raw {
     let fifth_bits = 4u * (row + groups);
-    return Raw(weights[row + group], weight_words[fifth_bits + group], load_short(fifth_bits + groups, group));
+    return Raw(weight_chunk(row + group), weight_word(fifth_bits + group), load_short(fifth_bits + groups, group));
 }
 
 fn decode(raw: Raw) -> Group {

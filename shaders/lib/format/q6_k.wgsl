@@ -9,8 +9,8 @@ fn fetch(row: u32, groups: u32, group: u32) -> Raw {
     let top_bits = 4u * (row + groups);
     let scales = top_bits + 2u * groups;
     return Raw(
-        weights[row + group],
-        vec2(weight_words[top_bits + 2u * group], weight_words[top_bits + 2u * group + 1u]),
+        weight_chunk(row + group),
+        vec2(weight_word(top_bits + 2u * group), weight_word(top_bits + 2u * group + 1u)),
         load_short(scales, group),
         load_short(scales + groups / 2u, group / 8u),
     );

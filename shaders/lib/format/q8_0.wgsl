@@ -7,7 +7,7 @@ struct Raw { low: vec4<u32>, high: vec4<u32>, scale: u32 }
 
 fn fetch(row: u32, groups: u32, group: u32) -> Raw {
     let at = row + 2u * group;
-    return Raw(weights[at], weights[at + 1u], load_short(4u * (row + 2u * groups), group));
+    return Raw(weight_chunk(at), weight_chunk(at + 1u), load_short(4u * (row + 2u * groups), group));
 }
 
 fn decode(raw: Raw) -> Group {

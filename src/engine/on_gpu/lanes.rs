@@ -1,22 +1,20 @@
 //! Records a feed-forward layer: select, split among the lanes, run, and sum in a fixed order.
 
-use std::ops::Range;
-
 use super::program::{Stage, Tallied, bank};
 use super::record::Recorder;
 use crate::cold::FiredSlice;
 use crate::gpu::kernels::{Finish, GpuRows, List, Mask, NeuronWork, Transform};
 use crate::gpu::{Binding, Call, Command};
-use crate::plan::{Lane, Side, Units, WHOLE_SHARE, Work};
+use crate::plan::{Lane, Parts, Side, Units, Work};
 
 /// The index of some units in their layer, and a lane's parts of them.
-type Portion = (usize, Range<u32>);
+type Portion = (usize, Parts);
 
 /// What a lane runs of a layer, or with `None` its hot units.
 fn shares(all_units: &[Units], lane: Option<Lane>) -> impl Iterator<Item = Portion> {
     all_units.iter().enumerate().filter_map(move |(index, units)| match lane {
-        None => units.is_hot().then_some((index, 0..WHOLE_SHARE)),
-        Some(lane) => units.shares.iter().find(|share| share.lane == lane).map(|share| (index, share.parts.clone())),
+        None => units.is_hot().then_some((index, Parts::WHOLE)),
+        Some(lane) => units.shares.iter().find(|share| share.lane == lane).map(|share| (index, share.parts)),
     })
 }
 
@@ -90,17 +88,18 @@ impl Recorder<'_> {
         let listed = all_units.iter().any(|units| units.by_neuron);
         let uses = |lane| all_units.iter().any(|units| units.uses(lane));
         let waits = uses(Lane::Cpu) || (listed && uses(Lane::Staged));
-        let first_cold = all_units.iter().position(|units| !units.is_hot()).unwrap_or(all_units.len());
-        let cold_words = if listed { all_units[first_cold..].iter().map(|units| 1 + units.neurons()).sum() } else { 0 };
+        let cold_lists = all_units.iter().filter(|units| units.by_neuron && !units.is_hot());
+        let cold_words = cold_lists.map(|units| 1 + units.neurons()).sum();
 
-        self.list(all_units, first_cold..all_units.len(), selected);
+        if listed {
+            self.list(all_units, selected);
+        }
         if waits {
             self.post_to_host(cold_words);
         }
-        self.list(all_units, 0..first_cold, selected);
         self.run_in_place(layer, all_units);
         if waits {
-            self.tape.on_host(Stage::Await { words: cold_words });
+            self.tape.on_host(Stage::Await { layer });
         }
         self.run_staged(layer, all_units);
 
@@ -120,11 +119,12 @@ impl Recorder<'_> {
         }
     }
 
-    fn list(&mut self, all_units: &[Units], indices: Range<usize>, selected: bool) {
-        for index in indices.filter(|&index| all_units[index].by_neuron) {
-            let (units, lists) = (&all_units[index], self.buffers.get(Work::Lists));
+    fn list(&mut self, all_units: &[Units], selected: bool) {
+        let ranges: Vec<_> =
+            (0..all_units.len()).map(|it| (all_units[it].neurons(), list_start(all_units, it))).collect();
+        for (pair, units) in ranges.chunks(2).zip(all_units.iter().step_by(2)) {
             let mask = selected.then(|| self.mask(units.first_neuron));
-            self.tape.push(self.kernels.compact(mask.as_ref(), units.neurons(), &lists, list_start(all_units, index)));
+            self.tape.push(self.kernels.compact(mask.as_ref(), pair, &self.buffers.get(Work::Lists)));
         }
     }
 
@@ -146,7 +146,7 @@ impl Recorder<'_> {
         let lane = Some(Lane::Direct);
         let (mut hot, mut direct) = (shares(all_units, None), shares(all_units, lane));
         // The bus would idle while the hot neurons run, so they run beside it where one kernel can do each.
-        if all_units.iter().all(|it| it.by_neuron && it.gate.format == it.up.format && it.up.format == it.down.format) {
+        if all_units.iter().all(|it| it.by_neuron && self.kernels.takes_whole([it.gate, it.up, it.down])) {
             for share in direct.by_ref() {
                 let call = self.whole_neurons(layer, all_units, share, lane).labelled("direct neurons");
                 if let Some(share) = hot.next() {
@@ -172,7 +172,7 @@ impl Recorder<'_> {
     fn whole_neurons(&mut self, layer: usize, all_units: &[Units], share: Portion, lane: Option<Lane>) -> Call {
         let units = &all_units[share.0];
         let (place, work) = (self.fetch(units.place, false), self.tallied_work(layer, all_units, share, lane));
-        self.kernels.whole_neurons(&rows_at(&place, units), &work)
+        self.kernels.whole_neurons(&GpuRows { place, layout: units.gate }, &work)
     }
 
     fn tallied_work(
@@ -206,7 +206,7 @@ impl Recorder<'_> {
                 self.run_whole(units, &place, None, lane);
                 continue;
             }
-            let slices = FiredSlice::cover(units, &parts, self.slot_bytes());
+            let slices = FiredSlice::cover(units, parts, self.slot_bytes());
             self.tape.on_host(Stage::Gates { layer, units: index, parts });
             for slice in slices {
                 let (slot, hidden) = (self.buffers.get(Work::Slot(self.tape.next_slot())), self.hidden(slice.capacity));
@@ -214,7 +214,7 @@ impl Recorder<'_> {
                 let from = slot.slice(FiredSlice::GATES_START, 4 * slice.capacity);
                 self.tape.fill(units.place, Some(slice));
                 self.tape.push(Command::Copy { from, to: hidden.rows.clone(), per_token: None });
-                let work = self.work(List { lists: slot, start: 0, parts: 0..WHOLE_SHARE, gathered: true }, lane);
+                let work = self.work(List { lists: slot, start: 0, parts: Parts::WHOLE, gathered: true }, lane);
                 let calls = self.kernels.after_gates([&up, &down], &work, &hidden);
                 calls
                     .into_iter()

@@ -1,6 +1,5 @@
 //! Plays a recorded forward pass, doing the host's part of the lanes between its submissions.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use bytemuck::cast_slice;
@@ -19,7 +18,7 @@ use crate::engine::meter::Meter;
 use crate::gpu::Gpu;
 use crate::gpu::kernels::Batch;
 use crate::model::Description;
-use crate::plan::{Bank, Lane, Layout, Place, Plan, RESULTS, Work, entries_in};
+use crate::plan::{Bank, Lane, Layout, Parts, Place, Plan, RESULTS, Work};
 use crate::text::Candidate;
 
 /// The host's copy of a layer's input and lists, and its scratch.
@@ -35,7 +34,7 @@ impl HostLanes {
     pub(super) fn new(description: &Description, plan: &Plan) -> Self {
         Self {
             input: Activations::new(1, description.width),
-            lists: Vec::with_capacity(2 * description.neurons),
+            lists: vec![0; 2 * description.neurons],
             fired: Fired::new(description),
             feed_forward: FeedForward::new(description, 1, plan.summary.threads),
             sum: vec![0.0; description.width],
@@ -44,8 +43,8 @@ impl HostLanes {
 }
 
 /// The entries that `parts` of a list hold.
-fn entries<'a>(lists: &'a [u32], start: usize, parts: &Range<u32>) -> &'a [u32] {
-    &lists[start + 1..][entries_in(parts, lists[start] as usize)]
+fn entries<'a>(lists: &'a [u32], start: usize, parts: Parts) -> &'a [u32] {
+    &lists[start + 1..][parts.of(lists[start] as usize)]
 }
 
 pub(super) struct Player<'a> {
@@ -81,9 +80,9 @@ impl Player<'_> {
                     }
                     &mut self.times.submitting
                 }
-                Stage::Await { words } => self.await_layer(*words).map(|()| &mut self.times.waiting_for_layers)?,
+                Stage::Await { layer } => self.await_layer(*layer).map(|()| &mut self.times.waiting_for_layers)?,
                 Stage::Gates { layer, units, parts } => {
-                    self.gates(*layer, *units, parts);
+                    self.gates(*layer, *units, *parts);
                     &mut self.times.staging
                 }
                 Stage::Fill { ring, slot, place, slice } => {
@@ -117,17 +116,21 @@ impl Player<'_> {
         })
     }
 
-    fn await_layer(&mut self, words: usize) -> Result<()> {
+    fn await_layer(&mut self, layer: usize) -> Result<()> {
         let HostLanes { input, lists, sum, .. } = &mut *self.host;
         self.buffers.mailbox(Work::LaneOutbox).read(self.gpu, |bytes| {
             let (values, rest) = bytes.split_at(4 * sum.len());
             input.set(cast_slice(values), sum.len(), sum.len());
-            lists.clear();
-            lists.extend_from_slice(cast_slice(&rest[..4 * words]));
+            let (all_units, posted) = (&self.layout.layers[layer].units, cast_slice::<_, u32>(rest));
+            for index in (0..all_units.len()).filter(|&it| all_units[it].by_neuron && !all_units[it].is_hot()) {
+                let start = list_start(all_units, index);
+                let used = start..start + 1 + posted[start] as usize;
+                lists[used.clone()].copy_from_slice(&posted[used]);
+            }
         })
     }
 
-    fn gates(&mut self, layer: usize, index: usize, parts: &Range<u32>) {
+    fn gates(&mut self, layer: usize, index: usize, parts: Parts) {
         let HostLanes { input, lists, fired, .. } = &mut *self.host;
         let all_units = &self.layout.layers[layer].units;
         let (picked, units) = (entries(lists, list_start(all_units, index), parts), &all_units[index]);
@@ -163,7 +166,7 @@ impl Player<'_> {
         run_whole_units((pool, feed_forward), store, whole, input, sum, &mut meanwhile);
         for (index, units) in all_units.iter().enumerate().filter(|(_, units)| units.by_neuron) {
             for share in units.shares.iter().filter(|share| share.lane == Lane::Cpu) {
-                let picked = entries(lists, list_start(all_units, index), &share.parts);
+                let picked = entries(lists, list_start(all_units, index), share.parts);
                 let fired = feed_forward.neurons(pool, store.units(units), picked, input, sum, &mut meanwhile);
                 self.meter.add_list(units, Some(Lane::Cpu), picked.len(), fired);
             }

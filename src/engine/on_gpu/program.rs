@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use crate::cold::FiredSlice;
 use crate::gpu::{Binding, Call, Command};
-use crate::plan::{Bank, Lane, Place, SLOTS, STAGING_RING, Work};
+use crate::plan::{Bank, Lane, Parts, Place, SLOTS, STAGING_RING, Work};
 
 pub(super) enum Stage {
     /// Submits the program's next script, then claims the mailboxes that it used.
     Submit(Vec<Work>),
-    /// Waits for a layer's input and this many words of its lists.
-    Await { words: usize },
+    /// Waits for a layer's input and its cold lists.
+    Await { layer: usize },
     /// Computes the gates of the staged lane's `parts` of a list, and keeps the neurons that fire.
-    Gates { layer: usize, units: usize, parts: Range<u32> },
+    Gates { layer: usize, units: usize, parts: Parts },
     /// Fills a buffer of the ring from a place, and has it copied to a slot.
     Fill { ring: usize, slot: usize, place: Place, slice: Option<FiredSlice> },
     /// Runs the CPU lane's share of a layer, and posts its sum.

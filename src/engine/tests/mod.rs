@@ -40,7 +40,7 @@ fn cpu() -> Hardware {
 fn with_gpu(gpu: Gpu) -> Hardware {
     let mut hardware = Hardware::new(Some(gpu), Some(2)).unwrap();
     let direct = Some(DirectRates { alone: 5e10, beside_cpu: 4e10, cpu_beside: 3e10 });
-    hardware.machine.rates = Some(Rates { vram: 1e12, staged: 3e10, cpu: 5e10, direct });
+    hardware.machine.rates = Some(Rates { vram: 1e12, staged: 3e10, cpu: 5e10, round_trip: 1e-7, direct });
     hardware
 }
 

@@ -1,12 +1,10 @@
 //! Masks, lists, and the sums over the neurons that they name.
 
-use std::ops::Range;
-
 use super::{FULL_WORKGROUP, Finish, GpuRows, Input, Kernels, Source};
 use crate::gpu::call::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::Activation;
-use crate::plan::WHOLE_SHARE;
+use crate::plan::{Parts, RowLayout, WHOLE_SHARE};
 
 /// The predictor's choice: a bit for each token and neuron.
 #[derive(Clone)]
@@ -31,8 +29,7 @@ pub(crate) struct List {
     pub lists: Binding,
     /// The word that holds its length. The entries follow.
     pub start: usize,
-    /// Of [`WHOLE_SHARE`].
-    pub parts: Range<u32>,
+    pub parts: Parts,
     /// The listed neurons already lie side by side.
     pub gathered: bool,
 }
@@ -41,10 +38,11 @@ impl List {
     pub(super) fn bind(&self, call: Call) -> Call {
         call.bind("lists", &self.lists)
             .flag("GATHERED", self.gathered)
-            .number("WHOLE_SHARE", WHOLE_SHARE as usize)
+            .number("WHOLE_SHARE", WHOLE_SHARE)
             .param("list_start", self.start)
-            .param("share_begin", self.parts.start as usize)
-            .param("share_end", self.parts.end as usize)
+            .param("share_begin", self.parts.begin)
+            .param("share_end", self.parts.end)
+            .param("share_lead", self.parts.lead)
     }
 }
 
@@ -69,10 +67,16 @@ impl NeuronWork {
 }
 
 impl Kernels<'_> {
-    /// Lists those of `neurons` that the mask selects, or all of them.
-    pub(crate) fn compact(&self, mask: Option<&Mask>, neurons: usize, lists: &Binding, start: usize) -> Call {
-        let call = self.call("compact", FULL_WORKGROUP).bind("lists", lists).param("list_start", start);
-        mask.into_iter().fold(call.param("first_neuron", 0).param("neurons", neurons), |call, mask| mask.bind(call))
+    /// Lists the neurons that the mask selects, or all, for one or two neighbouring ranges. Each is given as its
+    /// length and the start of its list.
+    pub(crate) fn compact(&self, mask: Option<&Mask>, ranges: &[(usize, usize)], lists: &Binding) -> Call {
+        let mut call = self.call("compact", FULL_WORKGROUP).bind("lists", lists).param("first_neuron", 0);
+        for (&(neurons, start), names) in
+            ranges.iter().cycle().zip([["neurons", "list_start"], ["next_neurons", "next_list_start"]])
+        {
+            call = call.param(names[0], neurons).param(names[1], start);
+        }
+        mask.into_iter().fold(call.grid(ranges.len(), Height::Fixed(1)), |call, mask| mask.bind(call))
     }
 
     /// Runs the listed neurons for one token, a matrix at a time. With a ReLU, only those that fire have their up and
@@ -99,18 +103,25 @@ impl Kernels<'_> {
         ]
     }
 
+    /// Whether `whole_neurons` can run neurons with these gate, up and down rows.
+    pub(crate) fn takes_whole(&self, [gate, up, down]: [RowLayout; 3]) -> bool {
+        let bytes = gate.row_bytes();
+        [up, down].map(|it| (it.format, it.start)) == [1, 2].map(|index| (gate.format, gate.start + index * bytes))
+            && 3 * bytes + 16 * FULL_WORKGROUP <= self.tuning.workgroup_bytes
+    }
+
     /// As `listed_neurons` in one call of few workgroups, so that it keeps the bus full and another can run beside it.
-    /// The three rows must have one format, and lie in one place.
-    pub(crate) fn whole_neurons(&self, [gate, up, down]: &[GpuRows; 3], work: &NeuronWork) -> Call {
-        let threads = gate.groups().next_power_of_two().clamp(64, FULL_WORKGROUP);
-        let offset = |rows: &GpuRows| (rows.layout.start - gate.layout.start) / 16;
+    pub(crate) fn whole_neurons(&self, gate: &GpuRows, work: &NeuronWork) -> Call {
+        let (threads, chunks) =
+            (gate.groups().next_power_of_two().clamp(64, FULL_WORKGROUP), gate.layout.row_bytes() / 16);
         work.input
             .bind(work.bind(self.call("neurons", threads), gate), gate.layout.columns)
             .flag("INTEGER_DOT", self.uses_integers(gate))
             .flag("RELU", work.activation == Activation::Relu)
             .number("OWN_GROUPS", gate.groups().div_ceil(threads))
-            .param("up_offset", offset(up))
-            .param("down_offset", offset(down))
+            .number("HELD_CHUNKS", 3 * chunks)
+            .number("GATE_LOADS", chunks.div_ceil(threads))
+            .number("REST_LOADS", (2 * chunks).div_ceil(threads))
             .grid(self.tuning.sum_slices, Height::Fixed(1))
     }
 

@@ -80,12 +80,11 @@ impl Bench {
     }
 
     pub(super) fn pack(&self, format: Format, columns: usize, file_rows: &[Vec<u8>]) -> (GpuRows, Vec<Vec<f32>>) {
-        // A gap between rows, as units have.
-        let stride = format.packed_bytes(columns) + 16;
+        let stride = format.packed_bytes(columns);
         let mut packed = vec![0xff; 32 + file_rows.len() * stride];
         let mut weights = vec![vec![0.0; columns]; file_rows.len()];
         for ((row, out), floats) in file_rows.iter().zip(packed[32..].chunks_mut(stride)).zip(&mut weights) {
-            block::pack(format, row, &mut out[..stride - 16]);
+            block::pack(format, row, out);
             block::dequantise(format, row, floats);
         }
         let layout = RowLayout { format, rows: file_rows.len(), columns, start: 32, stride };

@@ -9,7 +9,7 @@ use self::bench::{Bench, benches};
 use super::*;
 use crate::format::block::{Format, GROUP};
 use crate::model::{Activation, CacheType, Description};
-use crate::plan::{MAX_SLICES, MAX_SPLITS, RowLayout, WHOLE_SHARE, entries_in};
+use crate::plan::{MAX_SLICES, MAX_SPLITS, Parts, RowLayout};
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
@@ -129,14 +129,14 @@ fn scaled_row_sums_for_many_tokens() {
 
 #[test]
 fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
-    let (first_neuron, neurons, parts) = (45, 333, WHOLE_SHARE / 7..WHOLE_SHARE - 500);
+    let (first_neuron, neurons, parts) = (45, 333, Parts { begin: 585, end: 3596, lead: 9 });
     for bench in benches() {
         for format in Format::ALL {
             let width = awkward_columns(format).next_multiple_of(GROUP);
             let bits: Vec<u32> = (0..12).map(|_| bench.rng.borrow_mut().random()).collect();
             let is_set = |bit: usize| bits[bit / 32] >> (bit % 32) & 1 == 1;
             let selected: Vec<usize> = (0..neurons).filter(|neuron| is_set(first_neuron + neuron)).collect();
-            let picked = &selected[entries_in(&parts, selected.len())];
+            let picked = &selected[parts.of(selected.len())];
             // Each neuron's three rows lie side by side.
             let (all, weights) = bench.matrix(format, 3 * neurons, width);
             let [gates, ups, downs] = [0, 1, 2].map(|it| weights[it..].iter().step_by(3).cloned().collect::<Vec<_>>());
@@ -151,20 +151,22 @@ fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
             let fired = hidden.iter().filter(|&&it| it != 0.0).count();
             let expected = products(&transposed(&downs), &[hidden]);
 
-            for in_one_call in [false, true] {
+            let fits = bench.kernels(0, 1).takes_whole([0, 1, 2].map(layout));
+            assert!(fits || !format.is_quantised());
+            for in_one_call in [false].into_iter().chain(fits.then_some(true)) {
                 let (kernels, tally, sum) = (bench.kernels(0, 1), bench.zeros(4), bench.source(&[vec![0.0; width]]));
                 let mask = Mask { bits: bench.buffer(&bits), pitch: 384, first_neuron };
                 let work = NeuronWork {
-                    list: List { lists: bench.zeros(4 + neurons), start: 3, parts: parts.clone(), gathered: false },
+                    list: List { lists: bench.zeros(4 + neurons), start: 3, parts, gathered: false },
                     input: bench.input(1, width),
                     activation: Activation::Relu,
                     partials: bench.zeros(MAX_SLICES * width),
                     tally: Some((tally.clone(), 2)),
                 };
                 let mut calls = vec![kernels.prepare(&bench.source(&inputs), &Transform::None, &work.input)];
-                calls.push(kernels.compact(Some(&mask), neurons, &work.list.lists, 3));
+                calls.push(kernels.compact(Some(&mask), &[(neurons, 3)], &work.list.lists));
                 if in_one_call {
-                    calls.push(kernels.whole_neurons(&rows, &work));
+                    calls.push(kernels.whole_neurons(&rows[0], &work));
                 } else {
                     calls.extend(kernels.listed_neurons(&rows, &work, &bench.source(&[vec![f32::NAN; neurons]])));
                 }
