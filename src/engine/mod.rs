@@ -16,7 +16,6 @@ mod tests;
 pub use builder::{ModelBuilder, Progress};
 pub(crate) use builder::{ModelFiles, OnProgress, fetch, load_network};
 pub(crate) use hardware::{DeviceListing, list_devices};
-pub(crate) use meter::Traffic;
 pub use model::Model;
 pub(crate) use network::Network;
 pub(crate) use on_gpu::Profile;

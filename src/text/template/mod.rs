@@ -67,8 +67,9 @@ impl ChatTemplate {
         tokenizer.encode_prompt(&prompt, &literal)
     }
 
-    /// The prompt's text, for people to read. `messages` are in OpenAI's form.
-    pub(crate) fn render(&self, messages: &Value, options: &TemplateOptions) -> Result<String> {
+    /// The prompt's text. `messages` are in OpenAI's form.
+    #[cfg(test)]
+    fn render(&self, messages: &Value, options: &TemplateOptions) -> Result<String> {
         self.fill(messages, options.tools.as_ref().unwrap_or(&Value::Null), &options.variables)
     }
 

@@ -97,7 +97,8 @@ impl Tokenizer {
         self.adds_leading_space
     }
 
-    pub(crate) fn len(&self) -> usize {
+    #[cfg(test)]
+    fn len(&self) -> usize {
         self.vocabulary.len()
     }
 

@@ -86,6 +86,7 @@ impl Vocabulary {
         Self { bytes, tokens }
     }
 
+    #[cfg(test)]
     pub(super) fn len(&self) -> usize {
         self.tokens.len()
     }
