@@ -40,6 +40,9 @@ impl From<Error> for Failure {
         match error {
             Error::InvalidInput(message) => Self::Usage(message),
             Error::ContextFull { .. } => Self::Other(format!("{error} with -c")),
+            Error::Budget { memory, .. } => {
+                Self::Other(format!("{error}: see --{}-budget and -c", memory.to_lowercase()))
+            }
             _ => Self::Other(error.to_string()),
         }
     }

@@ -44,7 +44,7 @@ pub(super) struct LoadFlags {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     vram_budget: Option<u64>,
 
-    /// The most RAM to use; a plan that needs more is refused
+    /// The most RAM to use; a plan that needs more is refused [default: what is available, less a margin]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     ram_budget: Option<u64>,
 
@@ -132,7 +132,9 @@ fn one_line(summary: &Summary) -> String {
     let used = tiers.into_iter().filter(|(bytes, _)| *bytes > 0);
     let used: Vec<_> = used.map(|(bytes, place)| format!("{} {place}", HumanBytes(bytes))).collect();
     let hot = output::percent(summary.hot_ratio);
-    let split = lanes(summary).map(|lanes| format!("; {hot} hot; lanes {lanes}")).unwrap_or_default();
+    // On the CPU back end nothing is split, unless a hot ratio was asked for.
+    let lanes = lanes(summary).filter(|_| summary.vram_bytes > 0 || summary.hot_ratio > 0.0);
+    let split = lanes.map(|lanes| format!("; {hot} hot; lanes {lanes}")).unwrap_or_default();
     let Summary { device, selector, context, .. } = summary;
     format!("{device}: {}{split}; selector {selector}; context {context}", used.join(", "))
 }

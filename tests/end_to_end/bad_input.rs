@@ -89,7 +89,7 @@ fn chat_flags_are_not_dropped_silently() {
 
 #[test]
 fn what_the_machine_lacks_is_an_error() {
-    on_cpu(&format!("plan {DENSE} --ram-budget 1MiB")).fails(1, "RAM");
+    on_cpu(&format!("plan {DENSE} --ram-budget 1MiB")).fails(1, "--ram-budget");
     on_cpu(&format!("run {DENSE} -p Hi -c 1000000000000000")).fails(1, "RAM");
     on_cpu(&format!("bench {DENSE} --depth {}", usize::MAX)).fails(1, "RAM");
     emberline(&format!("plan {DENSE} --device no-such-adapter")).fails(1, "no-such-adapter");
