@@ -11,6 +11,7 @@
 const LOWEST = -3.4028234e38;
 
 var<workgroup> highest: array<f32, THREADS>;
+var<workgroup> highest_by_four: array<vec4<f32>, THREADS / 4u>;
 var<workgroup> bar: f32;
 var<workgroup> count: atomic<u32>;
 
@@ -39,14 +40,17 @@ fn main(@builtin(local_invocation_index) id: u32) {
     }
     workgroupBarrier();
 
-    var rank = 0u;
-    for (var start = 0u; start < THREADS; start += 16u) {
-#unroll step 16
-        let other = highest[start + step];
-        rank += u32(select(other > own, other >= own, start + step < id));
-#end
+    if id < THREADS / 4u {
+        highest_by_four[id] = vec4(highest[4u * id], highest[4u * id + 1u], highest[4u * id + 2u], highest[4u * id + 3u]);
     }
-    if rank == LEAST - 1u {
+    workgroupBarrier();
+    var ahead = vec4(0u);
+    for (var four = 0u; four < THREADS / 4u; four++) {
+        let others = highest_by_four[four];
+        let earlier = 4u * four + vec4(0u, 1u, 2u, 3u) < vec4(id);
+        ahead += vec4<u32>((others > vec4(own)) | ((others == vec4(own)) & earlier));
+    }
+    if dot(ahead, vec4(1u)) == LEAST - 1u {
         bar = own;
     }
     if any(sizes >= vec4(0x7f800000u)) {
@@ -55,24 +59,17 @@ fn main(@builtin(local_invocation_index) id: u32) {
     workgroupBarrier();
 
     let least = bar;
-    for (var start = id; 4u * start < params.vocabulary && own >= least; start += 8u * THREADS) {
-        var loaded: array<vec4<f32>, 8>;
-#unroll step 8
-        loaded[step] = load(start + step * THREADS);
-#end
-#unroll step 8
-        if any(loaded[step] >= vec4(least)) {
-#unroll part 4
-            let token = 4u * (start + step * THREADS) + part;
-            if loaded[step][part] >= least && token < params.vocabulary {
+    // Not unrolled: this code runs once a token, so fetching it costs more than running it.
+    for (var chunk = id; 4u * chunk < params.vocabulary && own >= least; chunk += THREADS) {
+        let values = load(chunk);
+        for (var part = 0u; part < 4u && any(values >= vec4(least)); part++) {
+            if values[part] >= least && 4u * chunk + part < params.vocabulary {
                 let at = atomicAdd(&count, 1u);
                 if at < CAPACITY {
-                    out[1u + at] = vec2(token, bitcast<u32>(loaded[step][part]));
+                    out[1u + at] = vec2(4u * chunk + part, bitcast<u32>(values[part]));
                 }
             }
-#end
         }
-#end
     }
     workgroupBarrier();
     if id == 0u {

@@ -1,4 +1,4 @@
-// Adds the partial sums of the GPU's lanes, then the CPU's sum, to the residual stream. It leaves the
+// Adds the CPU's sum and the partial sums of the GPU's lanes to the residual stream. It leaves the
 // partial sums zero for the next layer. A workgroup takes COLUMNS chunks, and deals out their slices.
 
 #buffer write residual: array<vec4<f32>> // [chunks]
@@ -21,6 +21,12 @@ var<workgroup> totals: array<vec4<f32>, THREADS>;
 fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let chunk = workgroup.x * COLUMNS + id % COLUMNS;
     var total = vec4(0.0);
+#if CPU_LANE
+    // It may come over the bus, so it is asked for first.
+    if id < COLUMNS && chunk < params.chunks {
+        total = cpu_sum[chunk];
+    }
+#endif
 #unroll step STEPS
     let slice = step * HANDS + id / COLUMNS;
     let at = slice * params.chunks + chunk;
@@ -41,9 +47,6 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
         for (var hand = 1u; hand < HANDS; hand++) {
             total += totals[hand * COLUMNS + id];
         }
-#if CPU_LANE
-        total += cpu_sum[chunk];
-#endif
         residual[chunk] += total;
     }
 }

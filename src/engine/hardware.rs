@@ -52,11 +52,11 @@ impl Hardware {
     }
 
     /// Takes no more VRAM than `budget`.
-    pub(super) fn measure(&mut self, budget: u64) -> Result<()> {
+    pub(super) fn measure(&mut self, budget: u64, by_neuron: bool) -> Result<()> {
         if self.machine.rates.is_none() {
             let reserve = self.gpu.as_ref().map_or(0, |gpu| gpu.memory.driver_reserve);
             let room = usize::try_from(budget).unwrap_or(usize::MAX).saturating_sub(reserve);
-            self.machine.rates = Some(cold::rates(&self.machine, self.gpu.as_ref(), &self.pool, room)?);
+            self.machine.rates = Some(cold::rates(&self.machine, self.gpu.as_ref(), &self.pool, room, by_neuron)?);
         }
         Ok(())
     }
@@ -125,7 +125,7 @@ impl DeviceListing {
             ];
             self.features = features.into_iter().filter_map(|(name, used)| used.then_some(name)).collect();
         }
-        hardware.measure(self.free_bytes.unwrap_or(0))?;
+        hardware.measure(self.free_bytes.unwrap_or(0), false)?;
         if let Some(rates) = hardware.machine.rates {
             self.lane_bytes_per_second.insert(Lane::Cpu, rates.cpu);
             self.lane_bytes_per_second.extend(adapter.map(|_| (Lane::Staged, rates.staged)));

@@ -43,7 +43,8 @@ impl Network {
     /// Loads no weights.
     pub(crate) fn plan(weights: &Weights, options: &Options) -> Result<Summary> {
         let mut hardware = Hardware::open(options)?;
-        hardware.measure(plan(weights, &hardware.machine, options)?.summary.vram_budget_bytes)?;
+        hardware
+            .measure(plan(weights, &hardware.machine, options)?.summary.vram_budget_bytes, weights.is_by_neuron())?;
         Ok(plan(weights, &hardware.machine, options)?.summary)
     }
 
@@ -258,7 +259,7 @@ fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options) 
     if hardware.gpu.is_none() || hardware.machine.rates.is_some() || first.summary.host_bytes == 0 {
         return Ok(first);
     }
-    hardware.measure(first.summary.vram_budget_bytes)?;
+    hardware.measure(first.summary.vram_budget_bytes, weights.is_by_neuron())?;
     plan(weights, &hardware.machine, options)
 }
 

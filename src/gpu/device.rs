@@ -78,7 +78,7 @@ impl Gpu {
     }
 
     /// Marks the device as failed, and gives the error for its first failure.
-    pub(super) fn fail(&self, reason: impl ToString) -> Error {
+    pub(crate) fn fail(&self, reason: impl ToString) -> Error {
         Error::Device(format!("{} failed: {}", self.info.name, self.failure.get_or_init(|| reason.to_string())))
     }
 
@@ -88,15 +88,16 @@ impl Gpu {
     }
 
     /// Runs the callbacks of finished work, after waiting for a submission if one is given.
-    pub(super) fn poll(&self, wait_for: Option<&Submission>) -> Result<()> {
+    /// Returns whether all work is done.
+    pub(super) fn poll(&self, wait_for: Option<&Submission>) -> Result<bool> {
         let wait = |it: &Submission| wgpu::PollType::Wait { submission_index: it.0.clone(), timeout: None };
-        self.device.poll(wait_for.map_or(wgpu::PollType::Poll, wait)).map_err(|error| self.fail(error))?;
-        self.check()
+        let status = self.device.poll(wait_for.map_or(wgpu::PollType::Poll, wait)).map_err(|error| self.fail(error))?;
+        self.check().map(|()| status.is_queue_empty())
     }
 
     /// Waits for all work, and so frees the buffers that were dropped.
     pub(crate) fn finish(&self) -> Result<()> {
-        self.poll(Some(&self.submit([])?))
+        self.poll(Some(&self.submit([])?)).map(drop)
     }
 }
 

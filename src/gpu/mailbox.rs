@@ -10,7 +10,7 @@ use super::{Allocation, Binding, Gpu, Submission};
 use crate::Result;
 
 /// Polling notices the end of a submission some 30 µs sooner than sleeping, which only short waits feel.
-const POLLING_TIME: Duration = Duration::from_millis(4);
+pub(super) const POLLING_TIME: Duration = Duration::from_millis(4);
 
 const PENDING: u8 = 0;
 const MAPPED: u8 = 1;

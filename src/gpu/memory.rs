@@ -92,8 +92,10 @@ impl Gpu {
     }
 
     pub(super) fn allocate_for(&self, bytes: usize, usage: BufferUsages) -> Result<Allocation> {
+        // What the host reads lies in its own memory, and a profile's few timestamps fit in the driver's reserve.
+        let counted = !usage.intersects(BufferUsages::MAP_READ | BufferUsages::QUERY_RESOLVE);
         let size = bytes.max(1).next_multiple_of(16);
-        let footprint = self.memory.footprint(bytes);
+        let footprint = if counted { self.memory.footprint(bytes) } else { 0 };
         let used = self.ledger.used.load(Relaxed) + footprint;
         let refusal = |who| Error::OutOfMemory(format!("{who} has no room for {} more of VRAM", Size(size as u64)));
         if used > self.ledger.limit.load(Relaxed) {

@@ -51,7 +51,11 @@ impl Gpu {
                     Command::Call(call) => {
                         let dispatch = linker.bind(&call, pipelines.next().expect("each call has a pipeline"));
                         match steps.last_mut() {
-                            Some(Step::Pass(pass)) if !call.runs_beside_next => pass.push(dispatch),
+                            Some(Step::Pass(pass))
+                                if !call.runs_beside_next || pass.iter().all(|it| it.runs_beside_next) =>
+                            {
+                                pass.push(dispatch)
+                            }
                             _ => steps.push(Step::Pass(vec![dispatch])),
                         }
                     }

@@ -18,8 +18,8 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = &files!(
-    "append" "attention" "attention_cooperative" "compact" "copy" "energy" "neurons" "prepare_batch" "prepare_token"
-    "product_cooperative" "product_tiled" "row_dots" "row_sums" "shortlist" "sum_lanes"
+    "append" "attention" "attention_cooperative" "compact" "copy" "energy" "neurons" "post" "prepare_batch"
+    "prepare_token" "product_cooperative" "product_tiled" "row_dots" "row_sums" "shortlist" "sum_lanes"
     "lib/activation" "lib/batch" "lib/cache" "lib/cooperative" "lib/input" "lib/list" "lib/mask" "lib/quantised"
     "lib/sixteen_bits" "lib/source" "lib/splits" "lib/tally" "lib/threads" "lib/tile_weights" "lib/weights"
     "lib/finish/gated" "lib/finish/glu" "lib/finish/rope" "lib/finish/store" "lib/finish/threshold"

@@ -51,13 +51,13 @@ impl Tuning {
         dot_threads: 64,
         dot_team: 128,
         dot_rows: 2,
-        dot_depth: 2,
+        dot_depth: 3,
         list_workgroups: 1024,
         sum_groups: 32,
         sum_slices: MAX_SLICES,
         attention_threads: 128,
         attention_tile: 32,
-        attention_splits: 16,
+        attention_splits: 32,
         copy_workgroups: 32,
     };
 
@@ -77,12 +77,16 @@ impl Tuning {
                         && (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
                 })
         };
+        let workgroup_bytes = adapter.limits().max_compute_workgroup_storage_size as usize;
+        let roomy = workgroup_bytes >= 32 << 10;
         let tuning = Self {
             subgroup_width: if subgroups { info.subgroup_min_size as usize } else { 0 },
             // Metal emulates it, and so does FXC, which is what DX12 has when it has no subgroups.
             integer_dot: info.backend == Backend::Vulkan || (info.backend == Backend::Dx12 && subgroups),
             matrix_side: MATRIX_SIDES.into_iter().find(has_side).filter(|_| cooperative).map_or(0, |it| it.0 as usize),
-            workgroup_bytes: adapter.limits().max_compute_workgroup_storage_size as usize,
+            workgroup_bytes,
+            attention_threads: if roomy { 256 } else { Self::BASELINE.attention_threads },
+            attention_tile: if roomy { 64 } else { Self::BASELINE.attention_tile },
             ..Self::BASELINE
         };
         // A software adapter takes a minute to compile what it only emulates, so there they must be asked for.

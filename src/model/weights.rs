@@ -67,6 +67,11 @@ impl Weights {
         }
     }
 
+    /// Whether single neurons can be run or skipped.
+    pub(crate) fn is_by_neuron(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.down, Down::ByNeuron(_)))
+    }
+
     /// If `tied`, either of the embedding and the output head can stand in for the other.
     pub(super) fn assemble(
         description: Description,

@@ -5,9 +5,9 @@ use super::placement::{HotSet, Rules, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::workspace::{activations, buffers, cache_bytes};
-use super::{ALIGNMENT, GpuMemory, Layout, Machine, Options, Plan, Tier, Work};
+use super::{ALIGNMENT, GpuMemory, Lane, Layout, Machine, Options, Plan, Tier, Work};
 use crate::error::Size;
-use crate::model::{Down, Weights};
+use crate::model::Weights;
 use crate::{Error, Result};
 
 const MIB: usize = 1 << 20;
@@ -104,7 +104,14 @@ impl Planner<'_> {
         let layout = self.rules.lay_out(&self.ordered(self.hot_set(self.rules.products().len(), units)));
         let totals = Totals { vram_bytes: 0, vram_budget: 0, context: self.context };
         let summary = summarise(&self.rules, &layout, self.machine, self.options, &totals);
-        Plan { layout, workspace: Vec::new(), upload_bytes: 0, chunk: SMALL_CHUNK.min(self.context), summary }
+        Plan {
+            layout,
+            workspace: Vec::new(),
+            upload_bytes: 0,
+            exchange: false,
+            chunk: SMALL_CHUNK.min(self.context),
+            summary,
+        }
     }
 
     fn for_gpu(&self, memory: &GpuMemory) -> Result<Plan> {
@@ -134,7 +141,9 @@ impl Planner<'_> {
         let Draft { layout, workspace, upload_bytes, vram_bytes } = planner.draft(memory, chunk, &hot);
         let totals = Totals { vram_bytes, vram_budget: budget, context: self.context };
         let summary = summarise(&planner.rules, &layout, self.machine, self.options, &totals);
-        Ok(Plan { layout, workspace, upload_bytes, chunk, summary })
+        let posts_early = self.machine.rates.and_then(|rates| rates.direct).is_some_and(|direct| direct.posts_early);
+        let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
+        Ok(Plan { layout, workspace, upload_bytes, chunk, exchange, summary })
     }
 
     /// Slots and the chunk grow with the budget, so this follows the need upwards until it is met.
@@ -176,10 +185,9 @@ impl Planner<'_> {
         };
         let largest = if memory.shared_with_cpu { SMALL_CHUNK } else { MAX_CHUNK };
         let chunk = (0..=largest.ilog2()).rev().map(|power| 1 << power).find(|&chunk| suits(chunk)).unwrap_or(1);
-        let gate_first = weights.layers.iter().any(|layer| matches!(layer.down, Down::ByNeuron(_)));
         let rules = Rules {
             mix: match &self.machine.rates {
-                Some(rates) => Mix::choose(rates, gate_first, self.options.lanes.as_deref()),
+                Some(rates) => Mix::choose(rates, weights.is_by_neuron(), self.options.lanes.as_deref()),
                 None => Mix { staged: 1.0, ..Mix::default() },
             },
             hot_tier: Tier::Vram,

@@ -8,11 +8,11 @@ use super::{Lane, Rates};
 pub(crate) const WHOLE_SHARE: usize = 4096;
 
 /// A second lane costs a wait in every layer, so it must add this much to be worth it.
-const WORTHWHILE_GAIN: f64 = 1.1;
+const WORTHWHILE_GAIN: f64 = 1.05;
 
-/// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and about
-/// as long again to prepare the input and encode the next layer.
-const LOST_TRIPS: f64 = 2.0;
+/// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and a little
+/// more to prepare the input.
+const LOST_TRIPS: f64 = 1.25;
 
 /// A lane's part of some units.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +50,8 @@ pub(super) struct Mix {
     pub cpu: f64,
     /// What the direct lane reads in a layer while the host's lanes cannot work.
     pub lead_bytes: f64,
+    /// Whether cold weights are pinned. Prompts gain from that even when decoding has no direct lane.
+    pub pins: bool,
 }
 
 impl Mix {
@@ -64,7 +66,9 @@ impl Mix {
         let alone = Lane::ALL.map(|lane| Self::of(rates, &[lane]));
         let best = alone.into_iter().max_by(|a, b| a.total().total_cmp(&b.total())).unwrap_or_default();
         let both = Self::of(rates, &[Lane::Direct, Lane::Cpu]);
-        if both.total() > WORTHWHILE_GAIN * best.total() { both } else { best }
+        let pins = rates.direct.is_some_and(|direct| direct.alone > rates.staged);
+        let mix = if both.total() > WORTHWHILE_GAIN * best.total() { both } else { best };
+        Self { pins: pins || mix.pins, ..mix }
     }
 
     fn of(rates: &Rates, lanes: &[Lane]) -> Self {
@@ -76,6 +80,7 @@ impl Mix {
         let bus = if staged && direct.is_some() { 0.5 } else { 1.0 };
         Self {
             staged: if staged { rates.staged * f64::min(threads, bus) } else { 0.0 },
+            pins: direct.is_some(),
             lead_bytes: direct
                 .filter(|_| cpu || staged)
                 .map_or(0.0, |it| bus * it.alone * LOST_TRIPS * rates.round_trip),

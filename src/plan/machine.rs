@@ -63,4 +63,6 @@ pub(crate) struct DirectRates {
     /// The direct and the CPU lane at once, when they compete for the same memory.
     pub beside_cpu: f64,
     pub cpu_beside: f64,
+    /// What a kernel writes to host memory shows there before its submission ends.
+    pub posts_early: bool,
 }

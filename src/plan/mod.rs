@@ -34,5 +34,7 @@ pub(crate) struct Plan {
     pub upload_bytes: usize,
     /// The most tokens of a prompt that run at once.
     pub chunk: usize,
+    /// The host's lanes meet the GPU in shared memory, and not through mailboxes.
+    pub exchange: bool,
     pub summary: Summary,
 }

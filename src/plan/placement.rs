@@ -97,7 +97,7 @@ impl<'a> Rules<'a> {
         // Cold products are pinned first, since the CPU lane cannot take them.
         let cold_products: usize = self.products()[hot.products..].iter().flatten().map(|it| matrix_bytes(it)).sum();
         let cold_neurons = layers.iter().zip(&hot.neurons).map(|(it, hot)| neuron_bytes(it, description.neurons - hot));
-        let pinned_limit = if self.mix.direct > 0.0 { self.pinned_limit } else { 0 };
+        let pinned_limit = if self.mix.pins { self.pinned_limit } else { 0 };
         let pinned_share =
             pinned_limit.saturating_sub(cold_products) as f64 / cold_neurons.sum::<usize>().max(1) as f64;
 

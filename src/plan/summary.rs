@@ -171,7 +171,9 @@ impl Reads {
         if machine.gpu.is_none() {
             return (self.hot + self.cold[Lane::Cpu as usize]) / rates.cpu;
         }
-        let rate = |lane| Some(rules.mix.rate(lane)).filter(|&rate| rate > 0.0).unwrap_or(rates.staged);
+        // Cold products use a lane that the units may not.
+        let alone = |lane| rates.direct.filter(|_| lane == Lane::Direct).map_or(rates.staged, |direct| direct.alone);
+        let rate = |lane| Some(rules.mix.rate(lane)).filter(|&rate| rate > 0.0).unwrap_or(alone(lane));
         let slowest_lane = Lane::ALL.map(|lane| self.cold[lane as usize] / rate(lane)).into_iter().fold(0.0, f64::max);
         let overheads = layout.layers.iter().map(|layer| {
             let round_trip = layer.units.iter().any(|units| units.uses(Lane::Cpu) || units.uses(Lane::Staged));

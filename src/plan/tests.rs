@@ -15,7 +15,12 @@ fn open(model: RandomModel) -> Weights {
 
 /// In GB/s: staged, CPU, and direct alone, beside the CPU, and the CPU beside it.
 fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
-    let direct = direct.map(|it| DirectRates { alone: it[0] * GB, beside_cpu: it[1] * GB, cpu_beside: it[2] * GB });
+    let direct = direct.map(|it| DirectRates {
+        alone: it[0] * GB,
+        beside_cpu: it[1] * GB,
+        cpu_beside: it[2] * GB,
+        posts_early: true,
+    });
     let gpu = GpuMemory {
         free: Some(8 << 30),
         shared_with_cpu: false,
@@ -63,7 +68,7 @@ fn lanes_that_do_not_help_are_left_out() {
             for (share, (_, expected)) in summary.lane_shares.iter().zip(expected) {
                 assert!((share - expected).abs() < 0.02, "{name}: {share}");
             }
-            assert_eq!(summary.pinned_bytes > 0, summary.lanes.contains(&Lane::Direct), "{name}");
+            assert_eq!(summary.pinned_bytes > 0, !name.starts_with("no direct"), "{name}");
         }
     }
 }
@@ -184,10 +189,10 @@ fn options_out_of_range_are_refused() {
 #[test]
 fn the_direct_lane_leads_by_what_it_reads_while_the_host_is_idle() {
     let mut machine = server();
-    machine.rates.as_mut().unwrap().round_trip = 1e-6;
+    machine.rates.as_mut().unwrap().round_trip = 1.6e-6;
     let layout = plan(&open(RandomModel::powerinfer()), &machine, &at_ratio(0.0)).unwrap().layout;
     let cuts = |length| layout.layers[0].units[0].shares.iter().map(|it| it.parts.of(length)).collect::<Vec<_>>();
-    // 100 kB in two round trips, at 544 bytes an entry.
+    // 100 kB in the lost time, at 544 bytes an entry.
     assert_eq!(cuts(1183), [0..683, 683..1183]);
     assert_eq!(cuts(8), [0..5, 5..8]);
 }

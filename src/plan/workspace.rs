@@ -65,7 +65,7 @@ pub(crate) enum Work {
     Staging(usize),
     /// Read by the host: the [`RESULTS`].
     Outbox,
-    /// Read by the host: a layer's input and lists.
+    /// Read by the host: a layer's input and mask.
     LaneOutbox,
 }
 
@@ -155,7 +155,7 @@ pub(super) fn buffers(
         (Work::Lists, lists),
         (Work::CpuSum, row),
         (Work::SumInbox, row),
-        (Work::LaneOutbox, row + lists),
+        (Work::LaneOutbox, row + description.neurons / 8),
     ]);
     buffers.extend((0..description.layers).map(|layer| (Work::Cache(layer), layer_cache_bytes)));
     if layout.units().any(|units| units.by_neuron) {

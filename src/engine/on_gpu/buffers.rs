@@ -4,19 +4,22 @@ use std::collections::HashMap;
 
 use crate::Result;
 use crate::gpu::kernels::Input;
-use crate::gpu::{Allocation, Binding, Gpu, Mailbox};
-use crate::plan::{Side, Work};
+use crate::gpu::{Allocation, Binding, Exchange, Gpu, Mailbox};
+use crate::model::Description;
+use crate::plan::{Plan, Side, Work};
 
 #[derive(Default)]
 pub(super) struct Buffers {
     plain: HashMap<Work, Allocation>,
     mailboxes: HashMap<Work, Mailbox>,
+    pub exchange: Option<Exchange>,
 }
 
 impl Buffers {
-    pub(super) fn new(gpu: &Gpu, workspace: &[(Work, usize)]) -> Result<Self> {
-        let mut buffers = Self::default();
-        for &(work, bytes) in workspace {
+    pub(super) fn new(gpu: &Gpu, plan: &Plan, description: &Description) -> Result<Self> {
+        let exchange = plan.exchange.then(|| Exchange::new(gpu, description.width, description.neurons)).transpose()?;
+        let mut buffers = Self { exchange, ..Self::default() };
+        for &(work, bytes) in &plan.workspace {
             let mailbox = match work {
                 Work::Inbox | Work::SumInbox | Work::Staging(_) => Mailbox::for_upload(gpu, bytes)?,
                 Work::Outbox | Work::LaneOutbox => Mailbox::for_download(gpu, bytes)?,
@@ -36,6 +39,11 @@ impl Buffers {
 
     pub(super) fn mailbox(&self, work: Work) -> &Mailbox {
         &self.mailboxes[&work]
+    }
+
+    /// Readies the exchange for the next layer. It is left until the other threads are at work on this one.
+    pub(super) fn tidy(&self) {
+        self.exchange.iter().for_each(Exchange::empty);
     }
 
     pub(super) fn input(&self, side: Side) -> Input {

@@ -1,9 +1,11 @@
 //! Encodes a program's scripts ahead of the GPU, and submits them in order.
 
 use std::collections::VecDeque;
+use std::sync::{Mutex, PoisonError};
 
 use super::buffers::Buffers;
 use crate::Result;
+use crate::cpu::Pool;
 use crate::gpu::{Gpu, Script, Timer};
 use crate::plan::Work;
 
@@ -11,25 +13,29 @@ use crate::plan::Work;
 const AHEAD: usize = 3;
 
 pub(super) struct Feeder {
+    pub encoder: Encoder,
+    due: Due,
+}
+
+pub(super) struct Encoder {
     scripts: Vec<Script>,
     /// Whether the next pass will want the same commands, so that they can be encoded during this one.
     repeats: bool,
     /// How many scripts of this pass are encoded. It runs past their number into the next pass.
     encoded: usize,
     ready: VecDeque<wgpu::CommandBuffer>,
-    /// What the next submission holds, and the mailboxes that it uses.
-    due: Vec<wgpu::CommandBuffer>,
-    due_mailboxes: Vec<Work>,
     pub tokens: usize,
     pub timer: Option<Timer>,
 }
 
-impl Feeder {
-    pub(super) fn new(scripts: Vec<Script>, repeats: bool) -> Self {
-        let (ready, due, due_mailboxes) = Default::default();
-        Self { scripts, repeats, encoded: 0, ready, due, due_mailboxes, tokens: 1, timer: None }
-    }
+/// What the next submission holds, and the mailboxes that it uses.
+#[derive(Default)]
+struct Due {
+    commands: Vec<wgpu::CommandBuffer>,
+    mailboxes: Vec<Work>,
+}
 
+impl Encoder {
     /// Drops what was encoded ahead. Only between passes.
     pub(super) fn restart(&mut self) {
         self.ready.clear();
@@ -53,25 +59,54 @@ impl Feeder {
             self.encode_next(gpu);
         }
     }
+}
+
+impl Due {
+    fn submit(&mut self, gpu: &Gpu, buffers: &Buffers) -> Result<()> {
+        if !self.commands.is_empty() {
+            let submission = gpu.submit(self.commands.drain(..))?;
+            self.mailboxes.drain(..).for_each(|work| buffers.mailbox(work).claim(submission.clone()));
+        }
+        Ok(())
+    }
+}
+
+impl Feeder {
+    pub(super) fn new(scripts: Vec<Script>, repeats: bool) -> Self {
+        let encoder = Encoder { scripts, repeats, encoded: 0, ready: VecDeque::new(), tokens: 1, timer: None };
+        Self { encoder, due: Due::default() }
+    }
 
     pub(super) fn queue_script(&mut self, gpu: &Gpu, mailboxes: &[Work]) {
-        if self.ready.is_empty() {
-            self.encode_next(gpu);
+        if self.encoder.ready.is_empty() {
+            self.encoder.encode_next(gpu);
         }
-        self.due.extend(self.ready.pop_front());
-        self.due_mailboxes.extend(mailboxes);
+        self.due.commands.extend(self.encoder.ready.pop_front());
+        self.due.mailboxes.extend(mailboxes);
     }
 
     pub(super) fn queue(&mut self, commands: wgpu::CommandBuffer, mailbox: Work) {
-        self.due.push(commands);
-        self.due_mailboxes.push(mailbox);
+        self.due.commands.push(commands);
+        self.due.mailboxes.push(mailbox);
     }
 
     pub(super) fn submit(&mut self, gpu: &Gpu, buffers: &Buffers) -> Result<()> {
-        if !self.due.is_empty() {
-            let submission = gpu.submit(self.due.drain(..))?;
-            self.due_mailboxes.drain(..).for_each(|work| buffers.mailbox(work).claim(submission.clone()));
-        }
-        Ok(())
+        self.due.submit(gpu, buffers)
+    }
+
+    /// Submits while another thread encodes. One after the other they outlast a layer's attention, and hold up the
+    /// host's lanes.
+    pub(super) fn submit_and_encode(&mut self, gpu: &Gpu, buffers: &Buffers, pool: &Pool) -> Result<()> {
+        let (submitting, encoder) = (Mutex::new((&mut self.due, Ok(()))), Mutex::new(&mut self.encoder));
+        pool.run(&|thread| {
+            if thread == 0 {
+                let (due, result) = &mut *submitting.lock().unwrap_or_else(PoisonError::into_inner);
+                *result = due.submit(gpu, buffers);
+            }
+            if thread == 1 % pool.threads() {
+                encoder.lock().unwrap_or_else(PoisonError::into_inner).encode_ahead(gpu);
+            }
+        });
+        submitting.into_inner().unwrap_or_else(PoisonError::into_inner).1
     }
 }

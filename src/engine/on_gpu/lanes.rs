@@ -18,9 +18,9 @@ fn shares(all_units: &[Units], lane: Option<Lane>) -> impl Iterator<Item = Porti
     })
 }
 
-/// Where the list of each of a layer's units starts, in words. The last come first, so the cold lists lead.
-pub(super) fn list_start(all_units: &[Units], index: usize) -> usize {
-    all_units[index + 1..].iter().map(|units| 1 + units.neurons()).sum()
+/// Where the list of each of a layer's units starts, in words.
+fn list_start(all_units: &[Units], index: usize) -> usize {
+    all_units[index].first_neuron + index
 }
 
 /// For a profile: gate, up and down.
@@ -88,14 +88,12 @@ impl Recorder<'_> {
         let listed = all_units.iter().any(|units| units.by_neuron);
         let uses = |lane| all_units.iter().any(|units| units.uses(lane));
         let waits = uses(Lane::Cpu) || (listed && uses(Lane::Staged));
-        let cold_lists = all_units.iter().filter(|units| units.by_neuron && !units.is_hot());
-        let cold_words = cold_lists.map(|units| 1 + units.neurons()).sum();
 
         if listed {
             self.list(all_units, selected);
         }
         if waits {
-            self.post_to_host(cold_words);
+            self.post_to_host(selected);
         }
         self.run_in_place(layer, all_units);
         if waits {
@@ -103,12 +101,7 @@ impl Recorder<'_> {
         }
         self.run_staged(layer, all_units);
 
-        let cpu_sum = uses(Lane::Cpu).then(|| self.buffers.get(Work::CpuSum));
-        if let Some(to) = cpu_sum.clone() {
-            self.tape.on_host(Stage::CpuLane { layer });
-            self.tape.push(Command::Copy { from: self.buffers.get(Work::SumInbox), to, per_token: None });
-            self.tape.uses(Work::SumInbox);
-        }
+        let cpu_sum = uses(Lane::Cpu).then(|| self.run_on_cpu(layer));
         let partials = std::mem::take(&mut self.partials);
         if !partials.is_empty() || cpu_sum.is_some() {
             let residual = self.residual();
@@ -128,17 +121,31 @@ impl Recorder<'_> {
         }
     }
 
-    /// Ends the submission with the layer's input, and the first `words` of its lists, in the host's hands.
-    fn post_to_host(&mut self, words: usize) {
-        let (outbox, row) = (self.buffers.get(Work::LaneOutbox), 4 * self.description.width);
-        for (from, offset, bytes) in [(self.stream().values, 0, row), (self.buffers.get(Work::Lists), row, 4 * words)] {
-            if bytes > 0 {
-                let (from, to) = (from.slice(0, bytes), outbox.slice(offset, bytes));
-                self.tape.push(Command::Copy { from, to, per_token: None });
-            }
+    /// Gives the host the layer's input, and its mask if neurons were `selected`.
+    fn post_to_host(&mut self, selected: bool) {
+        let (mask, width) = (selected.then(|| self.mask(0)), self.description.width);
+        if let Some(exchange) = &self.buffers.exchange {
+            return self.tape.push(self.kernels.post(&self.stream(), width, mask.as_ref(), exchange).beside_next());
+        }
+        let mask = mask.map(|mask| (4 * width, mask.bits.slice(0, mask.pitch / 8)));
+        for (offset, from) in [(0, self.stream().values.slice(0, 4 * width))].into_iter().chain(mask) {
+            let to = self.buffers.get(Work::LaneOutbox).slice(offset, from.bytes);
+            self.tape.push(Command::Copy { from, to, per_token: None });
         }
         self.tape.uses(Work::LaneOutbox);
         self.tape.submit();
+    }
+
+    /// Returns where the GPU then finds the CPU lane's sum.
+    fn run_on_cpu(&mut self, layer: usize) -> Binding {
+        self.tape.on_host(Stage::CpuLane { layer });
+        if let Some(exchange) = &self.buffers.exchange {
+            return exchange.sum();
+        }
+        let to = self.buffers.get(Work::CpuSum);
+        self.tape.push(Command::Copy { from: self.buffers.get(Work::SumInbox), to: to.clone(), per_token: None });
+        self.tape.uses(Work::SumInbox);
+        to
     }
 
     /// The hot units and the direct lane's, which need nothing from the host.

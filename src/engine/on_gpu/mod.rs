@@ -2,6 +2,7 @@
 
 mod buffers;
 mod feeder;
+mod host;
 mod lanes;
 mod play;
 mod program;
@@ -11,7 +12,8 @@ use serde::Serialize;
 
 use self::buffers::Buffers;
 use self::feeder::Feeder;
-use self::play::{HostLanes, Player};
+use self::host::HostLanes;
+use self::play::Player;
 use self::program::{Stage, Tallied, Tape};
 use self::record::Recorder;
 use super::forward::{Pass, Scores, norms};
@@ -36,7 +38,7 @@ pub(crate) struct Profile {
 pub(crate) struct HostTimes {
     pub cpu_lane: f64,
     pub staging: f64,
-    /// For a layer's input and lists.
+    /// For a layer's input and mask.
     pub waiting_for_layers: f64,
     pub waiting_for_logits: f64,
     pub submitting: f64,
@@ -61,7 +63,7 @@ pub(super) struct OnGpu {
 impl OnGpu {
     pub(super) fn new(gpu: &Gpu, weights: &Weights, plan: &Plan, store: &Store, options: &Options) -> Result<Self> {
         let description = &weights.description;
-        let buffers = Buffers::new(gpu, &plan.workspace)?;
+        let buffers = Buffers::new(gpu, plan, description)?;
         let mut norms = norms(weights);
         norms.iter_mut().for_each(|norm| norm.resize(norm_stride(description) / 4, 0.0));
         gpu.write(&buffers.get(Work::Norms), bytemuck::cast_slice(&norms.concat()))?;
@@ -113,20 +115,23 @@ impl OnGpu {
         gpu.check()?;
         let Self { programs, buffers, host, times, .. } = self;
         let Program { stages, tallied, feeder } = &mut programs[usize::from(pass.tokens > 1)];
-        Player { gpu, layout, store, pool, buffers, feeder, host, times, meter }.play(stages, tallied, pass, scores)
+        // A pass that stops halfway leaves the mailboxes out of turn, so no other may follow.
+        Player { gpu, layout, store, pool, buffers, feeder, host, times, meter }
+            .play(stages, tallied, pass, scores)
+            .map_err(|error| gpu.fail(error))
     }
 
     pub(super) fn start_profile(&mut self, gpu: &Gpu) -> Result<()> {
         self.times = HostTimes::default();
         for Program { feeder, .. } in &mut self.programs {
-            feeder.restart();
-            feeder.timer = Some(Timer::new(gpu)?);
+            feeder.encoder.restart();
+            feeder.encoder.timer = Some(Timer::new(gpu)?);
         }
         Ok(())
     }
 
     pub(super) fn take_profile(&mut self) -> Profile {
-        let timers = self.programs.iter_mut().filter_map(|program| program.feeder.timer.take());
+        let timers = self.programs.iter_mut().filter_map(|program| program.feeder.encoder.timer.take());
         Profile { kernels: timers.flat_map(|timer| timer.kernels).collect(), host: self.times }
     }
 }

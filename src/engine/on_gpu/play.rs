@@ -7,45 +7,18 @@ use bytemuck::cast_slice;
 use super::HostTimes;
 use super::buffers::Buffers;
 use super::feeder::Feeder;
-use super::lanes::list_start;
+use super::host::HostLanes;
 use super::program::{Stage, Tallied, bank};
 use super::record::BATCH_BYTES;
 use crate::Result;
-use crate::cold::{Fired, FiredSlice, Store, run_whole_units, stage};
-use crate::cpu::{Activations, FeedForward, Pool};
+use crate::cold::{FiredSlice, Store, stage};
+use crate::cpu::Pool;
 use crate::engine::forward::{Pass, Scores};
 use crate::engine::meter::Meter;
 use crate::gpu::Gpu;
 use crate::gpu::kernels::Batch;
-use crate::model::Description;
-use crate::plan::{Bank, Lane, Layout, Parts, Place, Plan, RESULTS, Work};
+use crate::plan::{Bank, Layout, Parts, Place, RESULTS, Work};
 use crate::text::Candidate;
-
-/// The host's copy of a layer's input and lists, and its scratch.
-pub(super) struct HostLanes {
-    input: Activations,
-    lists: Vec<u32>,
-    fired: Fired,
-    feed_forward: FeedForward,
-    sum: Vec<f32>,
-}
-
-impl HostLanes {
-    pub(super) fn new(description: &Description, plan: &Plan) -> Self {
-        Self {
-            input: Activations::new(1, description.width),
-            lists: vec![0; 2 * description.neurons],
-            fired: Fired::new(description),
-            feed_forward: FeedForward::new(description, 1, plan.summary.threads),
-            sum: vec![0.0; description.width],
-        }
-    }
-}
-
-/// The entries that `parts` of a list hold.
-fn entries<'a>(lists: &'a [u32], start: usize, parts: Parts) -> &'a [u32] {
-    &lists[start + 1..][parts.of(lists[start] as usize)]
-}
 
 pub(super) struct Player<'a> {
     pub gpu: &'a Gpu,
@@ -67,16 +40,20 @@ impl Player<'_> {
         pass: &Pass,
         scores: &mut Scores,
     ) -> Result<()> {
-        self.feeder.tokens = pass.tokens;
+        self.feeder.encoder.tokens = pass.tokens;
         self.post(pass)?;
         for (index, stage) in stages.iter().enumerate() {
             let start = Instant::now();
             let spent = match stage {
                 Stage::Submit(mailboxes) => {
                     self.feeder.queue_script(self.gpu, mailboxes);
-                    // A fill submits once its threads are at work, which keeps the bus busy.
-                    if !matches!(stages.get(index + 1), Some(Stage::Fill { .. })) {
-                        self.feeder.submit(self.gpu, self.buffers)?;
+                    match stages.get(index + 1) {
+                        // A fill submits once its threads are at work, which keeps the bus busy.
+                        Some(Stage::Fill { .. }) => {}
+                        Some(Stage::Await { .. }) => {
+                            self.feeder.submit_and_encode(self.gpu, self.buffers, self.pool)?
+                        }
+                        _ => self.feeder.submit(self.gpu, self.buffers)?,
                     }
                     &mut self.times.submitting
                 }
@@ -94,11 +71,11 @@ impl Player<'_> {
         }
 
         let start = Instant::now();
-        self.feeder.encode_ahead(self.gpu);
-        self.feeder.end_pass();
+        self.feeder.encoder.encode_ahead(self.gpu);
+        self.feeder.encoder.end_pass();
         self.collect(tallied, pass.shortlist_will_do, scores)?;
         self.times.waiting_for_logits += start.elapsed().as_secs_f64();
-        self.feeder.timer.as_mut().map_or(Ok(()), |timer| timer.collect(self.gpu))
+        self.feeder.encoder.timer.as_mut().map_or(Ok(()), |timer| timer.collect(self.gpu))
     }
 
     fn post(&self, pass: &Pass) -> Result<()> {
@@ -117,26 +94,20 @@ impl Player<'_> {
     }
 
     fn await_layer(&mut self, layer: usize) -> Result<()> {
-        let HostLanes { input, lists, sum, .. } = &mut *self.host;
-        self.buffers.mailbox(Work::LaneOutbox).read(self.gpu, |bytes| {
-            let (values, rest) = bytes.split_at(4 * sum.len());
-            input.set(cast_slice(values), sum.len(), sum.len());
-            let (all_units, posted) = (&self.layout.layers[layer].units, cast_slice::<_, u32>(rest));
-            for index in (0..all_units.len()).filter(|&it| all_units[it].by_neuron && !all_units[it].is_hot()) {
-                let start = list_start(all_units, index);
-                let used = start..start + 1 + posted[start] as usize;
-                lists[used.clone()].copy_from_slice(&posted[used]);
-            }
+        let Self { gpu, buffers, .. } = self;
+        self.host.receive(self.layout.layers[layer].predictor.is_some(), |input, mask| match &buffers.exchange {
+            Some(exchange) => exchange.take(gpu, input, mask),
+            None => buffers.mailbox(Work::LaneOutbox).read(gpu, |bytes| {
+                input.copy_from_slice(&cast_slice(bytes)[..input.len()]);
+                mask.copy_from_slice(&cast_slice(bytes)[input.len()..][..mask.len()]);
+            }),
         })
     }
 
     fn gates(&mut self, layer: usize, index: usize, parts: Parts) {
-        let HostLanes { input, lists, fired, .. } = &mut *self.host;
-        let all_units = &self.layout.layers[layer].units;
-        let (picked, units) = (entries(lists, list_start(all_units, index), parts), &all_units[index]);
-        let gates = self.store.rows(units.place, units.gate);
-        fired.find(self.pool, gates, picked, input, &mut || self.feeder.encode_ahead(self.gpu));
-        self.meter.add_list(units, Some(Lane::Staged), picked.len(), fired.len());
+        let buffers = self.buffers;
+        let units = &self.layout.layers[layer].units[index];
+        self.host.find_fired((self.store, self.pool), units, parts, self.meter, &mut || buffers.tidy());
     }
 
     fn fill(&mut self, ring: usize, slot: usize, place: Place, slice: Option<&FiredSlice>) -> Result<()> {
@@ -145,7 +116,7 @@ impl Player<'_> {
         let mut submitted = Ok(());
         let mut meanwhile = || {
             submitted = feeder.submit(gpu, buffers);
-            feeder.encode_ahead(gpu);
+            feeder.encoder.encode_ahead(gpu);
         };
         let staging = buffers.mailbox(Work::Staging(ring));
         let bytes = staging.write(gpu, |out| match slice {
@@ -157,21 +128,14 @@ impl Player<'_> {
     }
 
     fn cpu_lane(&mut self, layer: usize) -> Result<()> {
-        let Self { gpu, store, pool, feeder, .. } = self;
-        let HostLanes { input, lists, feed_forward, sum, .. } = &mut *self.host;
-        let all_units = &self.layout.layers[layer].units;
-        let mut meanwhile = || feeder.encode_ahead(gpu);
-        sum.fill(0.0);
-        let whole = all_units.iter().filter(|units| !units.by_neuron && units.uses(Lane::Cpu));
-        run_whole_units((pool, feed_forward), store, whole, input, sum, &mut meanwhile);
-        for (index, units) in all_units.iter().enumerate().filter(|(_, units)| units.by_neuron) {
-            for share in units.shares.iter().filter(|share| share.lane == Lane::Cpu) {
-                let picked = entries(lists, list_start(all_units, index), share.parts);
-                let fired = feed_forward.neurons(pool, store.units(units), picked, input, sum, &mut meanwhile);
-                self.meter.add_list(units, Some(Lane::Cpu), picked.len(), fired);
-            }
+        let Self { gpu, buffers, .. } = self;
+        let units = &self.layout.layers[layer].units;
+        let sum = self.host.run_cpu_lane((self.store, self.pool), units, self.meter, &mut || buffers.tidy());
+        match &buffers.exchange {
+            Some(exchange) => exchange.put_sum(sum),
+            None => buffers.mailbox(Work::SumInbox).write(gpu, |mut out| out.copy_from_slice(cast_slice(sum)))?,
         }
-        self.buffers.mailbox(Work::SumInbox).write(gpu, |mut out| out.copy_from_slice(cast_slice(sum)))
+        Ok(())
     }
 
     fn collect(&mut self, tallied: &[Tallied], shortlist_will_do: bool, scores: &mut Scores) -> Result<()> {

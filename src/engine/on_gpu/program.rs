@@ -9,7 +9,7 @@ use crate::plan::{Bank, Lane, Parts, Place, SLOTS, STAGING_RING, Work};
 pub(super) enum Stage {
     /// Submits the program's next script, then claims the mailboxes that it used.
     Submit(Vec<Work>),
-    /// Waits for a layer's input and its cold lists.
+    /// Waits for a layer's input and its mask.
     Await { layer: usize },
     /// Computes the gates of the staged lane's `parts` of a list, and keeps the neurons that fire.
     Gates { layer: usize, units: usize, parts: Parts },

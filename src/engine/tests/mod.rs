@@ -39,7 +39,7 @@ fn cpu() -> Hardware {
 /// With made-up rates, so that every lane gets a share whatever this machine is.
 fn with_gpu(gpu: Gpu) -> Hardware {
     let mut hardware = Hardware::new(Some(gpu), Some(2)).unwrap();
-    let direct = Some(DirectRates { alone: 5e10, beside_cpu: 4e10, cpu_beside: 3e10 });
+    let direct = Some(DirectRates { alone: 5e10, beside_cpu: 4e10, cpu_beside: 3e10, posts_early: true });
     hardware.machine.rates = Some(Rates { vram: 1e12, staged: 3e10, cpu: 5e10, round_trip: 1e-7, direct });
     hardware
 }
@@ -119,7 +119,8 @@ fn the_baseline_kernels_match_the_reference() {
     let Some(adapter) = testing::adapter() else { return };
     let options = Options { hot_ratio: Some(0.5), ..Options::default() };
     for (weights, expected) in float_models() {
-        let hardware = with_gpu(Gpu::open_with(&adapter, Tuning::BASELINE).unwrap());
+        let mut hardware = with_gpu(Gpu::open_with(&adapter, Tuning::BASELINE).unwrap());
+        hardware.machine.rates.as_mut().unwrap().direct.as_mut().unwrap().posts_early = false;
         check(&mut load(hardware, &weights, &options), &expected, FLOAT_ERROR);
     }
 }

@@ -2,7 +2,8 @@
 
 use super::{FULL_WORKGROUP, Finish, GpuRows, Input, Kernels, Source};
 use crate::gpu::call::Height;
-use crate::gpu::{Binding, Call};
+use crate::gpu::exchange::EMPTY;
+use crate::gpu::{Binding, Call, Exchange};
 use crate::model::Activation;
 use crate::plan::{Parts, RowLayout, WHOLE_SHARE};
 
@@ -77,6 +78,14 @@ impl Kernels<'_> {
             call = call.param(names[0], neurons).param(names[1], start);
         }
         mask.into_iter().fold(call.grid(ranges.len(), Height::Fixed(1)), |call, mask| mask.bind(call))
+    }
+
+    /// Writes one token's input, and the mask if there is one, where an exchange awaits them.
+    pub(crate) fn post(&self, input: &Input, width: usize, mask: Option<&Mask>, exchange: &Exchange) -> Call {
+        let words = width + mask.map_or(0, |mask| mask.pitch / 16);
+        let call = input.bind(self.call("post", FULL_WORKGROUP), width).number("EMPTY", EMPTY as usize);
+        let call = call.bind("out", &exchange.posted()).param("width", width).param("words", words);
+        mask.into_iter().fold(call.grid(words.div_ceil(FULL_WORKGROUP), Height::Fixed(1)), |call, mask| mask.bind(call))
     }
 
     /// Runs the listed neurons for one token, a matrix at a time. With a ReLU, only those that fire have their up and

@@ -1,11 +1,12 @@
 //! What safe wgpu does not offer: free VRAM, memory that the CPU and the GPU both read, and quicker shaders.
 #![allow(unsafe_code)]
 
-mod pinned;
+mod shared;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
 
-pub(crate) use pinned::Pinned;
+pub(crate) use shared::Pinned;
+pub(super) use shared::SharedWords;
 use wgpu::{Adapter, Device, DeviceDescriptor, Queue};
 
 /// The device's own memory, in bytes.

@@ -7,7 +7,7 @@ use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan::{Buffer, CreateDeviceCallbackArgs};
 use wgpu::{Adapter, Device, DeviceDescriptor, Queue};
 
-use super::pinned::read_only;
+use super::shared::described;
 use super::{Heaps, Pinned};
 use crate::cpu::HostMemory;
 
@@ -115,6 +115,6 @@ pub(super) fn import(device: &Device, memory: &Arc<HostMemory>) -> Option<wgpu::
             return None;
         }
         let buffer = Buffer::from_raw_externally_owned(buffer, Box::new(release));
-        Some(device.create_buffer_from_hal::<Vulkan>(buffer, &read_only(size)))
+        Some(device.create_buffer_from_hal::<Vulkan>(buffer, &described(size)))
     }
 }

@@ -1,0 +1,151 @@
+//! VRAM and the direct lane, on the made-up layer.
+
+use std::time::Instant;
+
+use super::on_cpu::CpuLane;
+use super::{LISTS, Layer, ROW, TRIALS, VRAM_BYTES, WIDTH, best_rate, bytes_read};
+use crate::Result;
+use crate::gpu::kernels::{Finish, GpuRows, Input, Kernels, List, NeuronWork, Source, Tokens, Transform};
+use crate::gpu::{Allocation, Binding, Command, Exchange, Gpu, Mailbox, Pinned, Script};
+use crate::model::Activation;
+use crate::plan::{DirectRates, MAX_SLICES, Parts, RowLayout};
+
+/// The GPU's buffers for the made-up layer.
+pub(super) struct Bench<'a> {
+    gpu: &'a Gpu,
+    layer: &'a Layer,
+    kernels: Kernels<'a>,
+    input: Input,
+    source: Source,
+    hidden: Source,
+    lists: Binding,
+    partials: Binding,
+    sum: Binding,
+    tally: Binding,
+    parameters: Binding,
+    done: Mailbox,
+    _allocations: Vec<Allocation>,
+}
+
+impl<'a> Bench<'a> {
+    pub(super) fn new(gpu: &'a Gpu, layer: &'a Layer) -> Result<Self> {
+        let mut allocations = Vec::new();
+        let mut buffer = |bytes| {
+            allocations.push(gpu.allocate(bytes)?);
+            Ok::<_, crate::Error>(allocations[allocations.len() - 1].binding())
+        };
+        let lists = layer.lists.iter().flat_map(|list| [list.len() as u32].into_iter().chain(list.iter().copied()));
+        let lists: Vec<u32> = lists.collect();
+        let outputs = layer.neurons.max(VRAM_BYTES / ROW).next_multiple_of(4);
+        let bench = Self {
+            gpu,
+            layer,
+            kernels: Kernels { tuning: &gpu.tuning, tokens: Tokens::One, batch: buffer(16)? },
+            input: Input { values: buffer(4 * WIDTH)?, quants: buffer(WIDTH)?, scales: buffer(WIDTH / 4)? },
+            source: Source { rows: buffer(4 * WIDTH)?, columns: WIDTH, pitch: WIDTH },
+            hidden: Source { rows: buffer(4 * outputs)?, columns: outputs, pitch: outputs },
+            lists: buffer(4 * lists.len())?,
+            partials: buffer(4 * MAX_SLICES * WIDTH)?,
+            sum: buffer(4 * WIDTH)?,
+            tally: buffer(16)?,
+            parameters: buffer(64 << 10)?,
+            done: Mailbox::for_download(gpu, 16)?,
+            _allocations: allocations,
+        };
+        gpu.write(&bench.source.rows, bytemuck::cast_slice(&layer.input))?;
+        gpu.write(&bench.lists, bytemuck::cast_slice(&lists))?;
+        Ok(bench)
+    }
+
+    pub(super) fn link(&self, work: Vec<Command>) -> Result<Script> {
+        let mut commands = vec![Command::Clear(self.tally.clone()), Command::Clear(self.sum.clone())];
+        commands.push(self.kernels.prepare(&self.source, &Transform::None, &self.input).into());
+        commands.extend(work);
+        commands.push(Command::Copy { from: self.tally.clone(), to: self.done.binding(), per_token: None });
+        Ok(self.gpu.link(vec![commands], &self.parameters)?.swap_remove(0))
+    }
+
+    /// Calls `meanwhile` until the script has run, and returns the bytes that its lists read.
+    pub(super) fn run(&self, script: &Script, mut meanwhile: Option<&mut dyn FnMut()>) -> Result<usize> {
+        self.done.claim(self.gpu.submit([script.encode(self.gpu, 1, None)])?);
+        while let Some(work) = &mut meanwhile {
+            work();
+            meanwhile.take_if(|_| self.done.is_ready(self.gpu).unwrap_or(true));
+        }
+        let [picked, fired] =
+            self.done.read(self.gpu, |tally| bytemuck::pod_read_unaligned::<[u32; 2]>(&tally[..8]))?;
+        Ok(bytes_read(picked as usize, fired as usize))
+    }
+
+    pub(super) fn vram_rate(&self, bytes: usize) -> Result<f64> {
+        let weights = self.gpu.allocate(bytes)?;
+        let layout = RowLayout { rows: bytes / ROW, stride: ROW, ..self.layer.layouts()[0] };
+        let rows = GpuRows { place: weights.binding(), layout };
+        let repeats = if self.gpu.is_software() { 1 } else { 16 };
+        let product = self.kernels.product(&rows, &self.input, Finish::Store(&self.hidden), 0);
+        let script = self.link(vec![product.into(); repeats])?;
+        best_rate(|| self.run(&script, None).map(|_| repeats * layout.bytes()))
+    }
+
+    /// `None` if the GPU's sum is not the CPU's.
+    pub(super) fn direct_rates(&self, pinned: &Pinned, cpu_lane: &mut CpuLane) -> Result<Option<DirectRates>> {
+        let rows = self.layer.layouts().map(|layout| GpuRows { place: pinned.binding(), layout });
+        let mut calls = Vec::new();
+        cpu_lane.sum.fill(0.0);
+        for index in 0..LISTS / 2 {
+            let start = index * (1 + self.layer.lists[0].len());
+            let list = List { lists: self.lists.clone(), start, parts: Parts::WHOLE, gathered: false };
+            let (input, partials, tally) = (self.input.clone(), self.partials.clone(), Some((self.tally.clone(), 0)));
+            let work = NeuronWork { list, input, activation: Activation::Relu, partials, tally };
+            if self.kernels.takes_whole(self.layer.layouts()) {
+                calls.push(self.kernels.whole_neurons(&rows[0], &work));
+            } else {
+                calls.extend(self.kernels.listed_neurons(&rows, &work, &self.hidden));
+            }
+            cpu_lane.run(pinned.bytes(), index);
+        }
+        calls.push(self.kernels.sum_lanes(&self.sum, WIDTH, std::slice::from_ref(&self.partials), None));
+        let commands: Vec<_> = calls.into_iter().map(Command::from).collect();
+        let posts_early = self.posts_early(commands.clone())?;
+        let script = self.link(commands)?;
+        self.run(&script, None)?;
+
+        let sum = self.gpu.read::<f32>(&self.sum)?;
+        let error: f32 = sum.iter().zip(&cpu_lane.sum).map(|(gpu, cpu)| (gpu - cpu).powi(2)).sum();
+        // The two may round activations differently, by about 1%.
+        let agrees = error < 0.05f32.powi(2) * cpu_lane.sum.iter().map(|it| it * it).sum::<f32>();
+        if !agrees {
+            return Ok(None);
+        }
+
+        let alone = best_rate(|| self.run(&script, None))?;
+        let (mut gpu_bytes, mut cpu_bytes) = (0, 0);
+        let together = best_rate(|| {
+            let before = gpu_bytes + cpu_bytes;
+            gpu_bytes += self.run(&script, Some(&mut || cpu_bytes += cpu_lane.run_next(pinned.bytes())))?;
+            Ok(gpu_bytes + cpu_bytes - before)
+        })?;
+        let beside_cpu = together * gpu_bytes as f64 / (gpu_bytes + cpu_bytes) as f64;
+        Ok(Some(DirectRates { alone, beside_cpu, cpu_beside: together - beside_cpu, posts_early }))
+    }
+
+    /// Whether the input, posted before some long `work`, reaches the host long before that ends.
+    fn posts_early(&self, mut work: Vec<Command>) -> Result<bool> {
+        let Ok(exchange) = Exchange::new(self.gpu, WIDTH, 0) else { return Ok(false) };
+        work.insert(0, self.kernels.post(&self.input, WIDTH, None, &exchange).into());
+        let (script, mut input, mut early) = (self.link(work)?, vec![0.0; WIDTH], false);
+        for _ in 0..TRIALS {
+            exchange.empty();
+            self.gpu.submit([script.encode(self.gpu, 1, None)])?;
+            let start = Instant::now();
+            let taken = exchange.take(self.gpu, &mut input, &mut []);
+            let arrival = start.elapsed();
+            self.gpu.finish()?;
+            if taken.is_err() || input != self.layer.input {
+                return Ok(false);
+            }
+            early |= 2 * arrival < start.elapsed();
+        }
+        Ok(early)
+    }
+}
