@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Grow the yardstick's workloads, check that Emberline computes them right, and time it beside llama.cpp.
 
-Prints one Markdown table, each row as it finishes; progress and errors go to standard error. Exits with 1 if a
-row failed. Growing needs NumPy. models/yardstick/README.md explains the workloads and the check.
+Prints a Markdown table of speeds, each row as it finishes, then one of memory; progress and errors go to standard
+error. Exits with 1 if a row failed.
+Growing needs NumPy. models/yardstick/README.md explains the workloads and the check.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,6 +31,7 @@ GSM8K_TEXT_SHA256 = "395217081c12c1bb1ee07505ba788778e990275857748152adae8de73cc
 TOLERANCE = 0.02
 PROMPT_TOKENS = 512
 MIB = 1 << 20
+GIB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,12 @@ class Row:
     workload: Workload
     budget_gib: int | None = None
     lanes: str | None = None
+    context: int | None = None
     depth: int = 0
     tokens: int = 128
     repeats: int = 1
-    # llama.cpp's -ngl for the same VRAM, or None to leave llama.cpp out.
-    peer_layers: int | None = None
+    # Each way to give llama.cpp the same VRAM.
+    peers: tuple[str, ...] = ()
     # Shows that a budget holds. The quick check would take many times as long as the row.
     sizing: bool = False
 
@@ -64,21 +68,30 @@ class Row:
         budget = ["--vram-budget", f"{self.budget_gib}GiB"] if self.budget_gib else []
         return budget + (["--lanes", self.lanes] if self.lanes else [])
 
+    def context_flags(self) -> list[str]:
+        return ["-c", str(self.context)] if self.context else []
+
 
 def sizing_rows(workload: Workload, tokens: int) -> list[Row]:
-    return [Row(f"sizing-{workload.name}-{gib}", workload, gib, tokens=tokens, sizing=True) for gib in (8, 12, 16, 24)]
+    name = f"sizing-{workload.name}"
+    rows = [Row(f"{name}-{gib}", workload, gib, tokens=tokens, sizing=True) for gib in (8, 12, 16, 24)]
+    return [*rows, Row(f"{name}-24-long", workload, 24, context=24576, tokens=tokens, sizing=True)]
 
 
-ALL_LAYERS = 99
+ALL_LAYERS = ("-ngl 99",)
+# The first decodes quickest. The second keeps 43 layers' feed-forward weights in RAM, and is quickest on prompts.
+IN_22_GIB = ("-ngl 46", r"-ngl 99 -lm none -ot 'blk\.([0-9]|[1-3][0-9]|4[0-2])\.ffn_(up|gate|down)\.=CPU'")
 ROWS = [
-    Row("dense-7b", DENSE_7B, repeats=3, peer_layers=ALL_LAYERS),
-    Row("kquant-7b", KQUANT_7B, repeats=3, peer_layers=ALL_LAYERS),
-    Row("kquant-7b-deep", KQUANT_7B, depth=3500, repeats=3, peer_layers=ALL_LAYERS),
-    Row("relu-70b-22", RELU_70B, 22),
+    Row("dense-7b", DENSE_7B, repeats=5, peers=ALL_LAYERS),
+    Row("dense-7b-32k", DENSE_7B, context=32768, depth=32256, tokens=64),
+    Row("kquant-7b", KQUANT_7B, repeats=5, peers=ALL_LAYERS),
+    Row("kquant-7b-deep", KQUANT_7B, depth=3500, repeats=3, peers=ALL_LAYERS),
+    Row("relu-70b-22", RELU_70B, 22, repeats=3),
     *(Row(f"relu-70b-22-{lane}", RELU_70B, 22, lane, tokens=64) for lane in ("staged", "direct", "cpu")),
-    *sizing_rows(RELU_70B, tokens=16),
-    Row("dense-70b", DENSE_70B, tokens=64, peer_layers=ALL_LAYERS),
-    Row("dense-70b-22", DENSE_70B, 22, tokens=16, peer_layers=46),
+    *sizing_rows(RELU_70B, tokens=32),
+    Row("dense-70b", DENSE_70B, tokens=64, peers=ALL_LAYERS),
+    Row("dense-70b-22", DENSE_70B, 22, tokens=16, peers=IN_22_GIB),
+    *(Row(f"dense-70b-22-{it}", DENSE_70B, 22, it, tokens=4, sizing=True) for it in ("staged", "direct", "cpu")),
     *sizing_rows(DENSE_70B, tokens=4),
 ]
 
@@ -94,29 +107,51 @@ class Line:
     device: str = ""
     decode: float | None = None
     prompt: float | None = None
-    cold_bytes: float | None = None
-    load_seconds: float | None = None
-    counted_vram_bytes: int | None = None
+    # What Emberline's `bench` and `plan` print.
+    bench: dict[str, Any] = field(default_factory=dict)
+    plan: dict[str, Any] = field(default_factory=dict)
     sampled_vram_mib: int | None = None
+    sampled_ram_bytes: int | None = None
     check: str = ""
     problems: list[str] = field(default_factory=list)
 
-    def cells(self) -> dict[str, str]:
-        def number(value: float | None, style: str, unit: float = 1) -> str:
-            return "" if value is None else format(value / unit, style)
-
+    def speed_cells(self) -> dict[str, str]:
         return {
             "Row": self.row.name,
             "Engine": self.engine,
             "Device": self.device,
             "Decode, tokens/s": number(self.decode, ",.2f"),
             f"Prompt of {PROMPT_TOKENS}, tokens/s": number(self.prompt, ",.0f"),
-            "Cold MB a token": number(self.cold_bytes, ",.0f", 1e6),
-            "Load, s": number(self.load_seconds, ".1f"),
-            "Own count of VRAM, MiB": number(self.counted_vram_bytes, ",.0f", MIB),
-            "Peak VRAM by nvidia-smi, MiB": number(self.sampled_vram_mib, ",.0f"),
+            "Load, s": number(self.bench.get("load_seconds"), ".1f"),
+            "Peak VRAM, MiB": number(self.sampled_vram_mib, ",.0f"),
             "Check": "; ".join(filter(None, [self.check, *(f"**failed: {it}**" for it in self.problems)])),
         }
+
+    def memory_cells(self) -> dict[str, str]:
+        def beside(measured: str, planned: str) -> str:
+            return f"{measured or '?'} ({planned})"
+
+        plan = self.plan.get
+        return {
+            "Row": self.row.name,
+            "Hot ratio": number(plan("hot_ratio"), ".2f"),
+            "Weights in VRAM, GiB": number(plan("vram_weight_bytes"), ".1f", GIB),
+            "KV cache, GiB": number(plan("cache_bytes"), ".2f", GIB),
+            "Peak VRAM (plan), MiB": beside(number(self.sampled_vram_mib, ","), number(plan("vram_bytes"), ",.0f", MIB)),
+            "RAM (plan), GiB": beside(number(self.sampled_ram_bytes, ".1f", GIB), number(plan("host_bytes"), ".1f", GIB)),
+            "Tokens/s (plan)": beside(number(self.decode, ".1f"), number(plan("expected_tokens_per_second"), ".1f")),
+            "Cold MB a token": number(self.bench.get("cold_bytes_per_token"), ",.0f", 1e6),
+            "Share of the floor": number(self.bench.get("floor_share"), ".0%"),
+        }
+
+
+def number(value: float | None, style: str, unit: float = 1) -> str:
+    return "" if value is None else format(value if unit == 1 else value / unit, style)
+
+
+def print_heading(names: Sequence[str]) -> None:
+    print_cells(names)
+    print_cells(["---"] * len(names))
 
 
 def print_cells(cells: Sequence[str]) -> None:
@@ -127,52 +162,49 @@ def log(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def nvidia_smi(query: str) -> list[list[int]]:
-    """The lines of a query that hold only numbers: none if there is no such tool, or it fails."""
-    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+NVIDIA_SMI = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
+
+
+def idle_vram_mib() -> int | None:
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    lines = [[cell.strip() for cell in line.split(",")] for line in output.splitlines()]
-    return [[int(cell) for cell in line] for line in lines if all(cell.isdigit() for cell in line)]
+        return int(subprocess.run(NVIDIA_SMI, capture_output=True, text=True, timeout=10, check=True).stdout)
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return None
 
 
-def used_on_cards() -> int | None:
-    cards = nvidia_smi("--query-gpu=memory.used")
-    return sum(used for (used,) in cards) if cards else None
-
-
-class VramSampler:
-    """The peak of one process, in MiB. Where the driver does not list it, as in a container, the cards' rise."""
-
-    def __init__(self, idle: int | None) -> None:
-        self.idle = idle
-        self.by_process: list[int] = []
-        self.by_card: list[int] = []
-
-    @contextlib.contextmanager
-    def watching(self, pid: int) -> Iterator[None]:
-        finished = threading.Event()
-
-        def sample() -> None:
-            while self.idle is not None and not finished.wait(0.1):
-                processes = nvidia_smi("--query-compute-apps=pid,used_memory")
-                if own := [used for listed, used in processes if listed == pid]:
-                    self.by_process.append(sum(own))
-                elif (used := used_on_cards()) is not None:
-                    self.by_card.append(max(used - self.idle, 0))
-
-        thread = threading.Thread(target=sample)
-        thread.start()
+@contextlib.contextmanager
+def watching_vram(line: Line | None, idle: int | None) -> Iterator[None]:
+    """Add the first card's rise over `idle` to the line's peak. A process for each sample would slow the CPU lane."""
+    if line is None or idle is None:
+        yield
+        return
+    with subprocess.Popen([*NVIDIA_SMI, "--loop-ms=200"], stdout=subprocess.PIPE, text=True) as sampler:
         try:
             yield
         finally:
-            finished.set()
-            thread.join()
+            sampler.terminate()
+        rises = [int(word) - idle for word in sampler.communicate()[0].split() if word.isdigit()]
+    line.sampled_vram_mib = max([line.sampled_vram_mib or 0, *rises])
 
-    def peak(self) -> int | None:
-        return max(self.by_process or self.by_card, default=None)
+
+@contextlib.contextmanager
+def watching_ram(line: Line | None, pid: int) -> Iterator[None]:
+    """Add the RAM that Linux cannot reclaim from a process to the line's peak."""
+    finished = threading.Event()
+
+    def sample() -> None:
+        while line and not finished.wait(0.2):
+            with contextlib.suppress(OSError):
+                sizes = re.findall(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+                line.sampled_ram_bytes = max([line.sampled_ram_bytes or 0, *(int(size) << 10 for size in sizes)])
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 class Runner:
@@ -180,13 +212,13 @@ class Runner:
         self.options = options
         self.text: Path = options.text or DEFAULT_TEXT
         # Read once, before any run: the driver takes a moment to free what a process held.
-        self.idle_vram = used_on_cards()
+        self.idle_vram = idle_vram_mib()
         self.perplexities: dict[tuple[str, ...], float] = {}
 
     def run(self, command: Sequence[object], line: Line | None = None, env: dict[str, str] | None = None) -> str:
-        """Return a command's output, and add its peak of VRAM to `line`."""
+        """Return a command's output, and add its peaks of memory to `line`."""
         words = [str(word) for word in command]
-        sampler, start = VramSampler(self.idle_vram if line else None), time.monotonic()
+        start = time.monotonic()
         pipe = subprocess.PIPE
         try:
             process = subprocess.Popen(
@@ -194,7 +226,7 @@ class Runner:
             )
         except OSError as error:
             raise StepError(str(error)) from error
-        with process, sampler.watching(process.pid):
+        with process, watching_vram(line, self.idle_vram), watching_ram(line, process.pid):
             try:
                 output, errors = process.communicate(timeout=self.options.timeout)
             except subprocess.TimeoutExpired:
@@ -202,8 +234,6 @@ class Runner:
                 output, errors = process.communicate()
                 errors += f"\nstopped after {self.options.timeout:g} s"
         log(f"{time.monotonic() - start:6.1f} s  {shlex.join(words)}")
-        if line and (peak := sampler.peak()) is not None:
-            line.sampled_vram_mib = max(peak, line.sampled_vram_mib or 0)
         if process.returncode != 0 or self.options.verbose:
             log(errors.strip()[-2000:])
         if process.returncode != 0:
@@ -231,11 +261,11 @@ class Runner:
                 shutil.rmtree(partial, ignore_errors=True)
         return folder / workload.small_model
 
-    def perplexity(self, model: Path, flags: list[str], line: Line | None = None) -> float:
+    def perplexity(self, model: Path, flags: list[str]) -> float:
         key = (str(model), *flags)
         if key not in self.perplexities:
             quick = ["-f", self.text, "-c", 256, "--chunks", 1, "--json"]
-            output = self.run([self.options.emberline, "eval", "perplexity", model, *quick, *flags], line)
+            output = self.run([self.options.emberline, "eval", "perplexity", model, *quick, *flags])
             self.perplexities[key] = float(json.loads(output)["perplexity"])
         return self.perplexities[key]
 
@@ -249,26 +279,27 @@ class Runner:
         flags = row.flags() + shlex.split(self.options.flags)
         line.engine = " ".join(["Emberline", *([f"`{shlex.join(flags)}`"] if flags else [])])
         if self.options.check == "all" or (self.options.check == "speed" and not row.sizing):
-            expected, found = self.expected_perplexity(row.workload), self.perplexity(model, flags, line)
+            expected, found = self.expected_perplexity(row.workload), self.perplexity(model, flags)
             line.check = f"{found:.3f} against {expected:.3f}"
             if not abs(found / expected - 1) <= TOLERANCE:
                 raise StepError(f"off by more than {TOLERANCE:.0%}, so not timed")
         else:
             line.check = "not checked"
-        sizes = ["--prompt-tokens", PROMPT_TOKENS, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
+        flags += row.context_flags()
+        line.plan = json.loads(self.run([self.options.emberline, "plan", model, "--json", *flags]))
+        prompt = 0 if row.sizing else PROMPT_TOKENS
+        sizes = ["--prompt-tokens", prompt, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
         command = [self.options.emberline, "bench", model, "--text", self.text, *sizes, "--json", *flags]
-        result = json.loads(self.run(command, line))
+        result = line.bench = json.loads(self.run(command, line))
         line.device = result["device"]
         line.decode, line.prompt = result["decode_tokens_per_second"], result["prompt_tokens_per_second"]
-        line.cold_bytes, line.load_seconds = result["cold_bytes_per_token"], result["load_seconds"]
-        line.counted_vram_bytes = result["vram_peak_bytes"]
-        peak = max(line.counted_vram_bytes or 0, (line.sampled_vram_mib or 0) * MIB)
+        peak = max(result["vram_peak_bytes"], (line.sampled_vram_mib or 0) * MIB)
         if row.budget_gib and peak > row.budget_gib << 30:
             raise StepError("over the budget")
 
-    def time_llama(self, program: Path, model: Path, line: Line) -> None:
+    def time_llama(self, program: Path, placement: str, model: Path, line: Line) -> None:
         row = line.row
-        flags = ["-ngl", str(row.peer_layers), *shlex.split(self.options.llama_flags)]
+        flags = shlex.split(f"{placement} {self.options.llama_flags}")
         line.engine += f" `{shlex.join(flags)}`"
         sizes = ["-p", PROMPT_TOKENS, "-n", row.tokens, "-d", row.depth, "-r", row.repeats]
         # A build folder that was moved finds its libraries only this way.
@@ -277,30 +308,28 @@ class Runner:
         results: list[dict[str, Any]] = json.loads(
             self.run([program, "-m", model, *sizes, "-o", "json", *flags], line, env)
         )
-        # Flags may list several values, and then the peer gets its best.
-        line.decode = max(result["avg_ts"] for result in results if result["n_gen"])
-        line.prompt = max(result["avg_ts"] for result in results if result["n_prompt"])
+        # The peer gets its best repeat, since its first can be slow, and the best of any values that flags list.
+        line.decode = max(max(result["samples_ts"]) for result in results if result["n_gen"])
+        line.prompt = max(max(result["samples_ts"]) for result in results if result["n_prompt"])
         line.device = results[0]["gpu_info"] or results[0]["cpu_info"]
 
     def lines(self, workload: Workload, rows: list[Row]) -> Iterator[Line]:
         """Run one workload's rows, with None standing for Emberline among the programs."""
-        engines: list[tuple[str, Path | None]] = [] if self.options.peers_only else [("Emberline", None)]
-        jobs = [
-            (Line(row, label), program)
-            for row in rows
-            for label, program in engines + (self.options.llama if row.peer_layers else [])
-        ]
+        jobs: list[tuple[Line, Path | None, str]] = []
+        for row in rows:
+            jobs += [] if self.options.peers_only else [(Line(row, "Emberline"), None, "")]
+            jobs += [(Line(row, label), program, it) for label, program in self.options.llama for it in row.peers]
         if not jobs:
             return
         try:
             model = self.grow(workload)
         except StepError as error:
-            yield from (Line(line.row, line.engine, problems=[str(error)]) for line, _ in jobs)
+            yield from (Line(line.row, line.engine, problems=[str(error)]) for line, _, _ in jobs)
             return
-        for line, program in jobs:
+        for line, program, placement in jobs:
             try:
                 if program:
-                    self.time_llama(program, model, line)
+                    self.time_llama(program, placement, model, line)
                 else:
                     self.time_emberline(model, line)
             except StepError as error:
@@ -357,17 +386,20 @@ def parse_options() -> argparse.Namespace:
 def main() -> int:
     options = parse_options()
     rows = list(dict.fromkeys(row for pattern in options.rows for row in ROWS if fnmatchcase(row.name, pattern)))
-    runner, failed = Runner(options), False
+    runner, lines = Runner(options), []
     if options.shape:
         print(f"A trial at the shape `{options.shape}`: these are not the workloads' speeds.\n")
-    headings = list(Line(rows[0], "").cells())
-    print_cells(headings)
-    print_cells(["---"] * len(headings))
+    print_heading(list(Line(rows[0], "").speed_cells()))
     for workload in dict.fromkeys(row.workload for row in rows):
         for line in runner.lines(workload, [row for row in rows if row.workload == workload]):
-            print_cells(list(line.cells().values()))
-            failed |= bool(line.problems)
-    return int(failed)
+            print_cells(list(line.speed_cells().values()))
+            lines.append(line)
+    if planned := [line.memory_cells() for line in lines if line.plan]:
+        print()
+        print_heading(list(planned[0]))
+        for cells in planned:
+            print_cells(list(cells.values()))
+    return int(any(line.problems for line in lines))
 
 
 if __name__ == "__main__":

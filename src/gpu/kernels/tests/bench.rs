@@ -93,7 +93,7 @@ impl Bench {
 
     pub(super) fn matrix(&self, format: Format, rows: usize, columns: usize) -> (GpuRows, Vec<Vec<f32>>) {
         let file_rows: Vec<_> =
-            (0..rows).map(|_| block::random_row(format, columns, &mut *self.rng.borrow_mut())).collect();
+            (0..rows).map(|_| block::random_row(format, columns, &mut self.rng.borrow_mut())).collect();
         self.pack(format, columns, &file_rows)
     }
 
