@@ -53,11 +53,9 @@ impl Hardware {
 
     /// Takes no more VRAM than `budget`.
     pub(super) fn measure(&mut self, budget: u64, by_neuron: bool) -> Result<()> {
-        if self.machine.rates.is_none() {
-            let reserve = self.gpu.as_ref().map_or(0, |gpu| gpu.memory.driver_reserve);
-            let room = usize::try_from(budget).unwrap_or(usize::MAX).saturating_sub(reserve);
-            self.machine.rates = Some(cold::rates(&self.machine, self.gpu.as_ref(), &self.pool, room, by_neuron)?);
-        }
+        let reserve = self.gpu.as_ref().map_or(0, |gpu| gpu.memory.driver_reserve);
+        let room = usize::try_from(budget).unwrap_or(usize::MAX).saturating_sub(reserve);
+        self.machine.rates = Some(cold::rates(&self.machine, self.gpu.as_ref(), &self.pool, room, by_neuron)?);
         Ok(())
     }
 }

@@ -42,10 +42,7 @@ pub(crate) struct Network {
 impl Network {
     /// Loads no weights.
     pub(crate) fn plan(weights: &Weights, options: &Options) -> Result<Summary> {
-        let mut hardware = Hardware::open(options)?;
-        hardware
-            .measure(plan(weights, &hardware.machine, options)?.summary.vram_budget_bytes, weights.is_by_neuron())?;
-        Ok(plan(weights, &hardware.machine, options)?.summary)
+        Ok(measured_plan(weights, &mut Hardware::open(options)?, options, true)?.summary)
     }
 
     /// `progress` gets the bytes done and their total.
@@ -59,9 +56,11 @@ impl Network {
         options: &Options,
         progress: &dyn Fn(u64, u64),
     ) -> Result<Self> {
-        let (mut options, mut refusals) = (options.clone(), Vec::new());
+        let (mut options, mut refusals, mut refused) = (options.clone(), Vec::new(), None);
         let (mut plan, store, backend) = loop {
-            let plan = measured_plan(&weights, &mut hardware, &options)?;
+            // A budget that was cut here is not the user's, so the refusal says more than its own error would.
+            let plan = measured_plan(&weights, &mut hardware, &options, false)
+                .map_err(|error| refused.take().unwrap_or(error))?;
             let Refusal { error, pinned_bytes } = match place(&weights, &plan, &hardware, &options, progress) {
                 Ok((store, backend)) => break (plan, store, backend),
                 Err(refusal) => refusal,
@@ -75,9 +74,10 @@ impl Network {
                 hardware.machine.pinned_limit = pinned as u64 / 8 * 7;
                 hardware.machine.pinned_limit
             } else {
-                *options.vram_budget.insert(plan.summary.vram_bytes.min(gpu.vram_peak_bytes() as u64) / 8 * 7)
+                *options.vram_budget.insert(plan.summary.vram_bytes.min(gpu.vram_peak_bytes(0) as u64) / 8 * 7)
             };
             refusals.push(format!("{error}, so the plan was made again for {}", Size(smaller)));
+            refused = Some(error);
         };
         plan.summary.notes.extend(refusals);
         // The bands would keep the files mapped.
@@ -223,7 +223,7 @@ impl Network {
     }
 
     pub(crate) fn vram_peak_bytes(&self) -> u64 {
-        self.hardware.gpu.as_ref().map_or(0, |gpu| gpu.vram_peak_bytes() as u64)
+        self.hardware.gpu.as_ref().map_or(0, |gpu| gpu.vram_peak_bytes(self.plan.summary.pinned_bytes as usize) as u64)
     }
 
     /// On the CPU back end, the bytes a second that its threads reach in a plain read of the weights.
@@ -253,13 +253,16 @@ pub(super) fn chunk_at(position: usize, largest: usize, query_width: usize) -> u
     largest.min(1 << affordable.max(1).ilog2())
 }
 
-/// The lanes are measured only for a model that needs them.
-fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options) -> Result<Plan> {
-    let first = plan(weights, &hardware.machine, options)?;
-    if hardware.gpu.is_none() || hardware.machine.rates.is_some() || first.summary.host_bytes == 0 {
-        return Ok(first);
+/// The lanes are measured only for a model that needs them, unless the speed to expect is wanted.
+fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options, for_speed: bool) -> Result<Plan> {
+    if hardware.machine.rates.is_none() && (for_speed || hardware.gpu.is_some()) {
+        // What goes to RAM depends on the lanes, so its budget is left for the real plan.
+        let rough = plan(weights, &hardware.machine, &Options { ram_budget: Some(u64::MAX), ..options.clone() })?;
+        if !for_speed && rough.summary.host_bytes == 0 {
+            return Ok(rough);
+        }
+        hardware.measure(rough.summary.vram_budget_bytes, weights.is_by_neuron())?;
     }
-    hardware.measure(first.summary.vram_budget_bytes, weights.is_by_neuron())?;
     plan(weights, &hardware.machine, options)
 }
 

@@ -81,8 +81,8 @@ impl Gpu {
         self.ledger.peak.store(self.ledger.used.load(Relaxed), Relaxed);
     }
 
-    pub(crate) fn vram_peak_bytes(&self) -> usize {
-        self.memory.driver_reserve + self.ledger.peak.load(Relaxed)
+    pub(crate) fn vram_peak_bytes(&self, pinned_bytes: usize) -> usize {
+        self.memory.driver_bytes(pinned_bytes) + self.ledger.peak.load(Relaxed)
     }
 
     /// Zeroed VRAM for kernels.

@@ -48,6 +48,13 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
     if needed > budget {
         return Err(Error::Budget { memory: "RAM", needed, budget });
     }
+    // The system would refuse such a cache outright, whatever the budget, and a refused allocation aborts.
+    if machine.gpu.is_none() && plan.summary.cache_bytes > machine.available_ram {
+        let available = Size(machine.available_ram);
+        return Err(Error::OutOfMemory(format!(
+            "a context of {context} tokens needs more than the {available} of RAM that is free: shorten it"
+        )));
+    }
     if context > trained {
         plan.summary
             .notes
@@ -133,7 +140,7 @@ impl Planner<'_> {
         } else if needs(0, least_units) <= limit {
             (greatest(all_products, |products| needs(products, least_units) <= limit), least_units)
         } else {
-            let needed = self.least_budget(memory, limit, least_units, most_units)? as u64;
+            let needed = self.least_budget(memory, least_units, most_units) as u64;
             return Err(Error::Budget { memory: "VRAM", needed, budget });
         };
 
@@ -146,18 +153,20 @@ impl Planner<'_> {
         Ok(Plan { layout, workspace, upload_bytes, chunk, exchange, summary })
     }
 
-    /// Slots and the chunk grow with the budget, so this follows the need upwards until it is met.
-    fn least_budget(&self, memory: &GpuMemory, mut budget: usize, least: usize, most: usize) -> Result<usize> {
-        loop {
-            let (planner, chunk) = self.sized_for(memory, budget)?;
-            let needs = |products, units| planner.draft(memory, chunk, &self.hot_set(products, units)).vram_bytes;
-            // A small model may need less than the slots that would stream it.
-            let needed = needs(0, least).min(needs(self.rules.products().len(), most));
-            if needed <= budget {
-                return Ok(budget);
-            }
-            budget = needed.checked_next_multiple_of(MIB).unwrap_or(usize::MAX);
+    /// In whole MiB. Slots and the chunk follow the budget, so each budget is tried with its own.
+    fn least_budget(&self, memory: &GpuMemory, least_units: usize, most_units: usize) -> usize {
+        let is_too_small = |mebibytes: usize| {
+            self.sized_for(memory, mebibytes * MIB).is_ok_and(|(planner, chunk)| {
+                let needs = |products, units| planner.draft(memory, chunk, &self.hot_set(products, units)).vram_bytes;
+                // A small model may need less than the slots that would stream it.
+                needs(0, least_units).min(needs(self.rules.products().len(), most_units)) > mebibytes * MIB
+            })
+        };
+        let mut enough = 1;
+        while is_too_small(enough) {
+            enough *= 2;
         }
+        (greatest(enough, is_too_small) + 1) * MIB
     }
 
     /// Fits the rules and the chunk of a prompt to a device and a budget.
@@ -208,7 +217,8 @@ impl Planner<'_> {
         let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);
         let weights: usize = slabs.map(|slab| memory.footprint(slab.bytes)).sum();
         let working: usize = workspace.iter().map(|&(_, bytes)| memory.footprint(bytes)).sum();
-        let vram_bytes = memory.driver_reserve + weights + working.max(2 * memory.footprint(upload_bytes));
+        let driver = memory.driver_bytes(layout.bytes_in(Tier::Pinned));
+        let vram_bytes = driver + weights + working.max(2 * memory.footprint(upload_bytes));
         Draft { layout, workspace, upload_bytes, vram_bytes }
     }
 }

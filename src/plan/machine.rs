@@ -30,6 +30,11 @@ pub(crate) struct GpuMemory {
 }
 
 impl GpuMemory {
+    /// The VRAM that a driver takes: its reserve, and 8 bytes of page table for each 4 KiB that is pinned.
+    pub(crate) fn driver_bytes(&self, pinned: usize) -> usize {
+        if self.driver_reserve == 0 { 0 } else { self.driver_reserve + pinned / 512 }
+    }
+
     /// The VRAM that a buffer of `bytes` takes. Small ones share blocks of two pages.
     pub(crate) fn footprint(&self, bytes: usize) -> usize {
         if bytes < 2 * self.page { bytes.next_power_of_two() } else { bytes.next_multiple_of(self.page) }

@@ -9,9 +9,10 @@ use super::{Lane, Layout, Machine, Options, Rates, Tier, Units};
 use crate::error::Size;
 use crate::model::LayerWeights;
 
-/// What a kernel costs beside its bytes, and a layer's round trip through the host.
+/// What a kernel costs beside its bytes.
 const KERNEL_SECONDS: f64 = 3.5e-6;
-const ROUND_TRIP_SECONDS: f64 = 60e-6;
+/// What a layer loses by passing through the host, in round trips. Its threads also start and finish unevenly.
+const LAYER_TRIPS: f64 = 1.5;
 /// A list is taken to be at least this long, so that rounding hides no lane.
 const LEAST_ENTRIES: usize = 256;
 /// Kernels in a layer, without and with a predictor.
@@ -178,7 +179,7 @@ impl Reads {
         let overheads = layout.layers.iter().map(|layer| {
             let round_trip = layer.units.iter().any(|units| units.uses(Lane::Cpu) || units.uses(Lane::Staged));
             LAYER_KERNELS[usize::from(layer.predictor.is_some())] * KERNEL_SECONDS
-                + f64::from(round_trip) * ROUND_TRIP_SECONDS
+                + f64::from(round_trip) * LAYER_TRIPS * rates.round_trip
         });
         self.hot / rates.vram + slowest_lane + overheads.sum::<f64>()
     }

@@ -88,6 +88,7 @@ fn every_budget_holds_and_places_each_neuron_once() {
         let Err(Error::Budget { needed, .. }) = plan(&weights, &server(), &with_budget(0)) else {
             panic!("0 is too little")
         };
+        assert!(plan(&weights, &server(), &with_budget(needed - (1 << 20))).is_err());
         let mut ratios = Vec::new();
         for budget in (0..40).map(|step| needed + step * 300_001) {
             let Plan { layout, workspace, summary, .. } = plan(&weights, &server(), &with_budget(budget)).unwrap();

@@ -21,16 +21,16 @@ const WIDTH: usize = 8192;
 const ROW: usize = Format::Q4_0.packed_bytes(WIDTH);
 const NEURON: usize = 3 * ROW;
 /// Each list picks one neuron in this many. The GPU reads the first half of the lists, and the CPU the rest.
-const LISTS: usize = 32;
-/// More than any cache holds.
-const HOST_BYTES: usize = 1 << 30;
+const LISTS: usize = 64;
+/// Several times the largest caches.
+const HOST_BYTES: usize = 2 << 30;
 const VRAM_BYTES: usize = 512 << 20;
 /// For a software adapter, and for VRAM when the budget has no room.
 const SMALL_BYTES: usize = 4 << 20;
 const STAGED_BYTES: usize = 8 << 20;
-/// The best of a few trials is kept, since other programs only ever slow one down.
-const TRIALS: usize = 3;
-const TRIAL_TIME: Duration = Duration::from_millis(30);
+/// The middle one is kept: the lanes must finish together on a usual day, not on the best.
+const TRIALS: usize = 5;
+const TRIAL_TIME: Duration = Duration::from_millis(25);
 
 /// The remembered rates, or new ones. Remembering them keeps the plan, and so the output, the same from run to run.
 /// `vram_room` is what the probe may take of VRAM beside the driver's reserve. The CPU reads scattered neurons, for a
@@ -75,16 +75,17 @@ fn bytes_read(picked: usize, fired: usize) -> usize {
 }
 
 /// Bytes a second, from a `step` that returns the bytes that it moved.
-fn best_rate(mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
-    let mut best = 0.0;
-    for _ in 0..TRIALS {
+fn median_rate(mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
+    let mut rates = [0.0; TRIALS];
+    for rate in &mut rates {
         let (start, mut bytes) = (Instant::now(), 0);
         while start.elapsed() < TRIAL_TIME || bytes == 0 {
             bytes += step()?;
         }
-        best = f64::max(best, bytes as f64 / start.elapsed().as_secs_f64());
+        *rate = bytes as f64 / start.elapsed().as_secs_f64();
     }
-    Ok(best)
+    rates.sort_by(f64::total_cmp);
+    Ok(rates[TRIALS / 2])
 }
 
 impl Layer {
@@ -121,14 +122,14 @@ impl Layer {
     fn measure(&self, gpu: Option<&Gpu>, pool: &Pool, vram_bytes: usize) -> Result<Rates> {
         let weights = self.weights(pool)?;
         let mut cpu_lane = CpuLane::new(self, pool);
-        let cpu = best_rate(|| Ok(cpu_lane.run_next(&weights)))?;
+        let cpu = median_rate(|| Ok(cpu_lane.run_next(&weights)))?;
         let Some(gpu) = gpu else { return Ok(Rates { vram: cpu, staged: cpu, cpu, round_trip: 0.0, direct: None }) };
 
         let staged = staged_rate(gpu, pool, &weights)?;
         let bench = Bench::new(gpu, self)?;
         let vram = bench.vram_rate(vram_bytes)?;
         let nothing = bench.link(Vec::new())?;
-        let round_trip = best_rate(|| bench.run(&nothing, None).map(|_| 1))?.recip();
+        let round_trip = median_rate(|| bench.run(&nothing, None).map(|_| 1))?.recip();
         let direct = match Pinned::new(gpu, weights) {
             Ok(pinned) => bench.direct_rates(&pinned, &mut cpu_lane)?,
             Err(_) => None,
@@ -145,7 +146,7 @@ fn staged_rate(gpu: &Gpu, pool: &Pool, weights: &[u8]) -> Result<f64> {
     let ring = (0..STAGING_RING).map(|_| Mailbox::for_upload(gpu, bytes)).collect::<Result<Vec<_>>>()?;
     let mut slices = weights.chunks_exact(bytes).cycle().zip(ring.iter().cycle());
     let mut filled: Option<&Mailbox> = None;
-    let rate = best_rate(|| {
+    let rate = median_rate(|| {
         let (source, buffer) = slices.next().expect("a cycle has no end");
         let mut submitted = Ok(());
         let mut submit = || {

@@ -7,7 +7,7 @@ use crate::model::Description;
 use crate::plan::RowLayout;
 
 /// A dense model's rows are read as this many matrices.
-const MATRICES: usize = 16;
+const MATRICES: usize = 32;
 
 pub(super) struct CpuLane<'a> {
     layer: &'a Layer,

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::on_cpu::CpuLane;
-use super::{LISTS, Layer, ROW, TRIALS, VRAM_BYTES, WIDTH, best_rate, bytes_read};
+use super::{LISTS, Layer, ROW, TRIALS, VRAM_BYTES, WIDTH, bytes_read, median_rate};
 use crate::Result;
 use crate::gpu::kernels::{Finish, GpuRows, Input, Kernels, List, NeuronWork, Source, Tokens, Transform};
 use crate::gpu::{Allocation, Binding, Command, Exchange, Gpu, Mailbox, Pinned, Script};
@@ -84,7 +84,7 @@ impl<'a> Bench<'a> {
         let repeats = if self.gpu.is_software() { 1 } else { 16 };
         let product = self.kernels.product(&rows, &self.input, Finish::Store(&self.hidden), 0);
         let script = self.link(vec![product.into(); repeats])?;
-        best_rate(|| self.run(&script, None).map(|_| repeats * layout.bytes()))
+        median_rate(|| self.run(&script, None).map(|_| repeats * layout.bytes()))
     }
 
     /// `None` if the GPU's sum is not the CPU's.
@@ -118,9 +118,9 @@ impl<'a> Bench<'a> {
             return Ok(None);
         }
 
-        let alone = best_rate(|| self.run(&script, None))?;
+        let alone = median_rate(|| self.run(&script, None))?;
         let (mut gpu_bytes, mut cpu_bytes) = (0, 0);
-        let together = best_rate(|| {
+        let together = median_rate(|| {
             let before = gpu_bytes + cpu_bytes;
             gpu_bytes += self.run(&script, Some(&mut || cpu_bytes += cpu_lane.run_next(pinned.bytes())))?;
             Ok(gpu_bytes + cpu_bytes - before)

@@ -17,7 +17,7 @@ use crate::engine::forward::{Pass, Scores};
 use crate::engine::meter::Meter;
 use crate::gpu::Gpu;
 use crate::gpu::kernels::Batch;
-use crate::plan::{Bank, Layout, Parts, Place, RESULTS, Work};
+use crate::plan::{Bank, Layout, Parts, Place, RESULTS, Tier, Work};
 use crate::text::Candidate;
 
 pub(super) struct Player<'a> {
@@ -48,8 +48,9 @@ impl Player<'_> {
                 Stage::Submit(mailboxes) => {
                     self.feeder.queue_script(self.gpu, mailboxes);
                     match stages.get(index + 1) {
-                        // A fill submits once its threads are at work, which keeps the bus busy.
-                        Some(Stage::Fill { .. }) => {}
+                        // A fill submits once its threads are at work, which keeps the bus busy. Not from pinned
+                        // memory, which a submission frees if it finds the device lost.
+                        Some(Stage::Fill { place, .. }) if place.tier == Tier::Host => {}
                         Some(Stage::Await { .. }) => {
                             self.feeder.submit_and_encode(self.gpu, self.buffers, self.pool)?
                         }

@@ -37,6 +37,8 @@ pub(super) struct Tape {
     pub stages: Vec<Stage>,
     pub scripts: Vec<Vec<Command>>,
     pub tallied: Vec<Tallied>,
+    /// The most that the open script reads from RAM in place.
+    pub bus_bytes: usize,
     open: Vec<Command>,
     mailboxes: Vec<Work>,
     /// Where in `open` the last slot was taken. No later call reads the other slot.
@@ -60,7 +62,7 @@ impl Tape {
         if !self.open.is_empty() {
             self.scripts.push(std::mem::take(&mut self.open));
             self.stages.push(Stage::Submit(std::mem::take(&mut self.mailboxes)));
-            self.slot_taken_at = 0;
+            (self.slot_taken_at, self.bus_bytes) = (0, 0);
         }
     }
 

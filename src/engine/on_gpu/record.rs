@@ -12,6 +12,9 @@ use crate::plan::{Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS
 /// The inbox holds the batch, then the rotations of a whole chunk, then the embeddings.
 pub(super) const BATCH_BYTES: usize = size_of::<crate::gpu::kernels::Batch>();
 
+/// A submission ends once it may read this much from RAM: a fraction of a second on a slow link.
+const MOST_BUS_BYTES: usize = 512 << 20;
+
 pub(super) struct Recorder<'a> {
     pub description: &'a Description,
     pub plan: &'a Plan,
@@ -91,6 +94,7 @@ impl Recorder<'_> {
         // One token reads each weight once, so it gains nothing from a copy in VRAM.
         let in_place = place.tier.lane().is_none() || self.kernels.tokens == Tokens::One;
         if let Some(binding) = readable.clone().filter(|_| in_place) {
+            self.tape.bus_bytes += place.tier.lane().map_or(0, |_| place.bytes);
             return binding;
         }
         let slot = self.buffers.get(Work::Slot(self.tape.next_slot())).slice(0, place.bytes);
@@ -155,8 +159,8 @@ impl Steps for Recorder<'_> {
         } else {
             self.stream_units(units, selected);
         }
-        // A prompt's submissions must be short. A token's first one is, so that the GPU starts soon.
-        if self.kernels.tokens == Tokens::Many || layer == 0 {
+        // Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
+        if self.kernels.tokens == Tokens::Many || layer == 0 || self.tape.bus_bytes > MOST_BUS_BYTES {
             self.tape.submit();
         }
     }

@@ -1,4 +1,7 @@
 //! RAM that the CPU and the GPU both use, with no mapping between their turns.
+//!
+//! wgpu frees a lost device's buffers inside a poll or a submission, and both then return an error. So this memory is
+//! never in use during either, and never after an error.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
