@@ -137,8 +137,12 @@ class Line:
             "Hot ratio": number(plan("hot_ratio"), ".2f"),
             "Weights in VRAM, GiB": number(plan("vram_weight_bytes"), ".1f", GIB),
             "KV cache, GiB": number(plan("cache_bytes"), ".2f", GIB),
-            "Peak VRAM (plan), MiB": beside(number(self.sampled_vram_mib, ","), number(plan("vram_bytes"), ",.0f", MIB)),
-            "RAM (plan), GiB": beside(number(self.sampled_ram_bytes, ".1f", GIB), number(plan("host_bytes"), ".1f", GIB)),
+            "Peak VRAM (plan), MiB": beside(
+                number(self.sampled_vram_mib, ","), number(plan("vram_bytes"), ",.0f", MIB)
+            ),
+            "RAM (plan), GiB": beside(
+                number(self.sampled_ram_bytes, ".1f", GIB), number(plan("host_bytes"), ".1f", GIB)
+            ),
             "Tokens/s (plan)": beside(number(self.decode, ".1f"), number(plan("expected_tokens_per_second"), ".1f")),
             "Cold MB a token": number(self.bench.get("cold_bytes_per_token"), ",.0f", 1e6),
             "Share of the floor": number(self.bench.get("floor_share"), ".0%"),

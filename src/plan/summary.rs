@@ -9,6 +9,8 @@ use super::{Lane, Layout, Machine, Options, Rates, Tier, Units};
 use crate::error::Size;
 use crate::model::LayerWeights;
 
+/// A model's products against the probe's, which is one long matrix of the simplest format.
+const VRAM_EFFICIENCY: f64 = 0.85;
 /// What a kernel costs beside its bytes.
 const KERNEL_SECONDS: f64 = 3.5e-6;
 /// What a layer loses by passing through the host, in round trips. Its threads also start and finish unevenly.
@@ -181,7 +183,7 @@ impl Reads {
             LAYER_KERNELS[usize::from(layer.predictor.is_some())] * KERNEL_SECONDS
                 + f64::from(round_trip) * LAYER_TRIPS * rates.round_trip
         });
-        self.hot / rates.vram + slowest_lane + overheads.sum::<f64>()
+        self.hot / (VRAM_EFFICIENCY * rates.vram) + slowest_lane + overheads.sum::<f64>()
     }
 }
 
