@@ -7,8 +7,9 @@ use super::{Lane, Rates};
 /// Shares of a list are counted in this many parts, so that the CPU and the GPU cut it alike.
 pub(crate) const WHOLE_SHARE: usize = 4096;
 
-/// A second lane costs a wait in every layer, so it must add this much to be worth it.
-const WORTHWHILE_GAIN: f64 = 1.05;
+/// How much faster two lanes must be than one. Beside the direct lane, the CPU's costs a wait in every layer.
+const GAIN_OVER_DIRECT: f64 = 1.1;
+const GAIN_OVER_HOST: f64 = 1.05;
 
 /// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and a little
 /// more to prepare the input.
@@ -57,6 +58,7 @@ pub(super) struct Mix {
 impl Mix {
     /// The quickest mix, or the one that is `asked` for. Staging stands in for a direct lane that does not work.
     pub(super) fn choose(rates: &Rates, gate_first: bool, asked: Option<&[Lane]>) -> Self {
+        let pins = rates.direct.is_some_and(|direct| direct.alone > rates.staged);
         // The gates are then about half of the bytes, and the staged lane's threads read them where they lie.
         let staged = if gate_first { 2.0 / (rates.staged.recip() + rates.cpu.recip()) } else { rates.staged };
         let rates = &Rates { staged, ..*rates };
@@ -66,8 +68,8 @@ impl Mix {
         let alone = Lane::ALL.map(|lane| Self::of(rates, &[lane]));
         let best = alone.into_iter().max_by(|a, b| a.total().total_cmp(&b.total())).unwrap_or_default();
         let both = Self::of(rates, &[Lane::Direct, Lane::Cpu]);
-        let pins = rates.direct.is_some_and(|direct| direct.alone > rates.staged);
-        let mix = if both.total() > WORTHWHILE_GAIN * best.total() { both } else { best };
+        let gain = if best.direct > 0.0 { GAIN_OVER_DIRECT } else { GAIN_OVER_HOST };
+        let mix = if both.total() > gain * best.total() { both } else { best };
         Self { pins: pins || mix.pins, ..mix }
     }
 

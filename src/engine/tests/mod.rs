@@ -81,9 +81,12 @@ fn floats(model: RandomModel) -> RandomModel {
 
 /// Dense and sparse, in floats: a neuron that is lost or counted twice shows, and no choice turns on rounding.
 fn float_models() -> [(Weights, Vec<Vec<f32>>); 2] {
-    [RandomModel::default(), RandomModel { predictor_rank: Some(21), ..RandomModel::powerinfer() }].map(|model| {
+    let sparse = RandomModel { seed: 547, predictor_rank: Some(21), ..RandomModel::powerinfer() };
+    [RandomModel::default(), sparse].map(|model| {
         let weights = open(&floats(RandomModel { neurons: 416, ..model }));
-        let expected = reference::logits(&weights, &tokens(), Some(0.0));
+        let reference::Outcome { logits: expected, margins } = reference::run(&weights, &tokens(), Some(0.0), |_| ());
+        // Most seeds put some score so near the threshold that one device selects the neuron and another does not.
+        assert!(margins[PROMPT - 1..].iter().all(|&margin| margin > 2e-3), "choose another seed: {margins:?}");
         (weights, expected)
     })
 }
@@ -270,7 +273,7 @@ fn an_eight_bit_cache_is_smaller_and_close_to_the_reference() {
         let weights = open(&floats(RandomModel { head_size, ..RandomModel::default() }));
         let expected = reference::logits(&weights, &tokens(), None);
         // Which way a value rounds turns on its last bits, so only the size of the error can be expected.
-        let rounded = reference::logits_with_cache(&weights, &tokens(), None, reference::round_to_bytes);
+        let rounded = reference::run(&weights, &tokens(), None, reference::round_to_bytes).logits;
         let explained = rounded.iter().zip(&expected).map(|(rounded, exact)| error(rounded, exact)).fold(0.0, f32::max);
         let options = Options { cache_type: CacheType::Q8_0, ..Options::default() };
         for hardware in [cpu()].into_iter().chain(gpu()) {

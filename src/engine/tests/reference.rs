@@ -22,7 +22,13 @@ fn add(sum: &mut [f32], factor: f32, values: &[f32]) {
 
 /// The logits after each token. Predictors run if there is a `threshold`.
 pub(super) fn logits(weights: &Weights, tokens: &[u32], threshold: Option<f32>) -> Vec<Vec<f32>> {
-    logits_with_cache(weights, tokens, threshold, |_| ())
+    run(weights, tokens, threshold, |_| ()).logits
+}
+
+pub(super) struct Outcome {
+    pub logits: Vec<Vec<f32>>,
+    /// For each token, how near a score came to the threshold, as a share of the scores' RMS.
+    pub margins: Vec<f32>,
 }
 
 /// What a Q8_0 cache does to a head.
@@ -33,12 +39,8 @@ pub(super) fn round_to_bytes(head: &mut [f32]) {
     }
 }
 
-pub(super) fn logits_with_cache(
-    weights: &Weights,
-    tokens: &[u32],
-    threshold: Option<f32>,
-    round: fn(&mut [f32]),
-) -> Vec<Vec<f32>> {
+/// `round` is applied to each head that enters the cache.
+pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, round: fn(&mut [f32])) -> Outcome {
     let description = &weights.description;
     let size = description.head_size;
     let normalise = |values: &[f32], norm: &Matrix| -> Vec<f32> {
@@ -54,7 +56,7 @@ pub(super) fn logits_with_cache(
     };
 
     let mut caches = vec![Vec::new(); description.layers];
-    let mut all = Vec::new();
+    let (mut logits, mut margins) = (Vec::new(), vec![f32::MAX; tokens.len()]);
     for (position, &token) in tokens.iter().enumerate() {
         let mut residual = row(&weights.embedding, token as usize);
         for (layer, cache) in weights.layers.iter().zip(&mut caches) {
@@ -81,6 +83,9 @@ pub(super) fn logits_with_cache(
             if let Some((predictor, threshold)) = layer.predictor.as_ref().zip(threshold) {
                 let reduced: Vec<_> = times(&predictor.reduce, &residual).iter().map(|it| it.max(0.0)).collect();
                 let scores = times(&predictor.expand, &reduced);
+                let size = (dot(&scores, &scores) / scores.len() as f32).sqrt();
+                margins[position] =
+                    scores.iter().map(|it| (it - threshold).abs() / size).fold(margins[position], f32::min);
                 hidden.iter_mut().zip(scores).filter(|(_, score)| *score < threshold).for_each(|(it, _)| *it = 0.0);
             }
             match &layer.down {
@@ -88,7 +93,7 @@ pub(super) fn logits_with_cache(
                 Down::ByNeuron(down) => (0..down.rows).for_each(|it| add(&mut residual, hidden[it], &row(down, it))),
             }
         }
-        all.push(times(&weights.output, &normalise(&residual, &weights.output_norm)));
+        logits.push(times(&weights.output, &normalise(&residual, &weights.output_norm)));
     }
-    all
+    Outcome { logits, margins }
 }
