@@ -37,7 +37,7 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
         slot_bytes: usize::MAX,
     };
     let ranking = Ranking::new(weights);
-    let planner = Planner { rules, ranking: &ranking, machine, options, context };
+    let planner = Planner { rules, ranking: &ranking, machine, options, context, chunk: SMALL_CHUNK.min(context) };
     let mut plan = match &machine.gpu {
         Some(memory) => planner.for_gpu(memory)?,
         None => planner.for_cpu(),
@@ -74,6 +74,8 @@ struct Planner<'a> {
     machine: &'a Machine,
     options: &'a Options,
     context: usize,
+    /// The most tokens of a prompt that run at once.
+    chunk: usize,
 }
 
 /// A layout with the GPU memory that it needs.
@@ -111,14 +113,7 @@ impl Planner<'_> {
         let layout = self.rules.lay_out(&self.ordered(self.hot_set(self.rules.products().len(), units)));
         let totals = Totals { vram_bytes: 0, vram_budget: 0, context: self.context };
         let summary = summarise(&self.rules, &layout, self.machine, self.options, &totals);
-        Plan {
-            layout,
-            workspace: Vec::new(),
-            upload_bytes: 0,
-            exchange: false,
-            chunk: SMALL_CHUNK.min(self.context),
-            summary,
-        }
+        Plan { layout, workspace: Vec::new(), upload_bytes: 0, exchange: false, chunk: self.chunk, summary }
     }
 
     fn for_gpu(&self, memory: &GpuMemory) -> Result<Plan> {
@@ -126,8 +121,8 @@ impl Planner<'_> {
         let guess = if memory.shared_with_cpu { self.machine.available_ram / 2 } else { ASSUMED_VRAM };
         let budget = self.options.vram_budget.or(free).unwrap_or(guess);
         let limit = usize::try_from(budget).unwrap_or(usize::MAX);
-        let (planner, chunk) = self.sized_for(memory, limit)?;
-        let needs = |products, units| planner.draft(memory, chunk, &self.hot_set(products, units)).vram_bytes;
+        let planner = self.sized_for(memory, limit)?;
+        let needs = |products, units| planner.needs(memory, products, units);
 
         let (all_products, all_units) = (self.rules.products().len(), self.ranking.units());
         let forced = self.options.hot_ratio.map(|ratio| self.units_at(ratio));
@@ -145,21 +140,21 @@ impl Planner<'_> {
         };
 
         let hot = self.ordered(self.hot_set(products, units));
-        let Draft { layout, workspace, upload_bytes, vram_bytes } = planner.draft(memory, chunk, &hot);
+        let Draft { layout, workspace, upload_bytes, vram_bytes } = planner.draft(memory, &hot);
         let totals = Totals { vram_bytes, vram_budget: budget, context: self.context };
         let summary = summarise(&planner.rules, &layout, self.machine, self.options, &totals);
         let posts_early = self.machine.rates.and_then(|rates| rates.direct).is_some_and(|direct| direct.posts_early);
         let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
-        Ok(Plan { layout, workspace, upload_bytes, chunk, exchange, summary })
+        Ok(Plan { layout, workspace, upload_bytes, chunk: planner.chunk, exchange, summary })
     }
 
     /// In whole MiB. Slots and the chunk follow the budget, so each budget is tried with its own.
     fn least_budget(&self, memory: &GpuMemory, least_units: usize, most_units: usize) -> usize {
         let is_too_small = |mebibytes: usize| {
-            self.sized_for(memory, mebibytes * MIB).is_ok_and(|(planner, chunk)| {
-                let needs = |products, units| planner.draft(memory, chunk, &self.hot_set(products, units)).vram_bytes;
+            self.sized_for(memory, mebibytes * MIB).is_ok_and(|planner| {
+                let all_hot = planner.needs(memory, self.rules.products().len(), most_units);
                 // A small model may need less than the slots that would stream it.
-                needs(0, least_units).min(needs(self.rules.products().len(), most_units)) > mebibytes * MIB
+                planner.needs(memory, 0, least_units).min(all_hot) > mebibytes * MIB
             })
         };
         let mut enough = 1;
@@ -170,7 +165,7 @@ impl Planner<'_> {
     }
 
     /// Fits the rules and the chunk of a prompt to a device and a budget.
-    fn sized_for(&self, memory: &GpuMemory, budget: usize) -> Result<(Self, usize)> {
+    fn sized_for(&self, memory: &GpuMemory, budget: usize) -> Result<Self> {
         let weights = self.rules.weights;
         let binding_limit = memory.binding_limit.min(memory.buffer_limit) / ALIGNMENT * ALIGNMENT;
         let indivisible = self.rules.indivisible_bytes();
@@ -206,13 +201,18 @@ impl Planner<'_> {
             slot_bytes: (budget / 256 / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
             ..self.rules
         };
-        Ok((Self { rules, ..*self }, usize::min(chunk, self.context)))
+        Ok(Self { rules, chunk: usize::min(chunk, self.context), ..*self })
     }
 
-    fn draft(&self, memory: &GpuMemory, chunk: usize, hot: &HotSet) -> Draft {
+    /// The VRAM for the first `products` and the hottest `units`.
+    fn needs(&self, memory: &GpuMemory, products: usize, units: usize) -> usize {
+        self.draft(memory, &self.hot_set(products, units)).vram_bytes
+    }
+
+    fn draft(&self, memory: &GpuMemory, hot: &HotSet) -> Draft {
         let layout = self.rules.lay_out(hot);
         let cache = cache_bytes(&self.rules.weights.description, self.options.cache_type, self.context);
-        let workspace = buffers(self.rules.weights, &layout, cache, chunk, self.rules.slot_bytes);
+        let workspace = buffers(self.rules.weights, &layout, cache, self.chunk, self.rules.slot_bytes);
         let upload_bytes = self.rules.slot_bytes.min(layout.bytes_in(Tier::Vram));
         let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);
         let weights: usize = slabs.map(|slab| memory.footprint(slab.bytes)).sum();
