@@ -14,9 +14,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::stages::MAX_STAGES;
+use crate::plan::MAX_THREADS;
 use crate::{Error, Result};
 
-const MAX_THREADS: usize = 1024;
 /// Longer than the gap between two layers, or two tokens.
 const STAY_AWAKE: Duration = Duration::from_millis(10);
 /// How often a spinning thread lets others have its core.

@@ -18,7 +18,7 @@ pub(crate) use layout::{
     ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units,
 };
 pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
-pub(crate) use options::{DeviceChoice, Lane, Options};
+pub(crate) use options::{DeviceChoice, Lane, MAX_THREADS, Options};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
     Bank, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SHORTLIST_CAPACITY, SLOTS, STAGING_RING, Side, Work,

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::model::CacheType;
 use crate::{Error, Result};
 
-const MAX_THREADS: usize = 1024;
+pub(crate) const MAX_THREADS: usize = 1024;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
