@@ -103,6 +103,7 @@ impl LoadFlags {
             context: Some(context),
             threads: self.threads,
             audit: false,
+            trace: false,
         }
     }
 }

@@ -89,6 +89,10 @@ impl Activations {
         self.tokens
     }
 
+    pub(crate) fn floats(&self, token: usize) -> &[f32] {
+        &self.view().floats(token)[..self.columns]
+    }
+
     pub(super) fn view(&self) -> Tokens<'_> {
         let pitch = self.columns.next_multiple_of(QUAD);
         Tokens { floats: &self.floats, quads: &self.quads, count: self.tokens, columns: self.columns, pitch }

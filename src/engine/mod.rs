@@ -1,6 +1,7 @@
 //! A loaded model, and the forward pass.
 
 mod builder;
+mod by_layer;
 mod forward;
 mod hardware;
 mod meter;
@@ -15,6 +16,7 @@ mod tests;
 
 pub use builder::{ModelBuilder, Progress};
 pub(crate) use builder::{ModelFiles, OnProgress, fetch, load_network};
+pub(crate) use by_layer::{ByLayer, Trace};
 pub(crate) use hardware::{DeviceListing, list_devices};
 pub use model::Model;
 pub(crate) use network::Network;

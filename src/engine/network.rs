@@ -1,5 +1,6 @@
 //! A model's weights in place, with one cache of keys and values.
 
+use super::by_layer::Trace;
 use super::forward::{Pass, Scores};
 use super::hardware::Hardware;
 use super::meter::{Meter, Traffic};
@@ -105,13 +106,16 @@ impl Network {
     }
 
     /// Keeps the device open, with its compiled kernels.
-    #[cfg(test)]
     pub(super) fn into_hardware(self) -> Hardware {
         self.hardware
     }
 
     pub(crate) fn summary(&self) -> &Summary {
         &self.plan.summary
+    }
+
+    pub(super) fn chunk(&self) -> usize {
+        self.plan.chunk
     }
 
     pub(crate) fn vocabulary(&self) -> usize {
@@ -173,6 +177,7 @@ impl Network {
         let mut done = 0;
         while done < tokens.len() {
             let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
+            self.embed(chunk);
             self.run(chunk, shortlist_will_do)?;
             self.tokens.extend(chunk);
             done += chunk.len();
@@ -189,12 +194,37 @@ impl Network {
         }
     }
 
+    /// Appends one chunk to a model of one layer. It reads `residual`, unless it is to `embed`, and then replaces it.
+    pub(super) fn trace(&mut self, tokens: &[u32], embed: bool, residual: &mut [f32], trace: &mut Trace) -> Result<()> {
+        if embed {
+            self.embed(tokens);
+        } else {
+            self.residual[..residual.len()].copy_from_slice(residual);
+        }
+        self.run(tokens, false)?;
+        self.tokens.extend(tokens);
+        match (&mut self.backend, &self.hardware.gpu) {
+            (Backend::Gpu(on_gpu), Some(gpu)) => on_gpu.read_tap(gpu, &self.description, residual, trace)?,
+            (Backend::Gpu(_), None) => unreachable!("the GPU back end has a GPU"),
+            (Backend::Cpu(cpu), _) => {
+                cpu.read_tap(tokens.len(), trace);
+                residual.copy_from_slice(&self.residual[..residual.len()]);
+            }
+        }
+        Ok(())
+    }
+
+    fn embed(&mut self, tokens: &[u32]) {
+        for (&token, residual) in tokens.iter().zip(self.residual.chunks_mut(self.description.width)) {
+            self.embedding.read_row(token as usize, residual);
+        }
+    }
+
     fn run(&mut self, tokens: &[u32], shortlist_will_do: bool) -> Result<()> {
         let (position, width, pairs) = (self.tokens.len(), self.description.width, self.description.head_size / 2);
         let residual = &mut self.residual[..tokens.len() * width];
         let rotations = &mut self.rotations[..tokens.len() * pairs];
-        for (index, &token) in tokens.iter().enumerate() {
-            self.embedding.read_row(token as usize, &mut residual[index * width..][..width]);
+        for index in 0..tokens.len() {
             self.description.rotations(position + index, &mut rotations[index * pairs..][..pairs]);
         }
         // Finite, since shaders may assume that floats are.

@@ -1,5 +1,6 @@
 //! The forward pass on the CPU back end.
 
+use super::by_layer::Trace;
 use super::forward::{Pass, Scores, Steps, forward, norms};
 use super::meter::Meter;
 use crate::cold::{Store, in_batches, run_whole_units};
@@ -23,6 +24,8 @@ pub(super) struct OnCpu {
     /// `[token][neurons]`, from the predictor.
     scores: Vec<f32>,
     picked: Vec<u32>,
+    /// The inputs of the last feed-forward step, if they are wanted.
+    tap: Option<Trace>,
 }
 
 impl OnCpu {
@@ -43,6 +46,17 @@ impl OnCpu {
             hidden: vec![0.0; chunk.max(2) * hidden],
             scores: vec![0.0; chunk * description.neurons],
             picked: Vec::with_capacity(description.neurons),
+            tap: options.trace.then(Trace::default),
+        }
+    }
+
+    /// Adds the last pass of a model of one layer to `trace`.
+    pub(super) fn read_tap(&mut self, tokens: usize, trace: &mut Trace) {
+        let tap = self.tap.as_mut().expect("the model was loaded for a trace");
+        trace.predictor_inputs.append(&mut tap.predictor_inputs);
+        trace.inputs.append(&mut tap.inputs);
+        for token in 0..tokens {
+            trace.activations.extend_from_slice(&self.feed_forward.outputs(token)[..self.description.neurons]);
         }
     }
 
@@ -114,8 +128,12 @@ impl Steps for Run<'_> {
     }
 
     fn feed_forward(&mut self, layer: usize, all_units: &[Units], selected: bool) {
-        let OnCpu { description, audit, input, feed_forward, hidden, scores, picked, .. } = &mut *self.cpu;
+        let OnCpu { description, audit, input, feed_forward, hidden, scores, picked, tap, .. } = &mut *self.cpu;
         let (Reader { store, pool }, Pass { tokens, threshold, residual, .. }) = (self.weights, &mut self.pass);
+        if let Some(tap) = tap {
+            tap.predictor_inputs.extend_from_slice(residual);
+            (0..*tokens).for_each(|token| tap.inputs.extend_from_slice(input.floats(token)));
+        }
         let whole = all_units.iter().filter(|units| !units.by_neuron);
         run_whole_units((pool, feed_forward), store, whole, input, residual, &mut || ());
 
@@ -127,7 +145,7 @@ impl Steps for Run<'_> {
                 !skipped
             };
             let rows = store.units(units);
-            if *tokens > 1 {
+            if *tokens > 1 || tap.is_some() {
                 feed_forward.neurons_batched(pool, rows, Some(&is_selected), input, residual);
                 continue;
             }

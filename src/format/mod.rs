@@ -9,6 +9,7 @@ pub(crate) mod locate;
 pub(crate) mod map;
 #[cfg(test)]
 pub(crate) mod mutation;
+pub(crate) mod prepared;
 pub(crate) mod safetensors;
 pub(crate) mod tensor;
 pub(crate) mod torch;

@@ -73,7 +73,7 @@ fn add_tensors(path: &Path, tensors: &mut Tensors) -> Result<()> {
             other => Err(other.to_string()),
         };
         let offset = data_start + info.data_offsets.0;
-        tensors.insert(name, Tensor { shape: info.shape.clone(), format, map: map.clone(), offset });
+        tensors.insert(name, Tensor { shape: info.shape.clone(), format, map: map.clone(), offset, row_stride: None });
     }
     Ok(())
 }

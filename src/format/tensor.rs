@@ -18,4 +18,6 @@ pub(crate) struct Tensor {
     pub map: Map,
     /// Where the data starts in the map.
     pub offset: usize,
+    /// Bytes from one row to the next, if other data lies between them.
+    pub row_stride: Option<usize>,
 }

@@ -1,6 +1,6 @@
 //! Opens a Hugging Face folder: config.json and safetensors.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -9,20 +9,37 @@ use super::family::{self, Layout, SAFETENSORS_LAYOUTS, unsupported};
 use super::rope::{self, Llama3Scaling};
 use super::source::Source;
 use super::{Description, Quantisation, Weights, checks};
+use crate::format::tensor::Tensors;
 use crate::format::{json, safetensors};
 use crate::{Error, Result};
 
 pub(super) fn open(folder: &Path, quantisation: Quantisation) -> Result<Weights> {
+    let (path, values) = read_config(folder)?;
+    assemble(folder, &path, values, || safetensors::open(folder), quantisation)
+}
+
+pub(super) fn read_config(folder: &Path) -> Result<(PathBuf, Map<String, Value>)> {
     let path = folder.join("config.json");
     if !path.exists() {
         let reason = "there is no config.json here: give a folder with that and safetensors, or a GGUF file itself";
         return Err(Error::invalid_model(folder, reason));
     }
-    let config = Config { path: &path, values: json::read(&path)? };
-    let layout = Layout::find(SAFETENSORS_LAYOUTS, &config.required::<String>("model_type", None)?, &path)?;
+    json::read(&path).map(|values| (path, values))
+}
+
+/// `values` are those of the config.json at `path`.
+pub(super) fn assemble(
+    folder: &Path,
+    path: &Path,
+    values: Map<String, Value>,
+    tensors: impl FnOnce() -> Result<Tensors>,
+    quantisation: Quantisation,
+) -> Result<Weights> {
+    let config = Config { path, values };
+    let layout = Layout::find(SAFETENSORS_LAYOUTS, &config.required::<String>("model_type", None)?, path)?;
     let description = config.describe()?;
     let tied = config.required("tie_word_embeddings", Some(false))?;
-    let source = Source { path: folder, layout, tensors: safetensors::open(folder)? };
+    let source = Source { path: folder, layout, tensors: tensors()? };
     Weights::assemble(description, source, tied, quantisation)
 }
 

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use super::family::{self, GGUF_LAYOUTS, Layout, Role, unsupported};
 use super::source::Source;
-use super::{Activation, Description, Quantisation, Weights, checks, counts, rope};
+use super::{Activation, Description, Quantisation, Weights, checks, counts, prepared, rope};
 use crate::format::gguf::{Gguf, Metadata};
+use crate::format::prepared::Container;
+use crate::format::tensor::Tensors;
 use crate::{Error, Result};
 
 /// Keys that change the output unless they have the value beside them.
@@ -17,20 +19,34 @@ const NEUTRAL_FLOATS: [(&str, f32); 4] = [
 ];
 
 pub(super) fn open(path: &Path) -> Result<Weights> {
-    let Gguf { metadata, powerinfer, tensors } = Gguf::open(path)?.with_later_parts()?;
+    read(Gguf::open(path)?.with_later_parts()?)
+}
+
+pub(super) fn read(gguf: Gguf) -> Result<Weights> {
+    let path = &gguf.metadata.path().to_owned();
+    if let Some(container) = Container::of(&gguf.metadata)? {
+        return prepared::open(path, container, gguf);
+    }
+    let Gguf { metadata, powerinfer, tensors } = gguf;
+    let mut weights = assemble(&metadata, powerinfer, tensors)?;
+    // Other models may share the folder, and the counts are not theirs.
+    if powerinfer && let Some(counts) = counts::read_beside(path, &weights.description)? {
+        weights.layers.iter_mut().zip(counts).for_each(|(layer, counts)| layer.firing_counts = Some(counts));
+    }
+    Ok(weights)
+}
+
+pub(super) fn assemble(metadata: &Metadata, powerinfer: bool, tensors: Tensors) -> Result<Weights> {
+    let path = metadata.path();
     let architecture = required(path, "general.architecture", metadata.string("general.architecture")?)?;
     let mut source = Source { path, layout: Layout::find(GGUF_LAYOUTS, architecture, path)?, tensors };
-    let description = Keys { metadata: &metadata, architecture }.describe(powerinfer, &mut source)?;
+    let description = Keys { metadata, architecture }.describe(powerinfer, &mut source)?;
     let tied = !source.has(Role::Output, 0);
     let mut weights = Weights::assemble(description, source, tied, Quantisation::None)?;
 
     weights.predictor_threshold = metadata.float("powerinfer.sparse_threshold")?.unwrap_or(0.0);
     if weights.predictor_threshold.is_nan() {
         return Err(Error::invalid_model(path, "powerinfer.sparse_threshold is not a number"));
-    }
-    // Other models may share the folder, and the counts are not theirs.
-    if powerinfer && let Some(counts) = counts::read_beside(path, &weights.description)? {
-        weights.layers.iter_mut().zip(counts).for_each(|(layer, counts)| layer.firing_counts = Some(counts));
     }
     Ok(weights)
 }

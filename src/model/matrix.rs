@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::format::block::{self, Format, GROUP};
 use crate::format::map::Map;
+use crate::format::tensor::Tensor;
 
 /// Columns that are quantised at a time, on the stack.
 const STEP: usize = 256;
@@ -18,13 +19,39 @@ pub(crate) struct Matrix {
     map: Map,
     offset: usize,
     stored: Format,
+    /// Bytes from one row to the next.
+    stride: usize,
     /// The size of a head, if the file keeps the members of each RoPE pair half a head apart.
     split_head: Option<usize>,
 }
 
 impl Matrix {
-    pub(super) fn new(map: Map, offset: usize, stored: Format, rows: usize, columns: usize) -> Self {
-        Self { rows, columns, format: stored, map, offset, stored, split_head: None }
+    pub(crate) fn new(map: Map, offset: usize, stored: Format, rows: usize, columns: usize) -> Self {
+        Self {
+            rows,
+            columns,
+            format: stored,
+            map,
+            offset,
+            stored,
+            stride: stored.file_bytes(columns),
+            split_head: None,
+        }
+    }
+
+    /// For rows that have other data between them.
+    pub(super) fn with_stride(self, stride: Option<usize>) -> Self {
+        Self { stride: stride.unwrap_or(self.stride), ..self }
+    }
+
+    /// The format of [`Self::file_row`].
+    pub(crate) fn stored(&self) -> Format {
+        self.stored
+    }
+
+    /// Whether the matrix starts where `tensor` does.
+    pub(crate) fn starts(&self, tensor: &Tensor) -> bool {
+        Map::ptr_eq(&self.map, &tensor.map) && self.offset == tensor.offset
     }
 
     /// A matrix over rows in a file's layout.
@@ -36,9 +63,9 @@ impl Matrix {
         Self::new(map.make_read_only().unwrap().into(), 0, format, rows, columns)
     }
 
-    /// Packs rows as `format`, Q8_0 or Q4_0, if there is one.
+    /// Packs rows as `format`, Q8_0 or Q4_0, if there is one and the file holds floats.
     pub(super) fn quantised(self, format: Option<Format>) -> Self {
-        Self { format: format.unwrap_or(self.format), ..self }
+        Self { format: format.filter(|_| !self.stored.is_quantised()).unwrap_or(self.format), ..self }
     }
 
     /// Presents rows `i` and `i + head_size / 2` of each head as rows `2 i` and `2 i + 1`.
@@ -68,14 +95,13 @@ impl Matrix {
         block::dequantise(self.stored, self.file_row(row), out);
     }
 
-    fn file_row(&self, row: usize) -> &[u8] {
+    pub(crate) fn file_row(&self, row: usize) -> &[u8] {
         assert!(row < self.rows, "row {row} of {}", self.rows);
         let stored_row = self.split_head.map_or(row, |head_size| {
             let within = row % head_size;
             row - within + within / 2 + within % 2 * (head_size / 2)
         });
-        let row_bytes = self.stored.file_bytes(self.columns);
-        &self.map[self.offset + stored_row * row_bytes..][..row_bytes]
+        &self.map[self.offset + stored_row * self.stride..][..self.stored.file_bytes(self.columns)]
     }
 
     /// A block is an f16 scale and `QUANTS` bytes. Each part goes straight to its plane, so that a

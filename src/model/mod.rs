@@ -8,6 +8,7 @@ mod family;
 mod from_folder;
 mod from_gguf;
 mod matrix;
+pub(crate) mod prepared;
 mod quantisation;
 mod rope;
 mod source;

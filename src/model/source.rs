@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Matrix;
 use super::family::{Layout, Role, unsupported};
+use super::{Matrix, prepared};
 use crate::format::block::Format;
 use crate::format::tensor::Tensors;
 use crate::{Error, Result};
@@ -18,7 +18,7 @@ pub(super) struct Source<'a> {
 
 impl Source<'_> {
     pub(super) fn has(&self, role: Role, layer: usize) -> bool {
-        self.layout.name(role, layer).is_some_and(|name| self.tensors.contains_key(&name))
+        self.tensors.contains_key(&self.name(role, layer))
     }
 
     /// The rows of a matrix whose height no key gives.
@@ -42,7 +42,7 @@ impl Source<'_> {
             let reason = format!("tensor {name:?} has the shape {shape:?}, but the model needs [{rows}, {columns}]");
             return Err(Error::invalid_model(self.path, reason));
         }
-        Ok(Matrix::new(tensor.map, tensor.offset, format, rows, columns))
+        Ok(Matrix::new(tensor.map, tensor.offset, format, rows, columns).with_stride(tensor.row_stride))
     }
 
     /// A tensor that nothing took is one that the forward pass would silently leave out.
@@ -56,7 +56,8 @@ impl Source<'_> {
     }
 
     fn name(&self, role: Role, layer: usize) -> String {
-        self.layout.name(role, layer).unwrap_or_else(|| format!("{role:?}"))
+        let prepared = prepared::role_name(role, layer).filter(|name| self.tensors.contains_key(name));
+        prepared.or_else(|| self.layout.name(role, layer)).unwrap_or_else(|| format!("{role:?}"))
     }
 
     fn missing(&self, name: &str) -> Error {

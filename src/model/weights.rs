@@ -56,6 +56,8 @@ pub(crate) struct Weights {
     pub output: Matrix,
     /// A logit.
     pub predictor_threshold: f32,
+    /// How many tokens the firing counts cover, if the file says.
+    pub counted_tokens: Option<u64>,
 }
 
 impl Weights {
@@ -104,7 +106,7 @@ impl Weights {
         }
         let layers = (0..description.layers).map(|layer| reader.read(&mut source, layer)).collect::<Result<_>>()?;
         source.finish()?;
-        Ok(Self { description, embedding, layers, output_norm, output, predictor_threshold: 0.0 })
+        Ok(Self { description, embedding, layers, output_norm, output, predictor_threshold: 0.0, counted_tokens: None })
     }
 }
 

@@ -28,6 +28,8 @@ pub(crate) struct Options {
     pub threads: Option<usize>,
     /// Also computes the skipped neurons, to measure what they held.
     pub audit: bool,
+    /// Keeps what the model's only layer sees and does.
+    pub trace: bool,
 }
 
 impl Options {

@@ -147,9 +147,10 @@ impl Reads {
             let lane = piece.place.tier.lane().filter(|_| machine.gpu.is_some());
             *lane.map_or(&mut reads.hot, |lane| &mut reads.cold[lane as usize]) += piece.place.bytes as f64;
         }
-        // The counts do not say how many tokens they cover. The hottest neuron fires for nearly all.
+        // Where the counts do not say how many tokens they cover, the hottest neuron fires for nearly all.
         let all_counts = rules.weights.layers.iter().filter_map(firing_counts).flatten();
         let tokens = f64::from(all_counts.fold(1.0, |most, &count| count.max(most)));
+        let tokens = tokens.max(rules.weights.counted_tokens.unwrap_or(0) as f64);
         for (weights, layer) in rules.weights.layers.iter().zip(&layout.layers) {
             let hot_neurons = layer.units.iter().filter(|it| it.is_hot()).map(Units::neurons).sum();
             let [hot_firing, cold_firing] = firing_shares(weights, hot_neurons, tokens);

@@ -7,6 +7,9 @@ use serde_json::Value;
 use super::decode_text_file;
 use crate::{Error, Result};
 
+/// Gives the text of a folder's file by its name, if there is one. A prepared model carries every file asked for.
+pub(super) type ReadFile<'a> = &'a mut dyn FnMut(&str) -> Result<Option<String>>;
+
 /// Each is null where the folder lacks the file.
 pub(super) struct Configs {
     pub tokenizer: Value,
@@ -16,10 +19,10 @@ pub(super) struct Configs {
 }
 
 impl Configs {
-    pub(super) fn read(folder: &Path) -> Result<Self> {
-        let read = |name| {
+    pub(super) fn read(folder: &Path, read_file: ReadFile) -> Result<Self> {
+        let mut read = |name| {
             let path = folder.join(name);
-            let Some(text) = read_if_present(&path)? else { return Ok(Value::Null) };
+            let Some(text) = read_file(name)? else { return Ok(Value::Null) };
             serde_json::from_str(&text).map_err(|error| Error::invalid_model(&path, format!("bad JSON: {error}")))
         };
         Ok(Self {

@@ -75,6 +75,7 @@ pub(super) fn by_output(
         }
         first += padded(run);
     }
+    scratch.pitch = pitch;
     let hidden = Hidden::new(scratch.activation, &mut scratch.hidden, &mut scratch.ups, pitch);
     let (quads, out) = (Disjoint::new(&mut scratch.hidden_quads), Disjoint::new(out));
     let neurons = Blocks::new(runs.iter().map(|run| run.gate.rows), input.count);
@@ -126,6 +127,7 @@ pub(super) fn by_neuron(
     }
     // The extra line keeps a power-of-two pitch from mapping all tokens to one cache set.
     let (pitch, width) = (units.gate.rows.next_multiple_of(16) + 16, scratch.width);
+    scratch.pitch = pitch;
     let hidden = Hidden::new(scratch.activation, &mut scratch.hidden, &mut scratch.ups, pitch);
     let (neurons, out) = (Blocks::new(std::iter::once(units.gate.rows), input.count), Disjoint::new(out));
 

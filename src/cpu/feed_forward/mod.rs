@@ -28,6 +28,8 @@ pub(crate) struct FeedForward {
     width: usize,
     /// `[token][neuron]`: first the gates, then the neurons' outputs.
     hidden: Aligned<f32>,
+    /// From one token to the next in `hidden`, in the last step.
+    pitch: usize,
     ups: Aligned<f32>,
     hidden_quads: Aligned<Quad>,
     partial_sums: sparse::PartialSums,
@@ -43,10 +45,16 @@ impl FeedForward {
             activation: description.activation,
             width: description.width,
             hidden: Aligned::new(quads * QUAD),
+            pitch: 0,
             ups: Aligned::new(quads * QUAD),
             hidden_quads: Aligned::new(quads),
             partial_sums: sparse::PartialSums::new(description.width, threads),
         }
+    }
+
+    /// A token's activations in the last step, if that ran every neuron of one run.
+    pub(crate) fn outputs(&self, token: usize) -> &[f32] {
+        &self.hidden[token * self.pitch..][..self.pitch]
     }
 
     /// Runs every neuron of `runs`, for any number of tokens. Each `down` has a row for each output.

@@ -39,15 +39,17 @@ fn rows_at(place: &Binding, units: &Units) -> [GpuRows; 3] {
 impl Recorder<'_> {
     /// For many tokens nearly every neuron fires, so all are brought to the GPU, once.
     pub(super) fn stream_units(&mut self, all_units: &[Units], selected: bool) {
+        self.tap_inputs();
         for run in self.runs(all_units) {
             let place = self.fetch(run.place, false);
             let mask = selected.then(|| self.mask(run.first_neuron));
             self.run_whole(&run, &place, mask.as_ref(), None);
+            self.tap_activations(&run);
         }
     }
 
     /// Units in parts that each fit a slot, if they need one.
-    fn runs(&self, all_units: &[Units]) -> Vec<Units> {
+    pub(super) fn runs(&self, all_units: &[Units]) -> Vec<Units> {
         all_units.iter().flat_map(|it| it.runs(if it.is_hot() { usize::MAX } else { self.slot_bytes() })).collect()
     }
 

@@ -7,6 +7,7 @@ mod lanes;
 mod play;
 mod program;
 mod record;
+mod tap;
 
 use serde::Serialize;
 
@@ -16,6 +17,7 @@ use self::host::HostLanes;
 use self::play::Player;
 use self::program::{Stage, Tallied, Tape};
 use self::record::Recorder;
+use self::tap::Tap;
 use super::forward::{Pass, Scores, norms};
 use super::meter::Meter;
 use crate::Result;
@@ -56,6 +58,7 @@ pub(super) struct OnGpu {
     buffers: Buffers,
     host: HostLanes,
     times: HostTimes,
+    tap: Option<Tap>,
     /// So few tokens run sooner one at a time than as a batch.
     pub quicker_one_by_one: usize,
 }
@@ -68,7 +71,7 @@ impl OnGpu {
         norms.iter_mut().for_each(|norm| norm.resize(norm_stride(description) / 4, 0.0));
         gpu.write(&buffers.get(Work::Norms), bytemuck::cast_slice(&norms.concat()))?;
 
-        let [mut token, mut prompt] = [Tokens::One, Tokens::Many].map(|tokens| {
+        let recorder = |tokens, tap| {
             let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(Work::Batch) };
             Recorder {
                 description,
@@ -79,9 +82,13 @@ impl OnGpu {
                 options,
                 tape: Tape::default(),
                 partials: Vec::new(),
+                tap,
             }
-            .record()
-        });
+        };
+        let tap = options.trace.then(|| recorder(Tokens::Many, None).new_tap(gpu)).transpose()?;
+        // A trace needs every neuron, even of a single token.
+        let one = if options.trace { Tokens::Many } else { Tokens::One };
+        let [mut token, mut prompt] = [one, Tokens::Many].map(|tokens| recorder(tokens, tap.as_ref()).record());
         let token_scripts = token.scripts.len();
         let all = token.scripts.drain(..).chain(prompt.scripts.drain(..)).collect();
         let mut scripts = gpu.link(all, &buffers.get(Work::Parameters))?;
@@ -100,6 +107,7 @@ impl OnGpu {
             buffers,
             host,
             times: HostTimes::default(),
+            tap,
             quicker_one_by_one: if streams_all { 2 } else { 6 },
         })
     }

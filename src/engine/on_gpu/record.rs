@@ -2,6 +2,7 @@
 
 use super::buffers::Buffers;
 use super::program::Tape;
+use super::tap::Tap;
 use crate::cold::Store;
 use crate::engine::forward::{Steps, forward};
 use crate::gpu::kernels::{Attention, Finish, GpuRows, Input, Kernels, Mask, Source, Tokens, Transform};
@@ -25,6 +26,7 @@ pub(super) struct Recorder<'a> {
     pub tape: Tape,
     /// What the lanes of the layer in hand have added to.
     pub partials: Vec<Binding>,
+    pub tap: Option<&'a Tap>,
 }
 
 impl Recorder<'_> {
@@ -43,6 +45,7 @@ impl Recorder<'_> {
         self.tape.uses(Work::Inbox);
 
         forward(&self.plan.layout, &mut self);
+        self.tap_output();
 
         let outbox = self.buffers.get(Work::Outbox);
         let mut offset = 0;

@@ -1,9 +1,12 @@
 //! The keys and values at the head of a GGUF file.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::Keys;
 use super::cursor::Cursor;
+use crate::format::map;
 use crate::{Error, Result};
 
 /// A value, with the file's many widths of number folded into one.
@@ -100,21 +103,40 @@ impl Value {
 pub(crate) struct Metadata {
     path: PathBuf,
     values: HashMap<String, Value>,
+    /// Where the file holds each key's type and value.
+    spans: Vec<(String, Range<usize>)>,
 }
 
 impl Metadata {
     pub(super) fn read(path: &Path, cursor: &mut Cursor, count: usize) -> Result<Self> {
-        let mut values = HashMap::new();
+        let (mut values, mut spans) = (HashMap::new(), Vec::new());
         for _ in 0..count {
             let key = cursor.string()?;
+            let start = cursor.position();
             let id = cursor.u32()?;
             let value = Value::read(cursor, &key, id, 0)?;
             if values.contains_key(&key) {
                 return Err(cursor.damaged(format_args!("key {key:?} appears twice")));
             }
+            spans.push((key.clone(), start..cursor.position()));
             values.insert(key, value);
         }
-        Ok(Self { path: path.to_owned(), values })
+        Ok(Self { path: path.to_owned(), values, spans })
+    }
+
+    /// Every key exactly as the file holds it, to be written to another.
+    pub(crate) fn to_keys(&self) -> Result<Keys> {
+        let file = map::open(&self.path)?;
+        let copy = |(key, span): &(String, Range<usize>)| Some((key.clone(), file.get(span.clone())?.to_vec()));
+        let keys = self.spans.iter().map(copy).collect::<Option<_>>();
+        keys.map(Keys).ok_or_else(|| Error::invalid_model(&self.path, "the file changed while it was read"))
+    }
+
+    /// Replaces the value of `to` with that of `from`, if there is one.
+    pub(in crate::format) fn rename(&mut self, from: &str, to: &str) {
+        if let Some(value) = self.values.remove(from) {
+            self.values.insert(to.into(), value);
+        }
     }
 
     /// The file that the keys came from.

@@ -2,16 +2,18 @@
 
 mod cursor;
 mod metadata;
-pub(super) mod split;
+pub(crate) mod split;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::path::Path;
 
 use self::cursor::Cursor;
 pub(crate) use self::metadata::Metadata;
+pub(crate) use self::writer::{Element, Keys, Slot, Writer};
 use super::block::Format;
 use super::map::{self, Map};
 use super::tensor::{Tensor, Tensors};
@@ -37,7 +39,7 @@ impl Gguf {
         let gguf = Self::read(path)?;
         match gguf.metadata.integer("split.no")? {
             Some(1..) => Err(Error::invalid_model(path, "this is a later part of a split model: name the first")),
-            _ => Ok(gguf),
+            _ => gguf.with_source_restored(),
         }
     }
 
@@ -137,7 +139,7 @@ impl Entry {
             ));
         }
         let format = format.ok_or_else(|| type_name(self.type_id));
-        Ok(Tensor { shape: self.shape.clone(), format, map: map.clone(), offset: start as usize })
+        Ok(Tensor { shape: self.shape.clone(), format, map: map.clone(), offset: start as usize, row_stride: None })
     }
 }
 

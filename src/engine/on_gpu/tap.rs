@@ -1,0 +1,130 @@
+//! Copies what a model's only layer sees and does to the host, for a [`Trace`].
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::OnGpu;
+use super::record::Recorder;
+use crate::Result;
+use crate::engine::by_layer::Trace;
+use crate::gpu::{Binding, Command, Gpu, Mailbox};
+use crate::model::Description;
+use crate::plan::{PITCH, Plan, Units, Work};
+
+/// What is copied, each with a row for each token.
+#[derive(Clone, PartialEq)]
+pub(super) enum Tapped {
+    Before,
+    Input,
+    /// What an input in f16 is to be multiplied by.
+    InputScale,
+    Activations(Range<usize>),
+    After,
+}
+
+/// The copies that a program makes.
+pub(super) struct Tap {
+    /// Each with its mailbox and the bytes of its rows. They lie in RAM, so the plan does not count them.
+    parts: Vec<(Tapped, Mailbox, usize)>,
+    halves: bool,
+}
+
+impl Tap {
+    /// `runs` are the neurons that are computed at once.
+    fn new(gpu: &Gpu, plan: &Plan, description: &Description, runs: impl Iterator<Item = Units>) -> Result<Self> {
+        let (width, halves) = (description.width, gpu.tuning.matrix_side > 0);
+        let input_bytes = width.next_multiple_of(PITCH) * if halves { 2 } else { 4 };
+        let mut parts = vec![(Tapped::Before, 4 * width), (Tapped::Input, input_bytes), (Tapped::After, 4 * width)];
+        parts.extend(halves.then_some((Tapped::InputScale, 4)));
+        parts.extend(runs.map(|run| (activations(&run), 4 * run.neurons().next_multiple_of(PITCH))));
+        let with_mailbox = |(part, bytes)| Ok((part, Mailbox::for_download(gpu, plan.chunk * bytes)?, bytes));
+        Ok(Self { parts: parts.into_iter().map(with_mailbox).collect::<Result<_>>()?, halves })
+    }
+
+    /// Calls `take` with each of the first `tokens` rows of a part.
+    fn read(&self, gpu: &Gpu, wanted: &Tapped, tokens: usize, mut take: impl FnMut(usize, &[u8])) -> Result<()> {
+        let Some((_, mailbox, bytes)) = self.parts.iter().find(|(part, ..)| part == wanted) else { return Ok(()) };
+        mailbox.claim(gpu.submit([])?);
+        mailbox.read(gpu, |all| all.chunks(*bytes).take(tokens).enumerate().for_each(|(token, row)| take(token, row)))
+    }
+}
+
+fn activations(run: &Units) -> Tapped {
+    Tapped::Activations(run.first_neuron..run.first_neuron + run.neurons())
+}
+
+impl Recorder<'_> {
+    pub(super) fn new_tap(&self, gpu: &Gpu) -> Result<Tap> {
+        Tap::new(gpu, self.plan, self.description, self.runs(&self.plan.layout.layers[0].units).into_iter())
+    }
+
+    pub(super) fn tap_inputs(&mut self) {
+        self.tap(Tapped::Before, self.residual().rows);
+        self.tap(Tapped::Input, self.stream().values);
+        self.tap(Tapped::InputScale, self.stream().scales);
+    }
+
+    pub(super) fn tap_activations(&mut self, run: &Units) {
+        self.tap(activations(run), self.buffers.get(Work::Hidden));
+    }
+
+    pub(super) fn tap_output(&mut self) {
+        self.tap(Tapped::After, self.residual().rows);
+    }
+
+    fn tap(&mut self, wanted: Tapped, from: Binding) {
+        let part = self.tap.and_then(|tap| tap.parts.iter().find(|(part, ..)| *part == wanted));
+        if let Some((_, mailbox, bytes)) = part {
+            self.tape.push(Command::Copy { from, to: mailbox.binding(), per_token: Some(*bytes) });
+        }
+    }
+}
+
+impl OnGpu {
+    /// Adds the last pass to `trace`, and puts the layer's output in `residual`.
+    pub(in crate::engine) fn read_tap(
+        &self,
+        gpu: &Gpu,
+        &Description { width, neurons, .. }: &Description,
+        residual: &mut [f32],
+        trace: &mut Trace,
+    ) -> Result<()> {
+        let (tap, tokens) = (self.tap.as_ref().expect("the model was loaded for a trace"), residual.len() / width);
+        tap.read(gpu, &Tapped::Before, tokens, |_, row| trace.predictor_inputs.extend_from_slice(cast_slice(row)))?;
+        tap.read(gpu, &Tapped::After, tokens, |token, row| {
+            residual[token * width..][..width].copy_from_slice(cast_slice(row));
+        })?;
+
+        let inputs = grow(&mut trace.inputs, tokens * width);
+        tap.read(gpu, &Tapped::Input, tokens, |token, row| {
+            let out = &mut inputs[token * width..][..width];
+            if tap.halves {
+                cast_slice::<_, f16>(row)[..width].convert_to_f32_slice(out);
+            } else {
+                out.copy_from_slice(&cast_slice(row)[..width]);
+            }
+        })?;
+        tap.read(gpu, &Tapped::InputScale, tokens, |token, row| {
+            let scale = cast_slice::<_, f32>(row)[0];
+            inputs[token * width..][..width].iter_mut().for_each(|value| *value *= scale);
+        })?;
+
+        let activations = grow(&mut trace.activations, tokens * neurons);
+        for (part, ..) in &tap.parts {
+            let Tapped::Activations(run) = part else { continue };
+            tap.read(gpu, part, tokens, |token, row| {
+                activations[token * neurons..][run.clone()].copy_from_slice(&cast_slice(row)[..run.len()]);
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn grow(values: &mut Vec<f32>, more: usize) -> &mut [f32] {
+    let start = values.len();
+    values.resize(start + more, 0.0);
+    &mut values[start..]
+}

@@ -1,0 +1,166 @@
+//! Opens a prepared file, and shows `prepare` the parts of a model that it carries over.
+
+use std::path::Path;
+
+use super::family::Role;
+use super::{Matrix, Quantisation, Weights, from_folder, from_gguf};
+use crate::Result;
+use crate::format::block::Format;
+use crate::format::gguf::{Element, Gguf, Keys, Metadata};
+use crate::format::locate::Location;
+use crate::format::prepared::{self, Container, PREFIX, damaged, key};
+use crate::format::safetensors;
+use crate::format::tensor::{Tensor, Tensors};
+
+/// What a prepared file adds to each layer.
+pub(crate) mod part {
+    /// A record for each neuron: its gate, up and down rows.
+    pub(crate) const NEURONS: &str = "neurons";
+    pub(crate) const COUNTS: &str = "counts";
+    pub(crate) const REDUCE: &str = "fc1";
+    pub(crate) const EXPAND: &str = "fc2";
+}
+
+/// The rows of a record, in order.
+const RECORD: [Role; 3] = [Role::Gate, Role::Up, Role::DownByNeuron];
+/// Stands among the types of a record for a row that it lacks.
+pub(crate) const NO_ROW: u32 = u32::MAX;
+
+pub(crate) fn tensor_name(layer: usize, part: &str) -> String {
+    format!("{PREFIX}blk.{layer}.{part}")
+}
+
+/// What a role is called in a prepared file of any family, if not by its source's name.
+pub(super) fn role_name(role: Role, layer: usize) -> Option<String> {
+    let part = match role {
+        Role::Gate => "neurons.gate",
+        Role::Up => "neurons.up",
+        Role::DownByNeuron => "neurons.down",
+        Role::PredictorReduce => part::REDUCE,
+        Role::PredictorExpand => part::EXPAND,
+        _ => return None,
+    };
+    Some(tensor_name(layer, part))
+}
+
+pub(super) fn open(path: &Path, container: Container, gguf: Gguf) -> Result<Weights> {
+    let Gguf { metadata, powerinfer, mut tensors } = gguf;
+    let types = metadata.integers(key::NEURON_TYPES)?.unwrap_or_default();
+    let mut counts = Vec::new();
+    for (layer, types) in types.chunks(RECORD.len()).enumerate() {
+        let neurons = split_records(&metadata, &mut tensors, layer, types)?;
+        counts.push(take_counts(&metadata, &mut tensors, layer, neurons)?);
+    }
+    let mut weights = if container == Container::Safetensors {
+        let config = prepared::source_file(&metadata, "config.json")?.unwrap_or_default();
+        let config =
+            serde_json::from_str(config).map_err(|it| damaged(&metadata, format_args!("config.json: {it}")))?;
+        from_folder::assemble(path, path, config, || Ok(tensors), quantisation(&metadata)?)?
+    } else {
+        from_gguf::assemble(&metadata, powerinfer, tensors)?
+    };
+    if counts.len() != weights.layers.len() {
+        return Err(damaged(&metadata, format_args!("key {:?} does not cover every layer", key::NEURON_TYPES)));
+    }
+    weights.layers.iter_mut().zip(counts).for_each(|(layer, counts)| layer.firing_counts = Some(counts));
+    weights.counted_tokens = metadata.integer(key::COUNTED_TOKENS)?.filter(|tokens| *tokens > 0);
+    Ok(weights)
+}
+
+fn quantisation(metadata: &Metadata) -> Result<Quantisation> {
+    metadata.string(key::QUANTISATION)?.unwrap_or_default().parse().map_err(|error| damaged(metadata, error))
+}
+
+/// Takes a tensor of `rows × columns` bytes, and checks that the file holds them all.
+pub(super) fn take_bytes(metadata: &Metadata, tensors: &mut Tensors, name: &str) -> Result<(Tensor, [usize; 2])> {
+    let tensor = tensors.remove(name).ok_or_else(|| damaged(metadata, format_args!("tensor {name:?} is missing")))?;
+    match (&tensor.format, &tensor.shape[..]) {
+        (Err(kind), &[rows, columns]) if kind == Element::BYTE_NAME && rows > 0 && columns > 0 => {
+            if rows.saturating_mul(columns) > tensor.map.len() - tensor.offset {
+                return Err(damaged(metadata, format_args!("tensor {name:?} runs past the end")));
+            }
+            Ok((tensor, [rows, columns]))
+        }
+        _ => Err(damaged(metadata, format_args!("tensor {name:?} is not a matrix of bytes"))),
+    }
+}
+
+/// Replaces a layer's records with a view of each of their rows, and returns their number.
+fn split_records(metadata: &Metadata, tensors: &mut Tensors, layer: usize, types: &[i64]) -> Result<usize> {
+    /// Whole blocks of every format.
+    const COLUMNS: usize = 256;
+    let name = tensor_name(layer, part::NEURONS);
+    let (records, [neurons, record_bytes]) = take_bytes(metadata, tensors, &name)?;
+    let mut rows = Vec::new();
+    for (role, &id) in RECORD.into_iter().zip(types).filter(|(_, id)| **id != i64::from(NO_ROW)) {
+        let format = Format::ALL.into_iter().find(|format| i64::from(format.gguf_id()) == id);
+        rows.push((role, format.ok_or_else(|| damaged(metadata, format_args!("{name:?} has the type {id}")))?));
+    }
+    let bytes = |columns| rows.iter().map(|(_, format)| format.file_bytes(columns)).sum::<usize>();
+    let width = record_bytes * COLUMNS / bytes(COLUMNS).max(1);
+    if bytes(width) != record_bytes || rows.iter().any(|(_, format)| !width.is_multiple_of(format.block_weights())) {
+        return Err(damaged(metadata, format_args!("the records of {name:?} are not whole rows")));
+    }
+    let mut offset = records.offset;
+    for (role, format) in rows {
+        let (shape, row_stride) = (vec![neurons, width], Some(record_bytes));
+        let view = Tensor { shape, format: Ok(format), offset, row_stride, ..records.clone() };
+        tensors.extend(role_name(role, layer).map(|name| (name, view)));
+        offset += format.file_bytes(width);
+    }
+    Ok(neurons)
+}
+
+fn take_counts(metadata: &Metadata, tensors: &mut Tensors, layer: usize, neurons: usize) -> Result<Vec<f32>> {
+    let name = tensor_name(layer, part::COUNTS);
+    let counts = tensors.remove(&name).filter(|it| it.format == Ok(Format::F32) && it.shape == [neurons]).map(|it| {
+        let mut counts = vec![0.0; neurons];
+        Matrix::new(it.map, it.offset, Format::F32, 1, neurons).read_row(0, &mut counts);
+        counts
+    });
+    let counts = counts.filter(|counts| counts.iter().all(|count| count.is_finite() && *count >= 0.0));
+    counts.ok_or_else(|| damaged(metadata, format_args!("tensor {name:?} does not hold a count for each neuron")))
+}
+
+/// A model with what it was read from, less anything that an earlier `prepare` added.
+pub(crate) struct Original {
+    pub weights: Weights,
+    /// Those that the matrices of `weights` lie in.
+    pub tensors: Tensors,
+    /// As a prepared file holds them. A folder's files are not yet among them.
+    pub keys: Keys,
+}
+
+impl Original {
+    pub(crate) fn open(location: &Location, quantisation: Quantisation) -> Result<Self> {
+        let mut original = match location {
+            Location::Gguf(path) => Self::from_gguf(path)?,
+            Location::Folder(folder) => {
+                let (path, config) = from_folder::read_config(folder)?;
+                let tensors = safetensors::open(folder)?;
+                let weights = from_folder::assemble(folder, &path, config, || Ok(tensors.clone()), quantisation)?;
+                let mut keys = Keys::default();
+                keys.string(key::SOURCE, Container::Safetensors.name());
+                keys.string(key::QUANTISATION, &quantisation.to_string());
+                Self { weights, tensors, keys }
+            }
+        };
+        original.tensors.retain(|name, _| !name.starts_with(PREFIX));
+        original.keys.string(key::ARCHITECTURE, prepared::ARCHITECTURE);
+        original.keys.integer(key::VERSION, prepared::VERSION as u32);
+        Ok(original)
+    }
+
+    fn from_gguf(path: &Path) -> Result<Self> {
+        let gguf = Gguf::open(path)?.with_later_parts()?;
+        let mut keys = gguf.metadata.to_keys()?;
+        let is_layout = |name: &str| name.starts_with("split.") || name == "general.alignment";
+        let is_added = |name: &str| name.starts_with(PREFIX) && !name.starts_with("emberline.source.");
+        keys.0.retain(|name, _| !is_layout(name) && !is_added(name));
+        if Container::of(&gguf.metadata)?.is_none() {
+            keys.string(key::SOURCE, if gguf.powerinfer { Container::PowerInfer } else { Container::Gguf }.name());
+            keys.string(key::SOURCE_ARCHITECTURE, gguf.metadata.string(key::ARCHITECTURE)?.unwrap_or_default());
+        }
+        Ok(Self { tensors: gguf.tensors.clone(), weights: from_gguf::read(gguf)?, keys })
+    }
+}
