@@ -9,6 +9,7 @@ mod input;
 mod loading;
 mod output;
 mod plan;
+mod report;
 mod run;
 mod tokenize;
 mod values;

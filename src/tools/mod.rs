@@ -4,6 +4,7 @@ pub(crate) mod bench;
 mod chunks;
 pub(crate) mod kl;
 pub(crate) mod perplexity;
+pub(crate) mod prepare;
 
 pub(crate) use chunks::Chunks;
 
