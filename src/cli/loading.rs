@@ -90,6 +90,11 @@ impl LoadFlags {
         }
     }
 
+    /// For a command with a default of its own, which keeps to the model's limit itself.
+    pub(super) fn given_context(&self) -> Option<usize> {
+        self.context.map(|tokens| if tokens == 0 { usize::MAX } else { tokens })
+    }
+
     pub(super) fn options(&self, context: usize) -> Options {
         Options {
             device: self.device.clone(),

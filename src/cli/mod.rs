@@ -9,6 +9,7 @@ mod input;
 mod loading;
 mod output;
 mod plan;
+mod prepare;
 mod report;
 mod run;
 mod tokenize;
@@ -46,6 +47,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Show what would go where, and the speed to expect, without loading weights
     Plan(plan::Arguments),
+    /// Profile a model, fit what picks its neurons, and write a prepared file
+    Prepare(prepare::Arguments),
     /// Time a prompt, then decoding one token at a time along a text
     Bench(bench::Arguments),
     /// Measure quality on a text
@@ -65,6 +68,7 @@ pub fn run_command_line() -> ExitCode {
     let outcome = match command {
         Command::Run(arguments) => arguments.run(json),
         Command::Plan(arguments) => arguments.run(json),
+        Command::Prepare(arguments) => arguments.run(json),
         Command::Bench(arguments) => arguments.run(json),
         Command::Eval(command) => command.run(json),
         Command::Tokenize(arguments) => arguments.run(json),

@@ -1,4 +1,4 @@
-//! Measurements of speed and quality, built on the engine.
+//! Preparing a model, and measuring its speed and quality: all built on the engine.
 
 pub(crate) mod bench;
 mod chunks;

@@ -1,4 +1,185 @@
-//! Profiles a model's neurons, fits its predictors, and writes a prepared file.
+//! Profiles a model a layer at a time, fits what picks its neurons, and writes a prepared file.
 
 mod calibration;
+mod clusters;
+mod destination;
+mod down;
+mod file;
+mod firings;
+mod layer;
 pub(crate) mod report;
+mod rounding;
+mod texts;
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+
+use serde::Serialize;
+
+pub(crate) use self::destination::is_same_file;
+use self::destination::{Destination, check_output};
+pub(crate) use self::down::DOWN_FORMATS;
+use self::file::PreparedFile;
+pub(crate) use self::layer::Storage;
+use self::report::Report;
+use self::texts::Texts;
+use crate::cpu::default_threads;
+use crate::engine::{ByLayer, Trace};
+use crate::format::block::Format;
+use crate::format::locate::Location;
+use crate::format::prepared::key;
+use crate::model::prepared::Original;
+use crate::model::{Activation, Quantisation, Weights};
+use crate::plan::{Options, Summary};
+use crate::text::{Encode, TextModel};
+use crate::{Error, Result};
+
+pub(crate) struct Request<'a> {
+    /// As the user named it.
+    pub name: String,
+    pub model: &'a Location,
+    pub output: &'a Path,
+    /// Where the report goes, as a web page.
+    pub page: Option<&'a Path>,
+    pub quantisation: Quantisation,
+    /// `None` for the default text.
+    pub text: Option<&'a str>,
+    /// The most tokens to profile.
+    pub tokens: Option<usize>,
+    /// Replaces the model's own predictors.
+    pub refit: bool,
+    pub down_format: Option<Format>,
+    /// Its context is the length of the passages that the text is cut into.
+    pub options: Options,
+}
+
+pub(crate) enum Step<'a> {
+    /// The first layer has run, under this plan.
+    Started {
+        plan: &'a Summary,
+        tokens: usize,
+    },
+    Layers {
+        done: usize,
+        total: usize,
+    },
+}
+
+pub(crate) type OnStep<'a> = &'a (dyn Fn(Step<'_>) + Sync);
+
+#[derive(Serialize)]
+pub(crate) struct Outcome {
+    #[serde(flatten)]
+    pub report: Report,
+    pub file_bytes: u64,
+    /// Of each layer.
+    pub storage: Vec<Storage>,
+}
+
+pub(crate) fn prepare(request: &Request, on_step: OnStep) -> Result<Outcome> {
+    request.options.validate()?;
+    let threads = request.options.threads.unwrap_or_else(default_threads);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    let pool =
+        pool.map_err(|it| Error::InvalidInput(format!("cannot start {threads} threads ({it}): choose fewer")))?;
+    pool.install(|| run(request, on_step))
+}
+
+fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
+    request.page.into_iter().chain([request.output]).try_for_each(|path| check_output(path, request.model))?;
+    let mut original = Original::open(request.model, request.quantisation)?;
+    let text_model = TextModel::open(request.model)?;
+    if let Location::Folder(folder) = request.model {
+        for (name, text) in TextModel::files_in(folder)? {
+            original.keys.string(&format!("{}{name}", key::FILE), &text);
+        }
+    }
+    if request.refit {
+        // It was chosen for the predictors that go.
+        original.keys.0.remove("powerinfer.sparse_threshold");
+    }
+    let weights = &original.weights;
+    let down_formats = weights.layers.iter().map(|layer| down::format_for(layer, request.down_format));
+    let down_formats = down_formats.collect::<Result<Vec<_>>>()?;
+    let texts = cut_text(request, weights, &text_model)?;
+    let by_layer = ByLayer::new(weights, &request.options, &texts.fitted)?;
+
+    let destination = Destination::create(request.output)?;
+    let page = request.page.map(Destination::create).transpose()?;
+    let mut file = PreparedFile::start(&destination, &original, &down_formats)?;
+    let (total, tokens, mut storage) = (weights.layers.len(), texts.fitted_tokens(), Vec::new());
+    let mut report = Report { model: request.name.clone(), tokens, ..Report::default() };
+    for_each_trace(by_layer, total, |index, plan, trace| {
+        if index == 0 {
+            on_step(Step::Started { plan, tokens });
+            on_step(Step::Layers { done: 0, total });
+        }
+        let fitted = layer::fit(weights, index, trace, down_formats[index], request.refit)?;
+        file.add_layer(index, &fitted)?;
+        report.layers.push(fitted.report);
+        storage.push(fitted.storage);
+        on_step(Step::Layers { done: index + 1, total });
+        Ok(())
+    })?;
+    let file_bytes = file.finish(tokens)?;
+
+    reopen(destination.readable_path(), weights)?;
+    destination.commit()?;
+    if let Some(mut page) = page {
+        page.file.write_all(report.to_html().as_bytes()).map_err(|error| page.error(error))?;
+        page.commit()?;
+    }
+    Ok(Outcome { report, file_bytes, storage })
+}
+
+fn cut_text(request: &Request, weights: &Weights, text_model: &TextModel) -> Result<Texts> {
+    let (description, tokenizer) = (&weights.description, &text_model.tokenizer);
+    let tokens = match request.text {
+        Some(text) => tokenizer.encode(text, Encode { add_bos: false, parse_special: false })?,
+        None => calibration::tokens(text_model)?,
+    };
+    let trains = description.activation == Activation::Relu && (request.refit || weights.layers[0].predictor.is_none());
+    let most = request.tokens.unwrap_or(texts::default_tokens(description, trains));
+    let length = request.options.context.unwrap_or(texts::PASSAGE_TOKENS).min(description.max_context);
+    Texts::cut(&tokens, tokenizer.bos(), length, most)
+}
+
+/// Calls `take` with each layer's index, plan and trace. A GPU runs the next layer meanwhile.
+fn for_each_trace(
+    mut by_layer: ByLayer,
+    layers: usize,
+    mut take: impl FnMut(usize, &Summary, &Trace) -> Result<()>,
+) -> Result<()> {
+    thread::scope(|scope| {
+        // Traces are large, so they go round: the profile waits until one is free.
+        let ((give_back, free), (hand_over, filled)) = (mpsc::channel(), mpsc::channel());
+        let spare = if by_layer.is_on_gpu() { 2 } else { 1 };
+        scope.spawn(move || {
+            for mut trace in std::iter::repeat_with(Trace::default).take(spare).chain(free).take(layers) {
+                let plan = by_layer.run_next(&mut trace);
+                if hand_over.send(plan.map(|plan| (plan, trace))).is_err() {
+                    return;
+                }
+            }
+        });
+        filled.into_iter().enumerate().try_for_each(|(index, outcome)| {
+            let (plan, trace) = outcome?;
+            take(index, &plan, &trace)?;
+            // After the last layer nobody wants it.
+            give_back.send(trace).or(Ok(()))
+        })
+    })
+}
+
+/// Opens the finished file as a user would, before it replaces anything.
+fn reopen(path: &Path, original: &Weights) -> Result<Weights> {
+    let location = Location::Gguf(path.into());
+    let prepared = Weights::open(&location, Quantisation::None)?;
+    TextModel::open(&location)?;
+    if format!("{:?}", prepared.description) != format!("{:?}", original.description) {
+        return Err(Error::Unsupported("a prepared file cannot hold this model's description".into()));
+    }
+    Ok(prepared)
+}

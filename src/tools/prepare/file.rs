@@ -1,0 +1,198 @@
+//! Writes a prepared file. docs/prepared-format.md describes it.
+
+use std::io;
+
+use rayon::prelude::*;
+
+use super::clusters::CLUSTER_NEURONS;
+use super::destination::Destination;
+use super::layer::{Extra, Fitted, input_rows};
+use crate::Result;
+use crate::format::block::{self, Format};
+use crate::format::gguf::{Element, Slot, Writer};
+use crate::format::prepared::key;
+use crate::format::tensor::Tensor;
+use crate::model::prepared::{NO_ROW, Original, part, tensor_name};
+use crate::model::{Down, LayerWeights, Matrix};
+
+/// What a thread gathers before it writes.
+const JOB_BYTES: usize = 1 << 20;
+/// Room in the header for each layer's new tensors, and once more for the new keys.
+const SPARE_BYTES: usize = 12 * Writer::entry_bytes(40);
+
+/// A layer's matrices, by what becomes of them.
+struct Fates<'a> {
+    /// Copied, or quantised if they would be on load.
+    kept: Vec<&'a Matrix>,
+    /// Those with a value for each neuron, which move with their neurons.
+    reordered: Vec<&'a Matrix>,
+    replaced: Vec<&'a Matrix>,
+}
+
+impl<'a> Fates<'a> {
+    fn of(layer: &'a LayerWeights) -> Self {
+        // Every field is named, so that a new one cannot keep the neurons' old order unnoticed.
+        let LayerWeights {
+            attention_norm: _,
+            query,
+            key,
+            value,
+            attention_output,
+            ffn_norm: _,
+            gate: _,
+            up: _,
+            down: Down::ByOutput(down) | Down::ByNeuron(down),
+            predictor,
+            firing_counts: _,
+        } = layer;
+        let predictor = predictor.iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
+        Self {
+            kept: vec![query, key, value, attention_output],
+            reordered: Vec::new(),
+            replaced: input_rows(layer).into_iter().flatten().chain([down]).chain(predictor).collect(),
+        }
+    }
+}
+
+pub(super) struct PreparedFile<'a> {
+    destination: &'a Destination,
+    original: &'a Original,
+    writer: Writer<'a>,
+    /// Of the gate, up and down rows of each layer so far.
+    types: Vec<u32>,
+}
+
+impl<'a> PreparedFile<'a> {
+    /// Writes every tensor that the profile does not change.
+    pub(super) fn start(destination: &'a Destination, original: &'a Original, down_formats: &[Format]) -> Result<Self> {
+        let Original { weights, tensors, keys } = original;
+        let fates: Vec<_> = weights.layers.iter().map(Fates::of).collect();
+        let mut kept: Vec<_> = fates.iter().flat_map(|fates| fates.kept.iter().copied()).collect();
+        let changed: Vec<_> = fates.iter().flat_map(|fates| fates.reordered.iter().chain(&fates.replaced)).collect();
+        // A head that is also the embedding keeps its precision, and is quantised on load.
+        let is_tied = tensors.values().any(|it| weights.output.starts(it) && weights.embedding.starts(it));
+        kept.extend((!is_tied).then_some(&weights.output));
+
+        let mut copies = Vec::new();
+        for (name, tensor) in tensors.iter().filter(|(_, tensor)| !changed.iter().any(|it| it.starts(tensor))) {
+            // A model that opened has no use for a tensor that cannot be read.
+            let Ok(stored) = tensor.format else { continue };
+            let format = kept.iter().find(|matrix| matrix.starts(tensor)).map_or(stored, |matrix| matrix.format);
+            copies.push((name, tensor, stored, format));
+        }
+        let copied = copies.iter().map(|(_, tensor, _, format)| Element::Weight(*format).bytes(&tensor.shape));
+        let records = weights.layers.iter().zip(down_formats).map(|(layer, down)| {
+            let formats = input_rows(layer).into_iter().flatten().map(|matrix| matrix.format).chain([*down]);
+            formats.map(|format| layer.up.rows * format.file_bytes(layer.up.columns)).sum::<usize>()
+        });
+        destination.check_room(copied.chain(records).sum::<usize>() as u64)?;
+
+        let entries: usize = tensors.keys().map(|name| Writer::entry_bytes(name.len())).sum();
+        let writer = Writer::new(&destination.file, keys, entries + (weights.layers.len() + 1) * SPARE_BYTES);
+        let mut file = Self { destination, original, writer, types: Vec::new() };
+        for (name, tensor, stored, format) in copies {
+            let slot = file.add(name, &tensor.shape, Element::Weight(format))?;
+            copy(tensor, stored, format, slot).map_err(|error| destination.error(error))?;
+        }
+        Ok(file)
+    }
+
+    /// Lists a tensor. Its slot can be written at any time before the commit, even after [`Self::finish`].
+    pub(super) fn add(&mut self, name: &str, shape: &[usize], element: Element) -> Result<Slot<'a>> {
+        self.writer.add(name, shape, element).map_err(|error| self.destination.error(error))
+    }
+
+    fn write(&mut self, name: &str, shape: &[usize], element: Element, bytes: &[u8]) -> Result<()> {
+        assert_eq!(bytes.len(), element.bytes(shape), "{name} is written whole");
+        self.add(name, shape, element)?.write(0, bytes).map_err(|error| self.destination.error(error))
+    }
+
+    /// Layers come in their order.
+    pub(super) fn add_layer(&mut self, index: usize, fitted: &Fitted) -> Result<()> {
+        let (Fitted { order, down, counts, predictor, extras, .. }, original) = (fitted, self.original);
+        let layer = &original.weights.layers[index];
+        let [gate, up] = input_rows(layer);
+        let record = [gate, up, Some(down)];
+        self.types.extend(record.map(|matrix| matrix.map_or(NO_ROW, |matrix| matrix.format.gguf_id())));
+        self.write_rows(&tensor_name(index, part::NEURONS), &record.into_iter().flatten().collect::<Vec<_>>(), order)?;
+
+        let floats = Element::Weight(Format::F32);
+        let reordered =
+            |values: &[f32]| order.iter().flat_map(|&it| values[it as usize].to_le_bytes()).collect::<Vec<_>>();
+        let counts: Vec<_> = counts.iter().map(|&count| count as f32).collect();
+        self.write(&tensor_name(index, part::COUNTS), &[order.len()], floats, &reordered(&counts))?;
+        for vector in Fates::of(layer).reordered {
+            let mut values = vec![0.0; order.len()];
+            vector.read_row(0, &mut values);
+            for (name, _) in original.tensors.iter().filter(|(_, tensor)| vector.starts(tensor)) {
+                self.write(name, &[order.len()], floats, &reordered(&values))?;
+            }
+        }
+        if let Some(predictor) = predictor {
+            let unmoved: Vec<_> = (0..predictor.reduce.rows as u32).collect();
+            self.write_rows(&tensor_name(index, part::REDUCE), &[&predictor.reduce], &unmoved)?;
+            self.write_rows(&tensor_name(index, part::EXPAND), &[&predictor.expand], order)?;
+        }
+        for Extra { part, shape, element, bytes } in extras {
+            self.write(&tensor_name(index, part), shape, *element, bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the rows in `order`. Those of several matrices go side by side, as bytes.
+    fn write_rows(&mut self, name: &str, matrices: &[&Matrix], order: &[u32]) -> Result<()> {
+        let row_bytes = |matrix: &Matrix| matrix.format.file_bytes(matrix.columns);
+        let record: usize = matrices.iter().map(|matrix| row_bytes(matrix)).sum();
+        let slot = match matrices {
+            [matrix] => self.add(name, &[order.len(), matrix.columns], Element::Weight(matrix.format))?,
+            _ => self.add(name, &[order.len(), record], Element::Byte)?,
+        };
+        let step = JOB_BYTES.div_ceil(record);
+        let jobs = order.par_chunks(step).enumerate();
+        let written = jobs.try_for_each_init(<(Vec<u8>, Vec<f32>)>::default, |(bytes, floats), (job, rows)| {
+            bytes.clear();
+            for &row in rows {
+                for matrix in matrices {
+                    convert(matrix.file_row(row as usize), matrix.stored(), matrix.format, floats, bytes);
+                }
+            }
+            slot.write(job * step * record, bytes)
+        });
+        written.map_err(|error| self.destination.error(error))
+    }
+
+    /// Writes the header, and returns the file's size.
+    pub(super) fn finish(self, counted_tokens: usize) -> Result<u64> {
+        let mut keys = self.original.keys.clone();
+        keys.integers(key::NEURON_TYPES, &self.types);
+        keys.integer(key::CLUSTER_NEURONS, CLUSTER_NEURONS as u32);
+        keys.integer(key::COUNTED_TOKENS, counted_tokens as u32);
+        self.writer.finish(keys, key::PADDING).map_err(|error| self.destination.error(error))
+    }
+}
+
+fn copy(tensor: &Tensor, stored: Format, format: Format, slot: Slot) -> io::Result<()> {
+    let bytes = &tensor.map[tensor.offset..][..Element::Weight(stored).bytes(&tensor.shape)];
+    if stored == format {
+        return slot.write(0, bytes);
+    }
+    let weights = JOB_BYTES / stored.block_bytes();
+    let jobs = bytes.par_chunks(JOB_BYTES).enumerate();
+    jobs.try_for_each_init(<(Vec<u8>, Vec<f32>)>::default, |(out, floats), (job, bytes)| {
+        out.clear();
+        convert(bytes, stored, format, floats, out);
+        slot.write(job * format.file_bytes(weights), out)
+    })
+}
+
+/// Appends `bytes` to `out`, quantised if the formats differ. `floats` is scratch.
+fn convert(bytes: &[u8], stored: Format, format: Format, floats: &mut Vec<f32>, out: &mut Vec<u8>) {
+    if stored == format {
+        return out.extend_from_slice(bytes);
+    }
+    floats.resize(bytes.len() / stored.block_bytes() * stored.block_weights(), 0.0);
+    block::dequantise(stored, bytes, floats);
+    let start = out.len();
+    out.resize(start + format.file_bytes(floats.len()), 0);
+    block::quantise(format, floats, &mut out[start..]);
+}

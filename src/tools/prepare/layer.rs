@@ -1,0 +1,94 @@
+//! From a layer's trace to all that the prepared file holds for it.
+
+use serde::Serialize;
+
+use super::clusters::{self, Touched};
+use super::down;
+use super::firings::Firings;
+use super::report::LayerReport;
+use crate::Result;
+use crate::engine::Trace;
+use crate::format::block::Format;
+use crate::format::gguf::Element;
+use crate::model::{Description, Down, LayerWeights, Matrix, Predictor, Weights};
+
+/// What a layer's fitters go by. Neurons are numbered as in the original model.
+pub(super) struct LayerProfile<'a> {
+    pub description: &'a Description,
+    pub weights: &'a LayerWeights,
+    pub trace: &'a Trace,
+    /// The length of each neuron's row of `down`.
+    pub down_norms: &'a [f32],
+    /// The neuron that comes at each place in the prepared file.
+    pub order: &'a [u32],
+}
+
+/// A tensor that a fitter adds to a layer. It is written as it is, so rows for neurons must be in their new order.
+pub(super) struct Extra {
+    /// The last part of its name.
+    pub part: &'static str,
+    /// The length of a row comes last.
+    pub shape: Vec<usize>,
+    pub element: Element,
+    pub bytes: Vec<u8>,
+}
+
+/// Neurons are numbered as in the original model.
+pub(super) struct Fitted {
+    /// The neuron that comes at each place in the prepared file.
+    pub order: Vec<u32>,
+    /// `neurons × width`
+    pub down: Matrix,
+    pub counts: Vec<u32>,
+    pub predictor: Option<Predictor>,
+    pub extras: Vec<Extra>,
+    pub report: LayerReport,
+    pub storage: Storage,
+}
+
+/// How a layer's neurons are stored.
+#[derive(Serialize)]
+pub(crate) struct Storage {
+    pub down_type: String,
+    /// Of gate, up and down.
+    pub original_bytes: usize,
+    pub prepared_bytes: usize,
+    pub clusters_touched: Touched,
+}
+
+pub(super) fn fit(model: &Weights, index: usize, trace: &Trace, down_format: Format, refit: bool) -> Result<Fitted> {
+    let (description, weights) = (&model.description, &model.layers[index]);
+    let (down, down_norms) = down::by_neuron(&weights.down, down_format)?;
+    let firings = Firings::new(description.activation, &trace.activations, &down_norms);
+    let counts = firings.counts();
+    let (order, clusters_touched) = clusters::order(&firings, &counts);
+
+    let profile = LayerProfile { description, weights, trace, down_norms: &down_norms, order: &order };
+    let report = skew_and_sparsity(&counts, firings.tokens);
+    let predictor = profile.weights.predictor.clone().filter(|_| !refit);
+    let extras = Vec::new();
+
+    let bytes = |matrix: &Matrix| matrix.rows * matrix.format.file_bytes(matrix.columns);
+    let (Down::ByOutput(original) | Down::ByNeuron(original)) = &weights.down;
+    let kept: usize = input_rows(weights).into_iter().flatten().map(bytes).sum();
+    let storage = Storage {
+        down_type: down_format.to_string(),
+        original_bytes: kept + bytes(original),
+        prepared_bytes: kept + bytes(&down),
+        clusters_touched,
+    };
+    Ok(Fitted { order, down, counts, predictor, extras, report, storage })
+}
+
+fn skew_and_sparsity(counts: &[u32], tokens: usize) -> LayerReport {
+    let mut counts: Vec<_> = counts.iter().map(|&count| f64::from(count)).collect();
+    counts.sort_by(|left, right| right.total_cmp(left));
+    let [hottest, all] = [&counts[..counts.len() / 5], &counts].map(|counts| counts.iter().sum::<f64>());
+    let sparsity = 1.0 - all / (tokens * counts.len()) as f64;
+    LayerReport { skew: hottest / all.max(1.0), sparsity, ..LayerReport::default() }
+}
+
+/// Gate, if there is one, and up.
+pub(super) fn input_rows(layer: &LayerWeights) -> [Option<&Matrix>; 2] {
+    [Some(&layer.gate), Some(&layer.up)]
+}
