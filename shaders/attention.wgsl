@@ -6,6 +6,7 @@
 #import cache
 #import threads
 #import splits
+#import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
 #buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4], or [head][SPLITS][HEAD_SIZE / 4]
@@ -43,14 +44,14 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 #if BATCH
     let heads = vec4(workgroup.x);
     let tokens = min(workgroup.y * QUERIES + vec4(0u, 1u, 2u, 3u), vec4(batch.tokens - 1u));
-    let begin = 0u;
+    let begin = first_visible(batch.position + tokens.x);
     let end = batch.position + tokens.w + 1u;
     let outputs = tokens * HEADS + heads;
 #else
     let heads = workgroup.x * QUERIES + vec4(0u, 1u, 2u, 3u);
     let tokens = vec4(0u);
-    let begin = workgroup.y * split_span(batch.position + 1u);
-    let end = min(begin + split_span(batch.position + 1u), batch.position + 1u);
+    let begin = first_visible(batch.position) + workgroup.y * split_span();
+    let end = min(begin + split_span(), batch.position + 1u);
     let outputs = heads * SPLITS + workgroup.y;
     if begin >= end {
         return;
@@ -78,7 +79,10 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 #end
 
         let position = tile + id / KEY_TEAM;
-        let visible = vec4(position) < min(batch.position + tokens + 1u, vec4(end));
+        var visible = vec4(position) < min(batch.position + tokens + 1u, vec4(end));
+#if WINDOW
+        visible &= vec4(position + WINDOW) > batch.position + tokens;
+#endif
         let partial = partial_scores(keys + min(position, end - 1u), id % KEY_TEAM);
         let scores = select(vec4(LOWEST), reduce(thread, partial, KEY_TEAM, SUM), visible);
         let new_top = max(top, reduce(thread, scores, THREADS, MAX));

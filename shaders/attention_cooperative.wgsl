@@ -7,6 +7,7 @@
 #import cooperative
 #import batch
 #import cache
+#import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
 #buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
@@ -66,6 +67,7 @@ fn main(
     let head = workgroup.x;
     // The last tokens see the most, so they start first.
     let first_token = (grid.y - 1u - workgroup.y) * TOKENS;
+    let begin = first_visible(batch.position + first_token);
     let end = batch.position + min(first_token + TOKENS, batch.tokens);
     let keys = head / (HEADS / KV_HEADS) * params.context;
     let first_row = subgroup * SIDE;
@@ -87,8 +89,8 @@ fn main(
     var sums: array<Sums, HEAD_SLICES>;
     var reference = LOWEST;
     var own_weight = 0.0;
-    var loads = load_tile(id, keys, 0u, end);
-    for (var tile = 0u; tile < end; tile += TILE) {
+    var loads = load_tile(id, keys, begin, end);
+    for (var tile = begin; tile < end; tile += TILE) {
         workgroupBarrier();
         store_tile(id, loads);
         moved.x = 0u;
@@ -111,6 +113,10 @@ fn main(
         let chunk = member * SCORE_STEPS + step;
         let positions = tile + 4u * chunk + vec4(0u, 1u, 2u, 3u);
         own_scores[step] = select(vec4(LOWEST), scores[row * SCORE_PITCH + chunk], positions < vec4(visible));
+#if WINDOW
+        // A token that sees none of a tile gives it weight, and its first real score then wipes that out.
+        own_scores[step] = select(vec4(LOWEST), own_scores[step], positions + WINDOW >= vec4(visible));
+#endif
         tops = max(tops, own_scores[step]);
 #end
         var top = max(max(tops.x, tops.y), max(tops.z, tops.w));

@@ -1,4 +1,4 @@
-// Whole listed neurons for one token: partials += activate(gate · input) (up · input) down.
+// Whole listed neurons for one token: partials += activate(gate · input + bias) (up · input) down.
 // The entries are dealt out over the workgroups, and each thread keeps OWN_GROUPS groups of columns.
 //
 // Three neurons are under way at once: a step uses the up and down rows of the last one, finds
@@ -10,11 +10,14 @@
 #import list
 #import activation
 #import tally
+#if BIASED
+#import bias
+#endif
 
 #buffer write partials: array<vec4<f32>> // [grid.x][GROUPS][8]
 
-// A neuron is its gate, up and down rows, side by side.
-const ROW_CHUNKS = HELD_CHUNKS / 3u;
+// A neuron is its gate row, an up row if it HAS_UP, and its down row, side by side.
+const REST_CHUNKS = HELD_CHUNKS - ROW_CHUNKS;
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
@@ -41,13 +44,16 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
     var fired = 0u;
     for (var entry = workgroup.x; entry < entries + grid.x; entry += grid.x) {
         let next_row = entry_row(min(entry + grid.x, entries - 1u));
+#if BIASED
+        let bias = bias_of(entry_neuron(min(entry, entries - 1u)));
+#endif
 #unroll load GATE_LOADS
         if load * THREADS + id < ROW_CHUNKS {
             held[load * THREADS + id] = gate[load];
         }
 #end
 #unroll load REST_LOADS
-        if load * THREADS + id < 2u * ROW_CHUNKS {
+        if load * THREADS + id < REST_CHUNKS {
             held[ROW_CHUNKS + load * THREADS + id] = rest[load];
         }
 #end
@@ -63,16 +69,26 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #unroll own OWN_GROUPS
         let group = min(own * THREADS + id, GROUPS - 1u);
         let gate_dot = dot_group(fetch(0u, GROUPS, group), inputs[own]);
+#if HAS_UP
         let up_dot = dot_group(fetch(ROW_CHUNKS, GROUPS, group), inputs[own]);
+#else
+        let up_dot = 0.0;
+#endif
         own_dots += select(vec2(0.0), vec2(gate_dot, up_dot), own * THREADS + id < GROUPS);
-        down[own] = fetch(2u * ROW_CHUNKS, GROUPS, group);
+        down[own] = fetch(REST_CHUNKS, GROUPS, group);
 #end
-        let dots = reduce(thread, vec4(own_dots, 0.0, 0.0), THREADS, SUM);
+        var dots = reduce(thread, vec4(own_dots, 0.0, 0.0), THREADS, SUM);
+#if BIASED
+        dots.x += bias;
+#endif
+#if !HAS_UP
+        dots.y = 1.0;
+#endif
 
         let last = activated;
         activated = select(0.0, activate(dots.x), entry < entries);
 #unroll load REST_LOADS
-        if load * THREADS + id < 2u * ROW_CHUNKS && has_fired(activated) {
+        if load * THREADS + id < REST_CHUNKS && has_fired(activated) {
             rest[load] = weights[row + ROW_CHUNKS + load * THREADS + id];
         }
 #end
@@ -80,7 +96,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #unroll own OWN_GROUPS
             let values = floats(down[own]);
 #unroll chunk 8
-            sums[own][chunk] += last * dots.y * values[chunk];
+            sums[own][chunk] += last * up_factor(dots.y) * values[chunk];
 #end
 #end
             fired++;

@@ -19,6 +19,9 @@ const HALF_TARGET = 16384.0;
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let token = workgroup.y;
     let chunks = params.input_pitch / 4u;
+#if LAYER_NORM
+    measure_row(thread, token);
+#endif
 
     var squares = 0.0;
     var sizes = vec4(1e-30);

@@ -16,8 +16,7 @@
 #buffer read split_weights: array<vec2<f32>> // [head][SPLITS] of (top score, sum of weights)
 
 fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
-    let length = batch.position + 1u;
-    let splits = (length + split_span(length) - 1u) / split_span(length);
+    let splits = (visible_length() + split_span() - 1u) / split_span();
     let first = chunk / (HEAD_SIZE / 4u) * SPLITS;
     var top = -3e38;
     var weight = 0.0;
@@ -43,8 +42,11 @@ fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
 
 fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
     let token = select(0u, batch.tokens - 1u, LAST_TOKEN == 1u);
+#if LAYER_NORM
+    measure_row(thread, token);
+#endif
     let values = weighted(load_source(token, chunk), chunk);
-#if NORMALISE
+#if RMS_NORM
     // Every workgroup sums the whole row: that is quicker than a second dispatch.
     var squares = vec4(0.0);
 #unroll step ROW_STEPS

@@ -24,12 +24,15 @@ fn entry_count() -> u32 {
     return entries_before(params.share_end) - first_entry();
 }
 
-fn entry_row(entry: u32) -> u32 {
+fn entry_neuron(entry: u32) -> u32 {
 #if GATHERED
     // The staged lane has already laid the listed neurons side by side.
-    let neuron = entry;
+    return entry;
 #else
-    let neuron = lists[params.list_start + 1u + first_entry() + entry];
+    return lists[params.list_start + 1u + first_entry() + entry];
 #endif
-    return neuron * params.neuron_stride + params.matrix_start;
+}
+
+fn entry_row(entry: u32) -> u32 {
+    return entry_neuron(entry) * params.neuron_stride + params.matrix_start;
 }

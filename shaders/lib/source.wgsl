@@ -1,10 +1,12 @@
-// Rows of activations on their way into a matrix product, with an optional RMS norm or ReLU.
+// Rows of activations on their way into a matrix product, with an optional norm or ReLU.
+
+#import threads
 
 #buffer read source: array<vec4<f32>> // [token][source_pitch / 4]
 #param source_pitch
 #param columns
-#if NORMALISE
-#buffer read norm_weights: array<vec4<f32>> // [columns / 4]
+#if ROW_STEPS
+#buffer read norm_weights: array<vec4<f32>> // [columns / 4], and with LAYER_NORM as many biases
 #param epsilon: f32
 #endif
 
@@ -18,17 +20,39 @@ fn load_source(token: u32, chunk: u32) -> vec4<f32> {
     return select(vec4(0.0), values, kept);
 }
 
-// The norm is `weighted(..) * norm_factor(..)`.
+#if LAYER_NORM
+// The row's mean, and the inverse of its deviation.
+var<private> moments: vec2<f32>;
+
+// Every thread of the workgroup must call it before `weighted`.
+fn measure_row(thread: Thread, token: u32) {
+    var sums = vec2(0.0);
+#unroll step ROW_STEPS
+    let values = load_source(token, step * THREADS + thread_id(thread));
+    sums += vec2(dot(values, vec4(1.0)), dot(values, values));
+#end
+    let means = reduce(thread, vec4(sums, 0.0, 0.0), THREADS, SUM).xy / f32(params.columns);
+    moments = vec2(means.x, inverseSqrt(abs(means.y - means.x * means.x) + params.epsilon));
+}
+
 fn weighted(values: vec4<f32>, chunk: u32) -> vec4<f32> {
-#if NORMALISE
+    let chunks = params.columns / 4u;
+    let at = min(chunk, chunks - 1u);
+    return select(vec4(0.0), (values - moments.x) * moments.y * norm_weights[at] + norm_weights[chunks + at], chunk < chunks);
+}
+#else
+// An RMS norm is `weighted(..) * norm_factor(..)`.
+fn weighted(values: vec4<f32>, chunk: u32) -> vec4<f32> {
+#if RMS_NORM
     return values * norm_weights[min(chunk, params.columns / 4u - 1u)];
 #else
     return values;
 #endif
 }
+#endif
 
 fn norm_factor(sum_of_squares: f32) -> f32 {
-#if NORMALISE
+#if RMS_NORM
     return inverseSqrt(sum_of_squares / f32(params.columns) + params.epsilon);
 #else
     return 1.0;

@@ -7,7 +7,7 @@ use crate::plan::Units;
 /// Runs units whose `down` is by output, adding to `out`. `meanwhile` may be called more than once.
 pub(crate) fn run_whole_units<'a>(
     (pool, feed_forward): (&Pool, &mut FeedForward),
-    store: &Store,
+    store: &'a Store,
     units: impl Iterator<Item = &'a Units>,
     input: &Activations,
     out: &mut [f32],

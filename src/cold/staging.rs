@@ -1,10 +1,11 @@
 //! The staged lane: threads copy cold weights into an upload buffer.
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use wgpu::WriteOnly;
 
-use crate::cpu::{Activations, Pool, Rows, copy_streaming, multiply_listed};
+use crate::cpu::{self, Activations, Pool, copy_streaming, multiply_listed};
 use crate::model::{Activation, Description};
 use crate::plan::{Parts, RowLayout, Units, WHOLE_SHARE};
 
@@ -29,14 +30,14 @@ fn take<'a>(out: &mut WriteOnly<'a, [u8]>, bytes: usize) -> WriteOnly<'a, [u8]> 
     out.split_off(..bytes).expect("the plan makes room for all that is staged")
 }
 
-/// Some of the neurons that fired, as they are uploaded: their number, their gates, then each one's up and down rows.
+/// Some of the neurons that fired, as they are uploaded: their number, their gates, then each one's other rows.
 pub(crate) struct FiredSlice {
     /// Of the neurons that fired.
     parts: Parts,
     /// The most neurons that it can hold.
     pub capacity: usize,
     /// In the units that they come from.
-    up: RowLayout,
+    up: Option<RowLayout>,
     down: RowLayout,
 }
 
@@ -64,11 +65,18 @@ impl FiredSlice {
         (Self::GATES_START + 4 * self.capacity).next_multiple_of(16)
     }
 
+    /// The bytes of a neuron that follow its gate row.
+    fn rest(&self) -> Range<usize> {
+        self.up.unwrap_or(self.down).start..self.down.stride
+    }
+
     /// Of the up and down rows, once they are uploaded.
-    pub(crate) fn layouts(&self) -> [RowLayout; 2] {
-        let stride = self.up.stride - self.up.start;
-        let moved = |start| self.rows_start() + start - self.up.start;
-        [self.up, self.down].map(|it| RowLayout { rows: self.capacity, start: moved(it.start), stride, ..it })
+    pub(crate) fn layouts(&self) -> (Option<RowLayout>, RowLayout) {
+        let moved = |it: RowLayout| {
+            let start = self.rows_start() + it.start - self.rest().start;
+            RowLayout { rows: self.capacity, start, stride: self.rest().len(), ..it }
+        };
+        (self.up.map(moved), moved(self.down))
     }
 }
 
@@ -91,17 +99,22 @@ impl Fired {
     pub(crate) fn find(
         &mut self,
         pool: &Pool,
-        gate: Rows,
+        units: cpu::Units,
         picked: &[u32],
         input: &Activations,
         meanwhile: &mut dyn FnMut(),
     ) {
         self.gates.resize(picked.len(), 0.0);
-        multiply_listed(pool, gate, picked, input, &mut self.gates, meanwhile);
+        multiply_listed(pool, units.gate, picked, input, &mut self.gates, meanwhile);
+        units.add_biases(picked, &mut self.gates);
         let fires = |gate: &f32| self.activation.apply(*gate) != 0.0;
         self.neurons.clear();
         self.neurons.extend(picked.iter().zip(&self.gates).filter(|(_, gate)| fires(gate)).map(|(neuron, _)| neuron));
         self.gates.retain(fires);
+        // The kernel for the up rows is the one that activates.
+        if units.up.is_none() {
+            self.gates.iter_mut().for_each(|gate| *gate = self.activation.apply(*gate));
+        }
     }
 
     /// As [`stage`], for a slice of these neurons. `source` is the place of their units.
@@ -119,7 +132,7 @@ impl Fired {
         header.slice(..4).copy_from_slice(&(neurons.len() as u32).to_ne_bytes());
         header.slice(FiredSlice::GATES_START..FiredSlice::GATES_START + gates.len()).copy_from_slice(gates);
 
-        let RowLayout { start, stride, .. } = slice.up;
+        let Range { start, end: stride } = slice.rest();
         let record = stride - start;
         let jobs = neurons.chunks(JOB_BYTES.div_ceil(record)).map(|some| (take(&mut out, some.len() * record), some));
         let gather = |(mut out, some): (WriteOnly<[u8]>, &[u32])| {

@@ -92,9 +92,10 @@ impl Store {
         rows(self.bytes(place), layout)
     }
 
-    pub(crate) fn units(&self, units: &Units) -> cpu::Units<'_> {
-        let [gate, up, down] = [units.gate, units.up, units.down].map(|layout| self.rows(units.place, layout));
-        cpu::Units { gate, up, down }
+    pub(crate) fn units<'a>(&'a self, units: &'a Units) -> cpu::Units<'a> {
+        let rows = |layout| self.rows(units.place, layout);
+        let gate_bias = units.gate_bias.as_ref().map(|bias| &bias.values[units.first_neuron..][..units.neurons()]);
+        cpu::Units { gate: rows(units.gate), gate_bias, up: units.up.map(rows), down: rows(units.down) }
     }
 }
 

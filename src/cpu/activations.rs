@@ -6,7 +6,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::kernels::Kernels;
 use super::memory::Aligned;
+use super::norms::normalise;
 use crate::format::block::GROUP;
+use crate::model::Description;
 
 /// Columns in a [`Quad`].
 pub(super) const QUAD: usize = 4 * GROUP;
@@ -74,14 +76,12 @@ impl Activations {
         self.fill(values, columns, pitch, |token, out| out.copy_from_slice(token));
     }
 
-    /// Takes the RMS norm of `values`, which are `[token][norm_weights.len()]`.
-    pub(crate) fn set_normalised(&mut self, values: &[f32], norm_weights: &[f32], epsilon: f32) {
-        let columns = norm_weights.len();
-        self.fill(values, columns, columns, |token, out| {
-            let scale = (sum_of_squares(token) / columns as f64 + f64::from(epsilon)).sqrt().recip() as f32;
-            for ((out, value), weight) in out.iter_mut().zip(token).zip(norm_weights) {
-                *out = value * scale * weight;
-            }
+    /// Takes the model's norm of `values`, which are `[token][width]`.
+    pub(crate) fn set_normalised(&mut self, values: &[f32], weights: &[f32], description: &Description) {
+        let Description { width, norm, norm_epsilon, .. } = *description;
+        self.fill(values, width, width, |token, out| {
+            out.copy_from_slice(token);
+            normalise(out, norm, weights, norm_epsilon);
         });
     }
 
@@ -109,15 +109,4 @@ impl Activations {
             (Kernels::best().quantise)(floats, quads);
         }
     }
-}
-
-/// In f64, where no f32 overflows: an infinite sum would turn the whole token into zeros.
-fn sum_of_squares(values: &[f32]) -> f64 {
-    let square = |value: &f32| f64::from(*value) * f64::from(*value);
-    let (chunks, rest) = values.as_chunks::<8>();
-    let mut sums = [0.0; 8];
-    for chunk in chunks {
-        sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += square(value));
-    }
-    sums.into_iter().chain(rest.iter().map(square)).sum()
 }

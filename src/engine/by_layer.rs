@@ -105,6 +105,7 @@ fn alone(weights: &Weights, index: usize) -> Weights {
     let layer = LayerWeights { predictor: None, firing_counts: None, ..weights.layers[index].clone() };
     // Nothing reads the logits, so a small matrix stands in for the output head.
     let output = layer.key.clone();
-    let description = Description { layers: 1, vocabulary: output.rows, ..weights.description.clone() };
+    let windows = vec![weights.description.window(index)];
+    let description = Description { layers: 1, vocabulary: output.rows, windows, ..weights.description.clone() };
     Weights { description, layers: vec![layer], output, ..weights.clone() }
 }

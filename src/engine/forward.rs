@@ -1,7 +1,7 @@
 //! The forward pass, written once. The CPU back end runs its steps; the GPU back end records them.
 
-use crate::model::Weights;
-use crate::plan::{Layout, PredictorLayout, Product, Units};
+use crate::model::Description;
+use crate::plan::{LayerLayout, Layout, PredictorLayout, Product, Units, Vector};
 use crate::text::Candidate;
 
 /// The tokens of one forward pass.
@@ -27,43 +27,43 @@ pub(super) struct Scores {
     pub shortlist: Vec<Candidate>,
 }
 
-/// Steps over the residual stream and the input of the next product. Norms are numbered as in [`norms`].
+/// Steps over the residual stream.
 pub(super) trait Steps {
     /// input = norm(residual)
-    fn normalise(&mut self, norm: usize);
-    /// input = attention(rope(qkv · input)), which also appends to the layer's cache
-    fn attend(&mut self, layer: usize, qkv: &Product);
-    /// residual += product · input
-    fn add_product(&mut self, product: &Product);
-    /// selected = expand · relu(reduce · residual) ≥ threshold
+    fn normalise(&mut self, norm: &Vector);
+    /// attended = attention(rope(head norms(qkv · input + bias))), which also appends to the layer's cache
+    fn attend(&mut self, index: usize, layer: &LayerLayout);
+    /// residual += product · attended + bias
+    fn add_attended(&mut self, product: &Product, bias: Option<&Vector>);
+    /// selected = expand · relu(reduce · residual) ≥ threshold. It overwrites the input and what was attended.
     fn select(&mut self, predictor: &PredictorLayout);
-    /// residual += down · (activate(gate · input) × (up · input)), over the neurons selected in this layer, or all
+    /// residual += down · (activate(gate · input + bias) × (up · input)), over the neurons selected in this layer, or all
     fn feed_forward(&mut self, layer: usize, units: &[Units], selected: bool);
+    /// residual += bias
+    fn add_bias(&mut self, bias: &Vector);
     /// logits = output · norm(the last token's residual)
-    fn logits(&mut self, norm: usize, output: &Product);
+    fn logits(&mut self, norm: &Vector, output: &Product);
 }
 
-pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
+pub(super) fn forward(description: &Description, layout: &Layout, steps: &mut impl Steps) {
     for (index, layer) in layout.layers.iter().enumerate() {
-        steps.normalise(2 * index);
-        steps.attend(index, &layer.qkv);
-        steps.add_product(&layer.attention_output);
-        if let Some(predictor) = &layer.predictor {
-            steps.select(predictor);
+        let vectors = &layer.vectors;
+        // In a parallel layer, the feed-forward half reads the residual before attention adds to it.
+        if description.parallel {
+            layer.predictor.iter().for_each(|predictor| steps.select(predictor));
         }
-        steps.normalise(2 * index + 1);
+        steps.normalise(&vectors.attention_norm);
+        steps.attend(index, layer);
+        if description.parallel {
+            steps.normalise(&vectors.ffn_norm);
+        }
+        steps.add_attended(&layer.attention_output, vectors.attention_output_bias.as_ref());
+        if !description.parallel {
+            layer.predictor.iter().for_each(|predictor| steps.select(predictor));
+            steps.normalise(&vectors.ffn_norm);
+        }
         steps.feed_forward(index, &layer.units, layer.predictor.is_some());
+        vectors.down_bias.iter().for_each(|bias| steps.add_bias(bias));
     }
-    steps.logits(2 * layout.layers.len(), &layout.output);
-}
-
-/// The weights of every norm, in the order of the forward pass.
-pub(super) fn norms(weights: &Weights) -> Vec<Vec<f32>> {
-    let layers = weights.layers.iter().flat_map(|layer| [&layer.attention_norm, &layer.ffn_norm]);
-    let read = |norm: &crate::model::Matrix| {
-        let mut values = vec![0.0; norm.columns];
-        norm.read_row(0, &mut values);
-        values
-    };
-    layers.chain([&weights.output_norm]).map(read).collect()
+    steps.logits(&layout.output_norm, &layout.output);
 }

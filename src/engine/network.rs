@@ -30,6 +30,8 @@ pub(crate) struct Network {
     plan: Plan,
     description: Description,
     embedding: Matrix,
+    /// Learned positions, and room for one of them.
+    positions: Option<(Matrix, Vec<f32>)>,
     /// A logit.
     threshold: f32,
     exact: bool,
@@ -84,11 +86,12 @@ impl Network {
         // The bands would keep the files mapped.
         plan.layout.slabs.clear();
 
-        let Weights { description, embedding, predictor_threshold, .. } = weights;
+        let Weights { description, embedding, positions, predictor_threshold, .. } = weights;
         Ok(Self {
             meter: Meter::new(&plan.layout, hardware.gpu.is_some(), options.audit),
             threshold: options.threshold.map_or(predictor_threshold, |share| (share / (1.0 - share)).ln()),
             exact: false,
+            positions: positions.map(|table| (table, vec![0.0; description.width])),
             tokens: Vec::with_capacity(plan.summary.context),
             residual: vec![0.0; plan.chunk * description.width],
             rotations: vec![[0.0; 2]; plan.chunk * description.head_size / 2],
@@ -201,6 +204,7 @@ impl Network {
         } else {
             self.residual[..residual.len()].copy_from_slice(residual);
         }
+        let layer_input = self.description.parallel.then(|| self.residual[..residual.len()].to_vec());
         self.run(tokens, false)?;
         self.tokens.extend(tokens);
         match (&mut self.backend, &self.hardware.gpu) {
@@ -211,12 +215,22 @@ impl Network {
                 residual.copy_from_slice(&self.residual[..residual.len()]);
             }
         }
+        // The tap comes after attention, and the predictor of a parallel layer before it.
+        if let Some(input) = layer_input {
+            trace.predictor_inputs.truncate(trace.predictor_inputs.len() - input.len());
+            trace.predictor_inputs.extend(input);
+        }
         Ok(())
     }
 
     fn embed(&mut self, tokens: &[u32]) {
-        for (&token, residual) in tokens.iter().zip(self.residual.chunks_mut(self.description.width)) {
+        let rows = tokens.iter().zip(self.residual.chunks_mut(self.description.width));
+        for (position, (&token, residual)) in (self.tokens.len()..).zip(rows) {
             self.embedding.read_row(token as usize, residual);
+            if let Some((table, row)) = &mut self.positions {
+                table.read_row(position, row);
+                cpu::add_to_each(residual, row);
+            }
         }
     }
 

@@ -1,19 +1,21 @@
 //! The forward pass on the CPU back end.
 
+use std::sync::Arc;
+
 use super::by_layer::Trace;
-use super::forward::{Pass, Scores, Steps, forward, norms};
+use super::forward::{Pass, Scores, Steps, forward};
 use super::meter::Meter;
 use crate::cold::{Store, in_batches, run_whole_units};
-use crate::cpu::{Activations, FeedForward, KvCache, Pool, Write, attend, multiply};
+use crate::cpu::{Activations, FeedForward, KvCache, Pool, Write, add_to_each, attend, multiply, normalise_heads};
 use crate::model::{Description, Weights};
-use crate::plan::{Layout, Options, Plan, PredictorLayout, Product, Side, Units, widest};
+use crate::plan::{LayerLayout, Layout, Options, Plan, PredictorLayout, Product, Side, Units, Vector, widest};
 
 pub(super) struct OnCpu {
-    description: Description,
+    description: Arc<Description>,
     audit: bool,
-    norms: Vec<Vec<f32>>,
     caches: Vec<KvCache>,
     input: Activations,
+    attended_input: Activations,
     feed_forward: FeedForward,
     /// `[token][query_width + 2 kv_width]`
     qkv: Vec<f32>,
@@ -33,15 +35,18 @@ impl OnCpu {
         let (description, chunk) = (&weights.description, plan.chunk);
         let hidden = widest(weights, Side::Hidden);
         Self {
-            description: description.clone(),
+            description: Arc::new(description.clone()),
             audit: options.audit,
-            norms: norms(weights),
             caches: (0..description.layers)
-                .map(|_| KvCache::new(description, plan.summary.context, options.cache_type))
+                .map(|layer| {
+                    KvCache::new(description, plan.summary.context, options.cache_type)
+                        .with_window(description.window(layer))
+                })
                 .collect(),
             input: Activations::new(chunk, widest(weights, Side::Stream).max(hidden)),
+            attended_input: Activations::new(chunk, description.query_width()),
             feed_forward: FeedForward::new(description, chunk, plan.summary.threads),
-            qkv: vec![0.0; chunk * (description.query_width() + 2 * description.kv_width())],
+            qkv: vec![0.0; chunk * description.qkv_width()],
             attended: vec![0.0; chunk * description.query_width()],
             hidden: vec![0.0; chunk.max(2) * hidden],
             scores: vec![0.0; chunk * description.neurons],
@@ -67,8 +72,8 @@ impl OnCpu {
         scores: &mut Scores,
         meter: &mut Meter,
     ) {
-        let logits = &mut scores.logits;
-        forward(layout, &mut Run { cpu: self, weights: Reader { store, pool }, pass, logits, meter });
+        let (description, logits) = (self.description.clone(), &mut scores.logits);
+        forward(&description, layout, &mut Run { cpu: self, weights: Reader { store, pool }, pass, logits, meter });
     }
 }
 
@@ -100,21 +105,24 @@ struct Run<'a> {
 }
 
 impl Steps for Run<'_> {
-    fn normalise(&mut self, norm: usize) {
-        self.cpu.input.set_normalised(self.pass.residual, &self.cpu.norms[norm], self.cpu.description.norm_epsilon);
+    fn normalise(&mut self, norm: &Vector) {
+        self.cpu.input.set_normalised(self.pass.residual, &norm.values, &self.cpu.description);
     }
 
-    fn attend(&mut self, layer: usize, qkv: &Product) {
+    fn attend(&mut self, index: usize, layer: &LayerLayout) {
         let (cpu, Pass { tokens, position, rotations, .. }) = (&mut *self.cpu, &self.pass);
-        let pitch = self.weights.multiply(qkv, &cpu.input, &mut cpu.qkv, Write::Store);
+        let pitch = self.weights.multiply(&layer.qkv, &cpu.input, &mut cpu.qkv, Write::Store);
         let width = cpu.description.query_width();
         let (qkv, attended) = (&mut cpu.qkv[..tokens * pitch], &mut cpu.attended[..tokens * width]);
-        attend(self.weights.pool, &cpu.description, &mut cpu.caches[layer], qkv, rotations, *position, attended);
-        cpu.input.set(attended, width, width);
+        layer.vectors.qkv_bias.iter().for_each(|bias| add_to_each(qkv, &bias.values));
+        layer.vectors.head_norms.iter().for_each(|norms| normalise_heads(qkv, &norms.values, &cpu.description));
+        attend(self.weights.pool, &cpu.description, &mut cpu.caches[index], qkv, rotations, *position, attended);
+        cpu.attended_input.set(attended, width, width);
     }
 
-    fn add_product(&mut self, product: &Product) {
-        self.weights.multiply(product, &self.cpu.input, self.pass.residual, Write::Add);
+    fn add_attended(&mut self, product: &Product, bias: Option<&Vector>) {
+        self.weights.multiply(product, &self.cpu.attended_input, self.pass.residual, Write::Add);
+        bias.into_iter().for_each(|bias| self.add_bias(bias));
     }
 
     fn select(&mut self, predictor: &PredictorLayout) {
@@ -155,20 +163,25 @@ impl Steps for Run<'_> {
             self.meter.add_list(units, units.shares.first().map(|share| share.lane), picked.len(), fired);
 
             if *audit && selected {
-                let hidden = &mut hidden[..2 * units.neurons()];
-                multiply(pool, &[rows.gate, rows.up], input, hidden, 2 * units.neurons(), Write::Store);
-                let (gates, ups) = hidden.split_at(units.neurons());
-                let energy = |neuron: usize| (description.activation.apply(gates[neuron]) * ups[neuron]).powi(2);
+                let (gates, ups) = hidden[..2 * units.neurons()].split_at_mut(units.neurons());
+                multiply(pool, &[rows.gate], input, gates, units.neurons(), Write::Store);
+                rows.gate_bias.into_iter().for_each(|bias| add_to_each(gates, bias));
+                ups.fill(1.0);
+                rows.up.into_iter().for_each(|up| multiply(pool, &[up], input, ups, units.neurons(), Write::Store));
+                let energy = |neuron: usize| description.activation.output(gates[neuron], ups[neuron]).powi(2);
                 let kept = picked.iter().map(|&neuron| energy(neuron as usize)).sum();
                 self.meter.add_energy(layer, kept, (0..units.neurons()).map(energy).sum());
             }
         }
     }
 
-    fn logits(&mut self, norm: usize, output: &Product) {
-        let Description { width, norm_epsilon, .. } = self.cpu.description;
-        let last = &self.pass.residual[(self.pass.tokens - 1) * width..];
-        self.cpu.input.set_normalised(last, &self.cpu.norms[norm], norm_epsilon);
+    fn add_bias(&mut self, bias: &Vector) {
+        add_to_each(self.pass.residual, &bias.values);
+    }
+
+    fn logits(&mut self, norm: &Vector, output: &Product) {
+        let last = &self.pass.residual[(self.pass.tokens - 1) * self.cpu.description.width..];
+        self.cpu.input.set_normalised(last, &norm.values, &self.cpu.description);
         self.weights.multiply(output, &self.cpu.input, self.logits, Write::Store);
     }
 }

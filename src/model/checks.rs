@@ -35,16 +35,6 @@ pub(super) fn head_size(path: &Path, size: usize) -> Result<usize> {
     }
 }
 
-/// A window that holds the longest context changes nothing.
-pub(super) fn sliding_window(path: &Path, window: Option<u64>, max_context: usize) -> Result<()> {
-    match window {
-        Some(window) if window != 0 && window < max_context as u64 => {
-            Err(unsupported(path, format_args!("a sliding window (of {window} tokens)")))
-        }
-        _ => Ok(()),
-    }
-}
-
 pub(super) fn description(path: &Path, description: &Description) -> Result<()> {
     let &Description { width, neurons, heads, kv_heads, norm_epsilon, .. } = description;
     let invalid = |reason| Err(Error::invalid_model(path, reason));
@@ -54,7 +44,7 @@ pub(super) fn description(path: &Path, description: &Description) -> Result<()> 
     if !(norm_epsilon >= 0.0 && norm_epsilon.is_finite()) {
         return invalid(format!("the norms' epsilon is {norm_epsilon}"));
     }
-    if !description.rope_frequencies.iter().all(|frequency| frequency.is_finite()) {
+    if !description.rope_frequencies.iter().chain([&description.rope_scale]).all(|value| value.is_finite()) {
         return invalid("the RoPE frequencies are not finite".into());
     }
     for (what, size) in [("a width", width), ("a feed-forward size", neurons), ("a query", description.query_width())] {

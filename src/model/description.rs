@@ -1,21 +1,12 @@
 //! An architecture as data: everything that the forward pass needs beside the weights.
 
-/// The function applied to a neuron's gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Activation {
-    Silu,
-    Relu,
-}
+use super::Activation;
 
-impl Activation {
-    pub(crate) fn apply(self, gate: f32) -> f32 {
-        match self {
-            Self::Silu => gate / (1.0 + (-gate).exp()),
-            // Not `max`, which would hide a NaN.
-            Self::Relu if gate <= 0.0 => 0.0,
-            Self::Relu => gate,
-        }
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Norm {
+    Rms,
+    /// Takes off the mean first, and adds a bias last.
+    Layer,
 }
 
 #[derive(Clone, Debug)]
@@ -34,11 +25,19 @@ pub(crate) struct Description {
     pub vocabulary: usize,
     /// The longest context that the model was trained for.
     pub max_context: usize,
+    pub norm: Norm,
     pub norm_epsilon: f32,
     pub activation: Activation,
+    /// The feed-forward layer and its predictor read the layer's input, without attention's output.
+    pub parallel: bool,
+    /// How many positions a token sees, its own included, or `None` for all. It repeats from layer to layer.
+    pub windows: Vec<Option<usize>>,
     /// Radians a position for each pair `(2 i, 2 i + 1)` of a head: `head_size / 2` values.
     /// Files that pair the two halves of a head are reordered on load, so one rotation serves all.
+    /// A pair that does not turn has zero.
     pub rope_frequencies: Vec<f32>,
+    /// What the pairs that turn are multiplied by.
+    pub rope_scale: f32,
 }
 
 impl Description {
@@ -53,9 +52,13 @@ impl Description {
             head_size: 32,
             vocabulary: 1,
             max_context: 1,
+            norm: Norm::Rms,
             norm_epsilon: 0.0,
             activation: Activation::Relu,
+            parallel: false,
+            windows: Vec::new(),
             rope_frequencies: Vec::new(),
+            rope_scale: 1.0,
         }
     }
 
@@ -67,11 +70,21 @@ impl Description {
         self.kv_heads * self.head_size
     }
 
+    /// Of Q, K and V together.
+    pub(crate) fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+
+    pub(crate) fn window(&self, layer: usize) -> Option<usize> {
+        self.windows[layer.checked_rem(self.windows.len())?]
+    }
+
     /// Writes the `[cos, sin]` of each pair of a head at `position`.
     pub(crate) fn rotations(&self, position: usize, out: &mut [[f32; 2]]) {
         for (frequency, rotation) in self.rope_frequencies.iter().zip(out) {
             let (sin, cos) = (position as f64 * f64::from(*frequency)).sin_cos();
-            *rotation = [cos as f32, sin as f32];
+            let scale = if *frequency == 0.0 { 1.0 } else { self.rope_scale };
+            *rotation = [cos as f32 * scale, sin as f32 * scale];
         }
     }
 }

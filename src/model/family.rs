@@ -1,20 +1,30 @@
-//! What sets one family of models apart: its names in each container.
+//! What sets one family of models apart: its traits, and its names in each container.
 
 use std::path::Path;
 
-use super::Activation;
+use super::{Activation, Norm};
 use crate::{Error, Result};
 
-/// What a tensor is for.
+/// What a tensor is for. Its bias, if it has one, is named as it is, with `.bias` for `.weight`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Embedding,
+    /// Learned, and added to the embedding.
+    Positions,
+    /// In a parallel layer that lacks it, attention reads `FfnNorm`.
     AttentionNorm,
     Query,
     Key,
     Value,
+    /// All of Q, then K, then V.
+    StackedQkv,
+    /// For each key and value head: its queries, its key, and its value.
+    GroupedQkv,
+    QueryNorm,
+    KeyNorm,
     AttentionOutput,
     FfnNorm,
+    /// The matrix whose output is activated. Families with no `Up` call this one "up".
     Gate,
     Up,
     Down,
@@ -27,81 +37,187 @@ pub(super) enum Role {
     RopeDivisors,
 }
 
-/// How one container lays out a family.
-pub(super) struct Layout {
-    /// The values of GGUF's `general.architecture`, or of config.json's `model_type`.
-    pub architectures: &'static [&'static str],
-    /// `#` stands for the layer.
-    pub tensors: &'static [(Role, &'static str)],
-    /// The endings of tensors that the description already accounts for.
-    pub redundant: &'static [&'static str],
-    /// Whether RoPE pairs the two halves of a head, rather than neighbours.
-    pub pairs_halves: bool,
+/// Which keys of config.json describe a family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Llama,
+    Mistral,
+    Qwen,
+    Falcon,
+    Opt,
 }
 
-pub(super) const GGUF_LAYOUTS: &[Layout] = &[Layout {
-    architectures: &["llama"],
-    tensors: &[
-        (Role::Embedding, "token_embd.weight"),
-        (Role::AttentionNorm, "blk.#.attn_norm.weight"),
-        (Role::Query, "blk.#.attn_q.weight"),
-        (Role::Key, "blk.#.attn_k.weight"),
-        (Role::Value, "blk.#.attn_v.weight"),
-        (Role::AttentionOutput, "blk.#.attn_output.weight"),
-        (Role::FfnNorm, "blk.#.ffn_norm.weight"),
-        (Role::Gate, "blk.#.ffn_gate.weight"),
-        (Role::Up, "blk.#.ffn_up.weight"),
-        (Role::Down, "blk.#.ffn_down.weight"),
-        (Role::DownByNeuron, "blk.#.ffn_down_t.weight"),
-        (Role::PredictorReduce, "blk.#.fc1.weight"),
-        (Role::PredictorExpand, "blk.#.fc2.weight"),
-        (Role::OutputNorm, "output_norm.weight"),
-        (Role::Output, "output.weight"),
-        (Role::RopeDivisors, "rope_freqs.weight"),
-    ],
-    redundant: &[],
-    pairs_halves: false,
-}];
+type Names = &'static [(Role, &'static str)];
 
-pub(super) const SAFETENSORS_LAYOUTS: &[Layout] = &[Layout {
-    architectures: &["llama", "mistral"],
-    tensors: &[
-        (Role::Embedding, "model.embed_tokens.weight"),
-        (Role::AttentionNorm, "model.layers.#.input_layernorm.weight"),
-        (Role::Query, "model.layers.#.self_attn.q_proj.weight"),
-        (Role::Key, "model.layers.#.self_attn.k_proj.weight"),
-        (Role::Value, "model.layers.#.self_attn.v_proj.weight"),
-        (Role::AttentionOutput, "model.layers.#.self_attn.o_proj.weight"),
-        (Role::FfnNorm, "model.layers.#.post_attention_layernorm.weight"),
-        (Role::Gate, "model.layers.#.mlp.gate_proj.weight"),
-        (Role::Up, "model.layers.#.mlp.up_proj.weight"),
-        (Role::Down, "model.layers.#.mlp.down_proj.weight"),
-        (Role::OutputNorm, "model.norm.weight"),
-        (Role::Output, "lm_head.weight"),
-    ],
-    redundant: &[".rotary_emb.inv_freq"],
+/// One family, as one container lays it out.
+pub(super) struct Layout {
+    /// The value of GGUF's `general.architecture`, or of config.json's `model_type`.
+    pub architecture: &'static str,
+    pub dialect: Dialect,
+    pub norm: Norm,
+    /// Unless the model names another.
+    pub activation: Activation,
+    pub parallel: bool,
+    /// Whether RoPE pairs the two halves of a head, rather than neighbours.
+    pub pairs_halves: bool,
+    /// `#` stands for the layer. A role with several names goes by the first that the model has.
+    pub tensors: &'static [Names],
+    /// The endings of tensors that the description already accounts for.
+    pub redundant: &'static [&'static str],
+}
+
+/// The row of `Role::Positions` that the first token reads.
+pub(super) const FIRST_POSITION_ROW: usize = 2;
+
+const GGUF_COMMON: Names = &[
+    (Role::Embedding, "token_embd.weight"),
+    (Role::AttentionOutput, "blk.#.attn_output.weight"),
+    (Role::Down, "blk.#.ffn_down.weight"),
+    (Role::DownByNeuron, "blk.#.ffn_down_t.weight"),
+    (Role::PredictorReduce, "blk.#.fc1.weight"),
+    (Role::PredictorExpand, "blk.#.fc2.weight"),
+    (Role::OutputNorm, "output_norm.weight"),
+    (Role::Output, "output.weight"),
+    (Role::RopeDivisors, "rope_freqs.weight"),
+];
+const GGUF_SEQUENTIAL: Names = &[
+    (Role::AttentionNorm, "blk.#.attn_norm.weight"),
+    (Role::Query, "blk.#.attn_q.weight"),
+    (Role::Key, "blk.#.attn_k.weight"),
+    (Role::Value, "blk.#.attn_v.weight"),
+    (Role::FfnNorm, "blk.#.ffn_norm.weight"),
+];
+const GGUF_PARALLEL: Names = &[
+    (Role::AttentionNorm, "blk.#.attn_norm_2.weight"),
+    (Role::StackedQkv, "blk.#.attn_qkv.weight"),
+    (Role::FfnNorm, "blk.#.attn_norm.weight"),
+];
+const GGUF_GATED: Names = &[(Role::Gate, "blk.#.ffn_gate.weight"), (Role::Up, "blk.#.ffn_up.weight")];
+const GGUF_UNGATED: Names = &[(Role::Gate, "blk.#.ffn_up.weight")];
+const GGUF_HEAD_NORMS: Names =
+    &[(Role::QueryNorm, "blk.#.attn_q_norm.weight"), (Role::KeyNorm, "blk.#.attn_k_norm.weight")];
+
+const LLAMA: Layout = Layout {
+    architecture: "llama",
+    dialect: Dialect::Llama,
+    norm: Norm::Rms,
+    activation: Activation::Silu,
+    parallel: false,
+    pairs_halves: false,
+    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED],
+    redundant: &[],
+};
+const QWEN2: Layout = Layout { architecture: "qwen2", dialect: Dialect::Qwen, pairs_halves: true, ..LLAMA };
+const QWEN3: Layout =
+    Layout { architecture: "qwen3", tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED, GGUF_HEAD_NORMS], ..QWEN2 };
+const FALCON: Layout = Layout {
+    architecture: "falcon",
+    dialect: Dialect::Falcon,
+    norm: Norm::Layer,
+    activation: Activation::Gelu,
+    parallel: true,
     pairs_halves: true,
-}];
+    tensors: &[GGUF_COMMON, GGUF_PARALLEL, GGUF_UNGATED],
+    ..LLAMA
+};
+const OPT: Layout = Layout {
+    architecture: "opt",
+    dialect: Dialect::Opt,
+    norm: Norm::Layer,
+    activation: Activation::Relu,
+    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_UNGATED, &[(Role::Positions, "position_embd.weight")]],
+    ..LLAMA
+};
+const BAMBOO: Layout = Layout { architecture: "bamboo", activation: Activation::ReluOnBoth, ..LLAMA };
+
+pub(super) const GGUF_LAYOUTS: &[Layout] = &[LLAMA, QWEN2, QWEN3, FALCON, OPT, BAMBOO];
+
+const FOLDER_LLAMA: Names = &[
+    (Role::Embedding, "model.embed_tokens.weight"),
+    (Role::AttentionNorm, "model.layers.#.input_layernorm.weight"),
+    (Role::Query, "model.layers.#.self_attn.q_proj.weight"),
+    (Role::Key, "model.layers.#.self_attn.k_proj.weight"),
+    (Role::Value, "model.layers.#.self_attn.v_proj.weight"),
+    (Role::AttentionOutput, "model.layers.#.self_attn.o_proj.weight"),
+    (Role::FfnNorm, "model.layers.#.post_attention_layernorm.weight"),
+    (Role::Gate, "model.layers.#.mlp.gate_proj.weight"),
+    (Role::Up, "model.layers.#.mlp.up_proj.weight"),
+    (Role::Down, "model.layers.#.mlp.down_proj.weight"),
+    (Role::OutputNorm, "model.norm.weight"),
+    (Role::Output, "lm_head.weight"),
+];
+const FOLDER_HEAD_NORMS: Names = &[
+    (Role::QueryNorm, "model.layers.#.self_attn.q_norm.weight"),
+    (Role::KeyNorm, "model.layers.#.self_attn.k_norm.weight"),
+];
+const FOLDER_FALCON: Names = &[
+    (Role::Embedding, "transformer.word_embeddings.weight"),
+    (Role::AttentionNorm, "transformer.h.#.ln_attn.weight"),
+    (Role::GroupedQkv, "transformer.h.#.self_attention.query_key_value.weight"),
+    (Role::AttentionOutput, "transformer.h.#.self_attention.dense.weight"),
+    (Role::FfnNorm, "transformer.h.#.input_layernorm.weight"),
+    (Role::FfnNorm, "transformer.h.#.ln_mlp.weight"),
+    (Role::Gate, "transformer.h.#.mlp.dense_h_to_4h.weight"),
+    (Role::Down, "transformer.h.#.mlp.dense_4h_to_h.weight"),
+    (Role::OutputNorm, "transformer.ln_f.weight"),
+    (Role::Output, "lm_head.weight"),
+];
+const FOLDER_OPT: Names = &[
+    (Role::Embedding, "model.decoder.embed_tokens.weight"),
+    (Role::Positions, "model.decoder.embed_positions.weight"),
+    (Role::AttentionNorm, "model.decoder.layers.#.self_attn_layer_norm.weight"),
+    (Role::Query, "model.decoder.layers.#.self_attn.q_proj.weight"),
+    (Role::Key, "model.decoder.layers.#.self_attn.k_proj.weight"),
+    (Role::Value, "model.decoder.layers.#.self_attn.v_proj.weight"),
+    (Role::AttentionOutput, "model.decoder.layers.#.self_attn.out_proj.weight"),
+    (Role::FfnNorm, "model.decoder.layers.#.final_layer_norm.weight"),
+    (Role::Gate, "model.decoder.layers.#.fc1.weight"),
+    (Role::Down, "model.decoder.layers.#.fc2.weight"),
+    (Role::OutputNorm, "model.decoder.final_layer_norm.weight"),
+    (Role::Output, "lm_head.weight"),
+];
+
+pub(super) const SAFETENSORS_LAYOUTS: &[Layout] = &[
+    LLAMA.in_folder(&[FOLDER_LLAMA]),
+    Layout { architecture: "mistral", dialect: Dialect::Mistral, ..LLAMA }.in_folder(&[FOLDER_LLAMA]),
+    QWEN2.in_folder(&[FOLDER_LLAMA]),
+    QWEN3.in_folder(&[FOLDER_LLAMA, FOLDER_HEAD_NORMS]),
+    FALCON.in_folder(&[FOLDER_FALCON]),
+    OPT.in_folder(&[FOLDER_OPT]),
+];
 
 impl Layout {
+    const fn in_folder(self, tensors: &'static [Names]) -> Self {
+        Self { tensors, pairs_halves: true, redundant: &[".rotary_emb.inv_freq"], ..self }
+    }
+
     pub(super) fn find(layouts: &'static [Self], architecture: &str, path: &Path) -> Result<&'static Self> {
-        layouts.iter().find(|layout| layout.architectures.contains(&architecture)).ok_or_else(|| {
-            let known: Vec<_> = layouts.iter().flat_map(|layout| layout.architectures).copied().collect();
+        layouts.iter().find(|layout| layout.architecture == architecture).ok_or_else(|| {
+            let known: Vec<_> = layouts.iter().map(|layout| layout.architecture).collect();
             unsupported(path, format_args!("the architecture {architecture:?} (supported: {})", known.join(", ")))
         })
     }
 
+    pub(super) fn names(&self, role: Role, layer: usize) -> impl Iterator<Item = String> {
+        let patterns = self.tensors.iter().copied().flatten().filter(move |(candidate, _)| *candidate == role);
+        patterns.map(move |(_, pattern)| pattern.replace('#', &layer.to_string()))
+    }
+
     pub(super) fn name(&self, role: Role, layer: usize) -> Option<String> {
-        let (_, pattern) = self.tensors.iter().find(|(candidate, _)| *candidate == role)?;
-        Some(pattern.replace('#', &layer.to_string()))
+        self.names(role, layer).next()
+    }
+
+    pub(super) fn has(&self, role: Role) -> bool {
+        self.name(role, 0).is_some()
     }
 }
 
 pub(super) fn activation(name: &str, path: &Path) -> Result<Activation> {
     match name {
         "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" => Ok(Activation::Gelu),
         "relu" => Ok(Activation::Relu),
-        _ => Err(unsupported(path, format_args!("the activation {name:?} (supported: silu, relu)"))),
+        _ => Err(unsupported(path, format_args!("the activation {name:?} (supported: silu, gelu, relu)"))),
     }
 }
 

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::family::{self, Layout, SAFETENSORS_LAYOUTS, unsupported};
-use super::rope::{self, Llama3Scaling};
+use super::family::{self, Dialect, Layout, Role, SAFETENSORS_LAYOUTS, unsupported};
+use super::rope::{self, Llama3Scaling, Rope, Yarn};
 use super::source::Source;
 use super::{Description, Quantisation, Weights, checks};
 use crate::format::tensor::Tensors;
@@ -37,10 +37,24 @@ pub(super) fn assemble(
 ) -> Result<Weights> {
     let config = Config { path, values };
     let layout = Layout::find(SAFETENSORS_LAYOUTS, &config.required::<String>("model_type", None)?, path)?;
-    let description = config.describe()?;
-    let tied = config.required("tie_word_embeddings", Some(false))?;
-    let source = Source { path: folder, layout, tensors: tensors()? };
+    config.refuse_what_is_not_computed(layout.dialect)?;
+    let source = Source { path: folder, layout, tensors: with_full_names(tensors()?, layout) };
+    let description = config.describe(&source)?;
+    let tied =
+        config.required("tie_word_embeddings", Some(matches!(layout.dialect, Dialect::Falcon | Dialect::Opt)))?;
     Weights::assemble(description, source, tied, quantisation)
+}
+
+/// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name.
+fn with_full_names(tensors: Tensors, layout: &Layout) -> Tensors {
+    let embedding = layout.name(Role::Embedding, 0).unwrap_or_default();
+    match embedding.split_once('.') {
+        Some((prefix, rest)) if tensors.contains_key(rest) => {
+            let full = |name: String| if name.starts_with("lm_head.") { name } else { format!("{prefix}.{name}") };
+            tensors.into_iter().map(|(name, tensor)| (full(name), tensor)).collect()
+        }
+        _ => tensors,
+    }
 }
 
 /// An object in config.json. The defaults below are those of transformers.
@@ -50,40 +64,126 @@ struct Config<'a> {
 }
 
 impl Config<'_> {
-    fn describe(&self) -> Result<Description> {
-        let path = self.path;
+    fn refuse_what_is_not_computed(&self, dialect: Dialect) -> Result<()> {
+        let refuse = |what: &str| Err(unsupported(self.path, what));
         if self.optional::<Value>("quantization_config")?.is_some() {
-            return Err(unsupported(path, "safetensors that are already quantised: use the original model, or a GGUF"));
+            return refuse("safetensors that are already quantised: use the original model, or a GGUF");
+        }
+        // Each with the only value that is computed.
+        let switches: &[(&str, bool, &str)] = match dialect {
+            Dialect::Falcon => &[("alibi", false, "ALiBi"), ("parallel_attn", true, "Falcon without parallel blocks")],
+            Dialect::Opt => &[
+                ("do_layer_norm_before", true, "norms that come after their layer, as in OPT-350M"),
+                ("_remove_final_layer_norm", false, "OPT without its last norm"),
+                ("layer_norm_elementwise_affine", true, "norms without weights"),
+            ],
+            _ => &[("mlp_bias", false, "biases in a gated feed-forward layer")],
+        };
+        for &(key, computed, what) in switches {
+            if self.required(key, Some(computed))? != computed {
+                return refuse(&format!("{what} ({key} is {})", !computed));
+            }
         }
         let width = self.size("hidden_size", None)?;
+        if self.size("word_embed_proj_dim", Some(width))? != width {
+            return refuse("embeddings of another width than the model's, as in OPT-350M");
+        }
+        Ok(())
+    }
+
+    fn describe(&self, source: &Source) -> Result<Description> {
+        let (path, layout) = (self.path, source.layout);
+        let width = self.size("hidden_size", None)?;
         let heads = self.size("num_attention_heads", None)?;
-        let head_size = checks::head_size(path, self.size("head_dim", Some(width / heads))?)?;
+        let layers = self.size("num_hidden_layers", None)?;
+        let usual_head_size = if layout.has(Role::QueryNorm) { 128 } else { width / heads };
+        let head_size = checks::head_size(path, self.size("head_dim", Some(usual_head_size))?)?;
         let max_context = self.size("max_position_embeddings", Some(2048))?;
-        checks::sliding_window(path, self.optional("sliding_window")?, max_context)?;
+        let (neurons, kv_heads, norm_epsilon, activation_key) = match layout.dialect {
+            Dialect::Falcon => (
+                self.size("ffn_hidden_size", Some(4 * width))?,
+                self.falcon_kv_heads(heads)?,
+                self.required("layer_norm_epsilon", Some(1e-5))?,
+                "activation",
+            ),
+            Dialect::Opt => (self.size("ffn_dim", None)?, heads, 1e-5, "activation_function"),
+            _ => (
+                self.size("intermediate_size", None)?,
+                self.size("num_key_value_heads", Some(heads))?,
+                self.required("rms_norm_eps", Some(1e-6))?,
+                "hidden_act",
+            ),
+        };
+        // The ReLU fine-tunes of Falcon came before it had a key of its own.
+        let activation: Option<String> = self.optional(activation_key)?.or(self.optional("hidden_act")?);
+        let rope = if layout.has(Role::Positions) {
+            Rope::none(head_size)
+        } else {
+            self.rope_settings()?.rope(head_size, max_context)?
+        };
         Ok(Description {
-            layers: self.size("num_hidden_layers", None)?,
+            layers,
             width,
-            neurons: self.size("intermediate_size", None)?,
+            neurons,
             heads,
-            kv_heads: self.size("num_key_value_heads", Some(heads))?,
+            kv_heads,
             head_size,
             vocabulary: self.size("vocab_size", None)?,
-            max_context,
-            norm_epsilon: self.required("rms_norm_eps", Some(1e-6))?,
-            activation: family::activation(&self.required("hidden_act", Some("silu".to_owned()))?, path)?,
-            rope_frequencies: self.rope()?.rope_frequencies(head_size)?,
+            max_context: max_context.max(rope.context),
+            norm: layout.norm,
+            norm_epsilon,
+            activation: activation.map_or(Ok(layout.activation), |name| family::activation(&name, path))?,
+            parallel: layout.parallel,
+            // A damaged count of layers may be vast, but no more layers than tensors can exist.
+            windows: self.windows(layout.dialect, layers.min(source.tensors.len()))?,
+            rope_frequencies: rope.frequencies,
+            rope_scale: rope.scale,
         })
+    }
+
+    fn falcon_kv_heads(&self, heads: usize) -> Result<usize> {
+        if self.required("new_decoder_architecture", Some(false))? {
+            self.size("num_kv_heads", Some(heads))
+        } else {
+            Ok(if self.required("multi_query", Some(true))? { 1 } else { heads })
+        }
+    }
+
+    fn windows(&self, dialect: Dialect, layers: usize) -> Result<Vec<Option<usize>>> {
+        let first_layer = match dialect {
+            Dialect::Mistral => 0,
+            Dialect::Qwen if self.required("use_sliding_window", Some(false))? => {
+                self.required("max_window_layers", Some(28))?
+            }
+            _ => return Ok(Vec::new()),
+        };
+        if self.values.get("sliding_window").is_some_and(Value::is_null) {
+            return Ok(Vec::new());
+        }
+        let window = self.size("sliding_window", Some(4096))?;
+        let Some(kinds) = self.optional::<Vec<String>>("layer_types")? else {
+            return Ok((0..layers).map(|layer| (layer >= first_layer).then_some(window)).collect());
+        };
+        if kinds.len() != layers {
+            return Err(Error::invalid_model(self.path, "layer_types does not have one entry for each layer"));
+        }
+        let window_of = |kind: &String| match kind.as_str() {
+            "sliding_attention" => Ok(Some(window)),
+            "full_attention" => Ok(None),
+            _ => Err(unsupported(self.path, format_args!("layers of the type {kind:?}"))),
+        };
+        kinds.iter().map(window_of).collect()
     }
 
     /// Gathers the RoPE settings. Transformers 5 keeps them all in `rope_parameters`; before it,
     /// scaling was in `rope_scaling` and the rest at the top level.
-    fn rope(&self) -> Result<Self> {
+    fn rope_settings(&self) -> Result<Self> {
         let nested = self.optional("rope_scaling")?.or(self.optional("rope_parameters")?);
         let mut values: Map<String, Value> = nested.unwrap_or_default();
         if values.values().any(Value::is_object) {
             return Err(unsupported(self.path, "RoPE settings that differ from layer to layer"));
         }
-        for key in ["rope_theta", "partial_rotary_factor"] {
+        for key in ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"] {
             if let Some(value) = self.values.get(key) {
                 values.entry(key).or_insert_with(|| value.clone());
             }
@@ -91,13 +191,15 @@ impl Config<'_> {
         Ok(Self { path: self.path, values })
     }
 
-    fn rope_frequencies(&self, head_size: usize) -> Result<Vec<f32>> {
+    fn rope(&self, head_size: usize, max_context: usize) -> Result<Rope> {
         // Transformers' own Llama ignores it or fails on it, so there is no right answer to match.
         if self.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
             return Err(unsupported(self.path, "partial_rotary_factor in this architecture"));
         }
         let base = self.positive("rope_theta", Some(rope::DEFAULT_BASE))?;
-        let scaled = |divisor: &dyn Fn(f64) -> f64| rope::frequencies(head_size, head_size, base, |_, it| divisor(it));
+        let scaled = |divisor: &dyn Fn(f64) -> f64| {
+            Rope::new(rope::frequencies(head_size, head_size, base, |_, it| divisor(it)))
+        };
         match self.optional::<String>("rope_type")?.or(self.optional("type")?).as_deref() {
             Some("default") | None => Ok(scaled(&|_| 1.0)),
             Some("linear") => self.positive("factor", None).map(|factor| scaled(&|_| factor)),
@@ -113,8 +215,33 @@ impl Config<'_> {
                 }
                 Ok(scaled(&|frequency| scaling.divisor(frequency)))
             }
-            Some(other) => Err(unsupported(self.path, format_args!("RoPE scaling of the type {other:?}"))),
+            Some("yarn") => {
+                let yarn = self.yarn(max_context as f64)?;
+                Ok(yarn
+                    .rope(rope::frequencies(head_size, head_size, base, |pair, _| yarn.divisor(pair, head_size, base))))
+            }
+            Some(other) => Err(unsupported(
+                self.path,
+                format_args!("RoPE scaling of the type {other:?} (supported: linear, llama3, yarn)"),
+            )),
         }
+    }
+
+    fn yarn(&self, max_context: f64) -> Result<Yarn> {
+        let original_context = self.positive("original_max_position_embeddings", Some(max_context))?;
+        let factor = self.positive("factor", Some(max_context / original_context))?;
+        let usual_scale = match (self.optional::<f64>("mscale")?, self.optional::<f64>("mscale_all_dim")?) {
+            (Some(own), Some(all)) if own * all != 0.0 => Yarn::scale(factor, own) / Yarn::scale(factor, all),
+            _ => Yarn::scale(factor, 1.0),
+        };
+        Ok(Yarn {
+            factor,
+            original_context,
+            fast_turns: self.positive("beta_fast", Some(Yarn::FAST_TURNS))?,
+            slow_turns: self.positive("beta_slow", Some(Yarn::SLOW_TURNS))?,
+            truncates: self.required("truncate", Some(true))?,
+            scale: self.positive("attention_factor", Some(usual_scale))?,
+        })
     }
 
     /// `null` counts as absent.

@@ -2,20 +2,23 @@
 
 use std::path::Path;
 
-use super::family::{self, GGUF_LAYOUTS, Layout, Role, unsupported};
+use super::family::{self, FIRST_POSITION_ROW, GGUF_LAYOUTS, Layout, Role, unsupported};
+use super::rope::{self, Rope, Yarn};
 use super::source::Source;
-use super::{Activation, Description, Quantisation, Weights, checks, counts, prepared, rope};
+use super::{Activation, Description, Norm, Quantisation, Weights, checks, counts, prepared};
 use crate::format::gguf::{Gguf, Metadata};
 use crate::format::prepared::Container;
 use crate::format::tensor::Tensors;
 use crate::{Error, Result};
 
 /// Keys that change the output unless they have the value beside them.
-const NEUTRAL_FLOATS: [(&str, f32); 4] = [
+const NEUTRAL_FLOATS: [(&str, f32); 6] = [
     ("attention.scale", 0.0),
     ("attention.clamp_kqv", 0.0),
     ("attention.max_alibi_bias", 0.0),
     ("rope.scaling.attn_factor", 1.0),
+    ("rope.scaling.yarn_ext_factor", 1.0),
+    ("rope.scaling.yarn_log_multiplier", 0.0),
 ];
 
 pub(super) fn open(path: &Path) -> Result<Weights> {
@@ -63,7 +66,7 @@ struct Keys<'a> {
 
 impl Keys<'_> {
     fn describe(&self, powerinfer: bool, source: &mut Source) -> Result<Description> {
-        let path = source.path;
+        let (path, layout) = (source.path, source.layout);
         self.refuse_what_is_not_computed()?;
         let width = self.size("embedding_length", None)?;
         let heads = self.size("attention.head_count", None)?;
@@ -71,9 +74,21 @@ impl Keys<'_> {
         if self.size("attention.value_length", Some(head_size))? != head_size {
             return Err(unsupported(path, "keys and values of different sizes"));
         }
-        let max_context = self.size("context_length", None)?;
-        checks::sliding_window(path, self.metadata.integer(&self.key("attention.sliding_window"))?, max_context)?;
-        let epsilon_key = self.key("attention.layer_norm_rms_epsilon");
+        let (rope, max_context) = if layout.has(Role::Positions) {
+            // PowerInfer's converter writes a length that the table does not have.
+            let positions = source.rows(Role::Positions, 0)?.saturating_sub(FIRST_POSITION_ROW);
+            (Rope::none(head_size), checks::size(path, "the number of positions", positions as u64)?)
+        } else {
+            let max_context = self.size("context_length", None)?;
+            (self.rope(head_size, max_context, source)?, max_context)
+        };
+        // Converters write zero for no window.
+        let window = self.metadata.integer(&self.key("attention.sliding_window"))?.filter(|&window| window > 0);
+        let window = window.map(|window| checks::size(path, "the sliding window", window)).transpose()?;
+        let (epsilon_key, usual_epsilon) = match layout.norm {
+            Norm::Rms => ("attention.layer_norm_rms_epsilon", None),
+            Norm::Layer => ("attention.layer_norm_epsilon", Some(1e-5)),
+        };
         Ok(Description {
             layers: self.size("block_count", None)?,
             width,
@@ -82,14 +97,18 @@ impl Keys<'_> {
             kv_heads: self.size("attention.head_count_kv", Some(heads))?,
             head_size,
             vocabulary: source.rows(Role::Embedding, 0)?,
-            max_context,
-            norm_epsilon: required(path, &epsilon_key, self.metadata.float(&epsilon_key)?)?,
+            max_context: max_context.max(rope.context),
+            norm: layout.norm,
+            norm_epsilon: required(path, &self.key(epsilon_key), self.float(epsilon_key)?.or(usual_epsilon))?,
             activation: match self.metadata.string(&self.key("hidden_activation"))? {
                 Some(name) => family::activation(name, path)?,
-                None if powerinfer => Activation::Relu,
-                None => Activation::Silu,
+                None if powerinfer && !layout.activation.is_relu() => Activation::Relu,
+                None => layout.activation,
             },
-            rope_frequencies: self.rope_frequencies(head_size, source)?,
+            parallel: layout.parallel,
+            windows: Vec::from_iter(window.map(Some)),
+            rope_frequencies: rope.frequencies,
+            rope_scale: rope.scale,
         })
     }
 
@@ -101,6 +120,10 @@ impl Keys<'_> {
         if self.metadata.boolean(&self.key("attention.causal"))? == Some(false) {
             return Err(unsupported(path, "attention that is not causal"));
         }
+        // It may be a number or a list.
+        if !matches!(self.metadata.integer(&self.key("attention.sliding_window_pattern")), Ok(None)) {
+            return Err(unsupported(path, "GGUF files whose windows differ from layer to layer"));
+        }
         for (name, neutral) in NEUTRAL_FLOATS {
             if let Some(value) = self.float(name)?.filter(|value| *value != neutral) {
                 return Err(unsupported(path, format_args!("{} = {value}", self.key(name))));
@@ -109,7 +132,7 @@ impl Keys<'_> {
         Ok(())
     }
 
-    fn rope_frequencies(&self, head_size: usize, source: &mut Source) -> Result<Vec<f32>> {
+    fn rope(&self, head_size: usize, max_context: usize, source: &mut Source) -> Result<Rope> {
         let path = source.path;
         let rotated = self.size("rope.dimension_count", Some(head_size))?;
         if rotated > head_size || !rotated.is_multiple_of(2) {
@@ -120,10 +143,16 @@ impl Keys<'_> {
         }
         let base = self.float("rope.freq_base")?.map_or(rope::DEFAULT_BASE, f64::from);
         let base = checks::positive(path, "the RoPE base", base)?;
-        let factor = match self.metadata.string(&self.key("rope.scaling.type"))? {
+        let scaling = self.metadata.string(&self.key("rope.scaling.type"))?;
+        let factor = match scaling {
             Some("none") => None,
-            Some("linear") | None => self.float("rope.scaling.factor")?.or(self.float("rope.scale_linear")?),
-            Some(other) => return Err(unsupported(path, format_args!("RoPE scaling of the type {other:?}"))),
+            Some("linear" | "yarn") | None => self.float("rope.scaling.factor")?.or(self.float("rope.scale_linear")?),
+            Some(other) => {
+                return Err(unsupported(
+                    path,
+                    format_args!("RoPE scaling of the type {other:?} (supported: linear, yarn)"),
+                ));
+            }
         };
         // Converters write zero for no scaling.
         let factor = factor.filter(|factor| *factor != 0.0).map_or(1.0, f64::from);
@@ -131,12 +160,35 @@ impl Keys<'_> {
 
         let mut divisors = vec![1.0; rotated / 2];
         if source.has(Role::RopeDivisors, 0) {
-            source.take(Role::RopeDivisors, 0, 1, divisors.len())?.read_row(0, &mut divisors);
+            divisors = source.take_vector(Role::RopeDivisors, 0, divisors.len())?;
         }
         for divisor in &divisors {
             checks::positive(path, "a RoPE frequency's divisor", f64::from(*divisor))?;
         }
-        Ok(rope::frequencies(head_size, rotated, base, |pair, _| factor * f64::from(divisors[pair])))
+        let yarn = (scaling == Some("yarn")).then(|| self.yarn(factor, max_context)).transpose()?;
+        let frequencies = rope::frequencies(head_size, rotated, base, |pair, _| {
+            yarn.as_ref().map_or(factor, |yarn| yarn.divisor(pair, rotated, base)) * f64::from(divisors[pair])
+        });
+        Ok(match yarn {
+            Some(yarn) => yarn.rope(frequencies),
+            None => Rope::new(frequencies),
+        })
+    }
+
+    fn yarn(&self, factor: f64, max_context: usize) -> Result<Yarn> {
+        let turns =
+            |name, usual| checks::positive(self.metadata.path(), name, self.float(name)?.map_or(usual, f64::from));
+        // The converter puts two settings under this key. One is the scale; the other, which transformers and
+        // llama.cpp both ignore, is less than 1.
+        let scale = self.float("rope.scaling.yarn_attn_factor")?.filter(|&scale| scale >= 1.0);
+        Ok(Yarn {
+            factor,
+            original_context: self.size("rope.scaling.original_context_length", Some(max_context))? as f64,
+            fast_turns: turns("rope.scaling.yarn_beta_fast", Yarn::FAST_TURNS)?,
+            slow_turns: turns("rope.scaling.yarn_beta_slow", Yarn::SLOW_TURNS)?,
+            truncates: true,
+            scale: scale.map_or(Yarn::scale(factor, 1.0), f64::from),
+        })
     }
 
     fn key(&self, name: &str) -> String {

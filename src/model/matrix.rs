@@ -21,8 +21,31 @@ pub(crate) struct Matrix {
     stored: Format,
     /// Bytes from one row to the next.
     stride: usize,
-    /// The size of a head, if the file keeps the members of each RoPE pair half a head apart.
-    split_head: Option<usize>,
+    picked: RowPick,
+}
+
+/// Which of a tensor's rows make up a matrix, and in what order.
+#[derive(Clone, Copy)]
+pub(super) struct RowPick {
+    pub first: usize,
+    /// The rows come in runs of this many, which start `pitch` apart.
+    pub run: usize,
+    pub pitch: usize,
+    /// The size of a head, if the file keeps the members of each RoPE pair half a head apart. Rows `i` and
+    /// `i + size / 2` of each head then become rows `2 i` and `2 i + 1`.
+    pub split_head: Option<usize>,
+}
+
+impl RowPick {
+    pub(super) const ALL: Self = Self { first: 0, run: usize::MAX, pitch: 0, split_head: None };
+
+    pub(super) fn stored_row(self, row: usize) -> usize {
+        let row = self.split_head.map_or(row, |head_size| {
+            let within = row % head_size;
+            row - within + within / 2 + within % 2 * (head_size / 2)
+        });
+        self.first + row / self.run * self.pitch + row % self.run
+    }
 }
 
 impl Matrix {
@@ -35,7 +58,7 @@ impl Matrix {
             offset,
             stored,
             stride: stored.file_bytes(columns),
-            split_head: None,
+            picked: RowPick::ALL,
         }
     }
 
@@ -68,9 +91,9 @@ impl Matrix {
         Self { format: format.filter(|_| !self.stored.is_quantised()).unwrap_or(self.format), ..self }
     }
 
-    /// Presents rows `i` and `i + head_size / 2` of each head as rows `2 i` and `2 i + 1`.
-    pub(super) fn with_halves_interleaved(self, head_size: usize) -> Self {
-        Self { split_head: Some(head_size), ..self }
+    /// Of a whole tensor.
+    pub(super) fn pick(self, picked: RowPick, rows: usize) -> Self {
+        Self { picked, rows, ..self }
     }
 
     /// Packs `columns` of one row, without allocating. They start at a multiple of
@@ -95,13 +118,15 @@ impl Matrix {
         block::dequantise(self.stored, self.file_row(row), out);
     }
 
+    pub(crate) fn row(&self, row: usize) -> Vec<f32> {
+        let mut values = vec![0.0; self.columns];
+        self.read_row(row, &mut values);
+        values
+    }
+
     pub(crate) fn file_row(&self, row: usize) -> &[u8] {
         assert!(row < self.rows, "row {row} of {}", self.rows);
-        let stored_row = self.split_head.map_or(row, |head_size| {
-            let within = row % head_size;
-            row - within + within / 2 + within % 2 * (head_size / 2)
-        });
-        &self.map[self.offset + stored_row * self.stride..][..self.stored.file_bytes(self.columns)]
+        &self.map[self.offset + self.picked.stored_row(row) * self.stride..][..self.stored.file_bytes(self.columns)]
     }
 
     /// A block is an f16 scale and `QUANTS` bytes. Each part goes straight to its plane, so that a

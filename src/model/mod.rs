@@ -1,5 +1,6 @@
 //! What a model is, whatever file it came from: its description, and its weights by role.
 
+mod activation;
 mod cache_type;
 mod checks;
 mod counts;
@@ -7,6 +8,7 @@ mod description;
 mod family;
 mod from_folder;
 mod from_gguf;
+mod layer_reader;
 mod matrix;
 pub(crate) mod prepared;
 mod quantisation;
@@ -18,8 +20,9 @@ pub(crate) mod testing;
 mod tests;
 mod weights;
 
+pub(crate) use activation::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE};
 pub use cache_type::CacheType;
-pub(crate) use description::{Activation, Description};
+pub(crate) use description::{Description, Norm};
 pub(crate) use matrix::Matrix;
 pub use quantisation::Quantisation;
-pub(crate) use weights::{Down, LayerWeights, Predictor, Weights};
+pub(crate) use weights::{Down, LayerVectors, LayerWeights, Predictor, Weights};

@@ -1,8 +1,27 @@
-//! RoPE frequencies, with every kind of scaling that is only a change of frequency.
+//! RoPE frequencies, with every kind of scaling that does not depend on the length of the text.
 
 use std::f64::consts::TAU;
 
 pub(super) const DEFAULT_BASE: f64 = 10_000.0;
+
+/// What a model's settings for RoPE come to.
+pub(super) struct Rope {
+    pub frequencies: Vec<f32>,
+    pub scale: f32,
+    /// The context that the scaling is meant for, or 0 if it does not say.
+    pub context: usize,
+}
+
+impl Rope {
+    pub(super) fn new(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, scale: 1.0, context: 0 }
+    }
+
+    /// For a model that learned its positions.
+    pub(super) fn none(head_size: usize) -> Self {
+        Self::new(vec![0.0; head_size / 2])
+    }
+}
 
 /// One frequency for each pair of a head, divided by `divisor(pair, frequency)`. Pairs past the
 /// first `rotated` values get zero, which leaves them as they are.
@@ -34,5 +53,40 @@ impl Llama3Scaling {
         let turns = self.original_context * frequency / TAU;
         let kept = ((turns - self.low_turns) / (self.high_turns - self.low_turns)).clamp(0.0, 1.0);
         1.0 / (kept + (1.0 - kept) / self.factor)
+    }
+}
+
+/// YaRN (Peng et al., 2023): as Llama 3's, but blended by the number of the pair, and with sharper attention.
+pub(super) struct Yarn {
+    pub factor: f64,
+    pub original_context: f64,
+    /// Turns in the original context, past which a pair is left alone, and short of which it is fully stretched.
+    pub fast_turns: f64,
+    pub slow_turns: f64,
+    /// Whether the blend begins and ends on whole pairs.
+    pub truncates: bool,
+    pub scale: f64,
+}
+
+impl Yarn {
+    pub(super) const FAST_TURNS: f64 = 32.0;
+    pub(super) const SLOW_TURNS: f64 = 1.0;
+
+    /// The paper's scale has a `weight` of 1.
+    pub(super) fn scale(factor: f64, weight: f64) -> f64 {
+        1.0 + 0.1 * weight * factor.max(1.0).ln()
+    }
+
+    pub(super) fn divisor(&self, pair: usize, rotated: usize, base: f64) -> f64 {
+        let pair_with = |turns: f64| rotated as f64 / 2.0 * (self.original_context / (turns * TAU)).log(base);
+        let (first, last) = (pair_with(self.fast_turns), pair_with(self.slow_turns));
+        let (first, last) = if self.truncates { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = (first.max(0.0), last.min(rotated as f64 - 1.0));
+        let stretched = ((pair as f64 - first) / if first == last { 1e-3 } else { last - first }).clamp(0.0, 1.0);
+        1.0 / (1.0 - stretched + stretched / self.factor)
+    }
+
+    pub(super) fn rope(&self, frequencies: Vec<f32>) -> Rope {
+        Rope { frequencies, scale: self.scale as f32, context: (self.factor * self.original_context) as i32 as usize }
     }
 }

@@ -1,9 +1,10 @@
 //! A model's tensors, handed out by role with their shapes checked.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::family::{Layout, Role, unsupported};
-use super::{Matrix, prepared};
+use super::{Matrix, Norm, prepared};
 use crate::format::block::Format;
 use crate::format::tensor::Tensors;
 use crate::{Error, Result};
@@ -21,6 +22,10 @@ impl Source<'_> {
         self.tensors.contains_key(&self.name(role, layer))
     }
 
+    pub(super) fn has_bias(&self, role: Role, layer: usize) -> bool {
+        self.tensors.contains_key(&self.bias_name(role, layer))
+    }
+
     /// The rows of a matrix whose height no key gives.
     pub(super) fn rows(&self, role: Role, layer: usize) -> Result<usize> {
         let name = self.name(role, layer);
@@ -31,8 +36,28 @@ impl Source<'_> {
     }
 
     pub(super) fn take(&mut self, role: Role, layer: usize, rows: usize, columns: usize) -> Result<Matrix> {
-        let name = self.name(role, layer);
-        let tensor = self.tensors.remove(&name).ok_or_else(|| self.missing(&name))?;
+        self.take_named(&self.name(role, layer), rows, columns)
+    }
+
+    pub(super) fn take_vector(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<f32>> {
+        Ok(self.take(role, layer, 1, length)?.row(0))
+    }
+
+    pub(super) fn take_bias(&mut self, role: Role, layer: usize, length: usize) -> Result<Matrix> {
+        self.take_named(&self.bias_name(role, layer), 1, length)
+    }
+
+    /// Its weights, and then any biases.
+    pub(super) fn take_norm(&mut self, role: Role, layer: usize, width: usize) -> Result<Arc<[f32]>> {
+        let mut values = self.take_vector(role, layer, width)?;
+        if self.layout.norm == Norm::Layer {
+            values.extend(self.take_bias(role, layer, width)?.row(0));
+        }
+        Ok(values.into())
+    }
+
+    fn take_named(&mut self, name: &str, rows: usize, columns: usize) -> Result<Matrix> {
+        let tensor = self.tensors.remove(name).ok_or_else(|| self.missing(name))?;
         let format = tensor.format.map_err(|kind| {
             let known = Format::ALL.map(|format| format.to_string()).join(", ");
             unsupported(self.path, format_args!("the type {kind} of tensor {name:?} (supported: {known})"))
@@ -49,15 +74,27 @@ impl Source<'_> {
     pub(super) fn finish(self) -> Result<()> {
         let is_redundant = |name: &str| self.layout.redundant.iter().any(|ending| name.ends_with(ending));
         match self.tensors.keys().find(|name| !is_redundant(name)) {
-            Some(name) if name.ends_with(".bias") => Err(unsupported(self.path, format_args!("biases ({name:?})"))),
             Some(name) => Err(unsupported(self.path, format_args!("the tensor {name:?} in a model like this"))),
             None => Ok(()),
         }
     }
 
     fn name(&self, role: Role, layer: usize) -> String {
-        let prepared = prepared::role_name(role, layer).filter(|name| self.tensors.contains_key(name));
-        prepared.or_else(|| self.layout.name(role, layer)).unwrap_or_else(|| format!("{role:?}"))
+        let names = prepared::role_name(role, layer).into_iter().chain(self.layout.names(role, layer));
+        self.first_present(names).unwrap_or_else(|| format!("{role:?}"))
+    }
+
+    fn bias_name(&self, role: Role, layer: usize) -> String {
+        // It is the same however `down` is stored.
+        let by_neuron = self.layout.name(Role::DownByNeuron, layer).filter(|_| role == Role::Down);
+        let names =
+            by_neuron.into_iter().chain(self.layout.names(role, layer)).map(|name| name.replace(".weight", ".bias"));
+        self.first_present(names).unwrap_or_else(|| format!("{role:?}"))
+    }
+
+    /// Or the last, if none is.
+    fn first_present(&self, names: impl Iterator<Item = String>) -> Option<String> {
+        names.reduce(|first, next| if self.tensors.contains_key(&first) { first } else { next })
     }
 
     fn missing(&self, name: &str) -> Error {

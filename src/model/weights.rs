@@ -1,10 +1,13 @@
 //! A model's matrices by role. Each is `outputs × inputs` unless it says otherwise.
 
-use super::family::{Role, unsupported};
+use std::sync::Arc;
+
+use super::family::{FIRST_POSITION_ROW, Role};
+use super::layer_reader::LayerReader;
+use super::matrix::RowPick;
 use super::source::Source;
-use super::{Activation, Description, Matrix, Quantisation, checks, from_folder, from_gguf};
+use super::{Description, Matrix, Quantisation, checks, from_folder, from_gguf};
 use crate::Result;
-use crate::format::block::Format;
 use crate::format::locate::Location;
 
 #[derive(Clone, Debug)]
@@ -24,20 +27,47 @@ pub(crate) struct Predictor {
     pub expand: Matrix,
 }
 
-/// All layers agree on the kind of `down`, and on having a predictor and counts.
+/// A layer's norms, and its biases but the gate's. A [`Norm::Layer`](super::Norm) is its weights and then its biases.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerVectors<V = Arc<[f32]>> {
+    pub attention_norm: V,
+    /// In the order of the rows of `query`, `key` and `value`.
+    pub qkv_bias: Option<V>,
+    /// The weights of an RMS norm over each query head, and then those of one over each key head.
+    pub head_norms: Option<V>,
+    pub attention_output_bias: Option<V>,
+    pub ffn_norm: V,
+    pub down_bias: Option<V>,
+}
+
+impl<V> LayerVectors<V> {
+    pub(crate) fn map<T>(self, mut convert: impl FnMut(V) -> T) -> LayerVectors<T> {
+        LayerVectors {
+            attention_norm: convert(self.attention_norm),
+            qkv_bias: self.qkv_bias.map(&mut convert),
+            head_norms: self.head_norms.map(&mut convert),
+            attention_output_bias: self.attention_output_bias.map(&mut convert),
+            ffn_norm: convert(self.ffn_norm),
+            down_bias: self.down_bias.map(&mut convert),
+        }
+    }
+}
+
+/// All layers agree on the kind of `down`, and on which of the optional parts they have.
 #[derive(Clone, Debug)]
 pub(crate) struct LayerWeights {
-    /// One row.
-    pub attention_norm: Matrix,
+    pub vectors: LayerVectors,
     /// The members of each RoPE pair are adjacent rows, here and in `key`.
     pub query: Matrix,
     pub key: Matrix,
     pub value: Matrix,
     pub attention_output: Matrix,
-    /// One row.
-    pub ffn_norm: Matrix,
+    /// The rows that are activated, and so say whether a neuron fires. Falcon and OPT call them "up".
     pub gate: Matrix,
-    pub up: Matrix,
+    /// One row, which must move with the neurons. Only where there is no `up`.
+    pub gate_bias: Option<Matrix>,
+    /// What the activated gate is multiplied by. Falcon and OPT have none.
+    pub up: Option<Matrix>,
     pub down: Down,
     /// Only with ReLU and [`Down::ByNeuron`].
     pub predictor: Option<Predictor>,
@@ -50,9 +80,10 @@ pub(crate) struct Weights {
     pub description: Description,
     /// `vocabulary × width`, never quantised on load.
     pub embedding: Matrix,
+    /// `max_context × width`, added to the embedding, in a model that learned its positions.
+    pub positions: Option<Matrix>,
     pub layers: Vec<LayerWeights>,
-    /// One row.
-    pub output_norm: Matrix,
+    pub output_norm: Arc<[f32]>,
     pub output: Matrix,
     /// A logit.
     pub predictor_threshold: f32,
@@ -82,7 +113,7 @@ impl Weights {
         quantisation: Quantisation,
     ) -> Result<Self> {
         checks::description(source.path, &description)?;
-        let Description { width, vocabulary, .. } = description;
+        let Description { width, vocabulary, max_context, .. } = description;
         let stored = [Role::Embedding, Role::Output].map(|role| !tied || source.has(role, 0));
         let mut take = |role| source.take(role, 0, vocabulary, width);
         let (embedding, output) = match stored {
@@ -91,67 +122,26 @@ impl Weights {
             [_, false] => take(Role::Embedding).map(|matrix| (matrix.clone(), matrix))?,
         };
         let output = output.quantised(quantisation.output_format());
-        let output_norm = source.take(Role::OutputNorm, 0, 1, width)?;
-
-        // A damaged count of layers may be vast, but no more layers than tensors can exist.
-        let in_any_layer = |role| (0..description.layers.min(source.tensors.len())).any(|it| source.has(role, it));
-        let reader = LayerReader {
-            description: &description,
-            format: quantisation.layer_format(),
-            down_by_neuron: in_any_layer(Role::DownByNeuron),
-            predictors: in_any_layer(Role::PredictorReduce) || in_any_layer(Role::PredictorExpand),
-        };
-        if reader.predictors && !(reader.down_by_neuron && description.activation == Activation::Relu) {
-            return Err(unsupported(source.path, "predictors, except in ReLU models that store `down` by neuron"));
-        }
-        let layers = (0..description.layers).map(|layer| reader.read(&mut source, layer)).collect::<Result<_>>()?;
-        source.finish()?;
-        Ok(Self { description, embedding, layers, output_norm, output, predictor_threshold: 0.0, counted_tokens: None })
-    }
-}
-
-/// What all layers have in common.
-struct LayerReader<'a> {
-    description: &'a Description,
-    /// What matrices are quantised to on load.
-    format: Option<Format>,
-    down_by_neuron: bool,
-    predictors: bool,
-}
-
-impl LayerReader<'_> {
-    fn read(&self, source: &mut Source, layer: usize) -> Result<LayerWeights> {
-        let &Description { width, neurons, head_size, .. } = self.description;
-        let (query_width, kv_width) = (self.description.query_width(), self.description.kv_width());
-        let attention_norm = source.take(Role::AttentionNorm, layer, 1, width)?;
-        let ffn_norm = source.take(Role::FfnNorm, layer, 1, width)?;
-        let predictor = if self.predictors {
-            let rank = source.rows(Role::PredictorReduce, layer)?;
-            let reduce = source.take(Role::PredictorReduce, layer, rank, width)?;
-            Some(Predictor { reduce, expand: source.take(Role::PredictorExpand, layer, neurons, rank)? })
+        let output_norm = source.take_norm(Role::OutputNorm, 0, width)?;
+        let positions = if source.layout.has(Role::Positions) {
+            let all = source.take(Role::Positions, 0, FIRST_POSITION_ROW + max_context, width)?;
+            Some(all.pick(RowPick { first: FIRST_POSITION_ROW, ..RowPick::ALL }, max_context))
         } else {
             None
         };
-        let pairs_halves = source.layout.pairs_halves;
-        let paired = |matrix: Matrix| if pairs_halves { matrix.with_halves_interleaved(head_size) } else { matrix };
-        let mut take =
-            |role, rows, columns| source.take(role, layer, rows, columns).map(|it| it.quantised(self.format));
-        Ok(LayerWeights {
-            attention_norm,
-            query: paired(take(Role::Query, query_width, width)?),
-            key: paired(take(Role::Key, kv_width, width)?),
-            value: take(Role::Value, kv_width, width)?,
-            attention_output: take(Role::AttentionOutput, width, query_width)?,
-            ffn_norm,
-            gate: take(Role::Gate, neurons, width)?,
-            up: take(Role::Up, neurons, width)?,
-            down: if self.down_by_neuron {
-                Down::ByNeuron(take(Role::DownByNeuron, neurons, width)?)
-            } else {
-                Down::ByOutput(take(Role::Down, width, neurons)?)
-            },
-            predictor,
-            firing_counts: None,
+
+        let reader = LayerReader::new(&description, &source, quantisation.layer_format())?;
+        let layers = (0..description.layers).map(|layer| reader.read(&mut source, layer)).collect::<Result<_>>()?;
+        source.finish()?;
+        Ok(Self {
+            description,
+            embedding,
+            positions,
+            layers,
+            output_norm,
+            output,
+            predictor_threshold: 0.0,
+            counted_tokens: None,
         })
     }
 }

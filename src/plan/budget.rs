@@ -26,6 +26,10 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
     options.validate()?;
     let trained = weights.description.max_context;
     let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(trained));
+    if weights.positions.is_some() && context > trained {
+        let reason = format!("this model has learned only {trained} positions: ask for a context of at most that");
+        return Err(Error::InvalidInput(reason));
+    }
     let rules = Rules {
         weights,
         predictors: !options.exact,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Lane, Share};
 use crate::format::block::Format;
-use crate::model::Matrix;
+use crate::model::{LayerVectors, Matrix};
 
 /// Places start at multiples of this: the strictest alignment that a binding can need.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -70,16 +70,32 @@ pub(crate) struct Piece {
 /// A matrix that every token needs whole, or several stacked.
 pub(crate) type Product = Vec<Piece>;
 
+/// A norm or a bias. The host reads its values, and the GPU a copy at `offset` bytes into `Work::Vectors`.
+#[derive(Clone, Debug)]
+pub(crate) struct Vector {
+    pub values: Arc<[f32]>,
+    pub offset: usize,
+}
+
+impl Vector {
+    /// Where the next one starts.
+    pub(crate) fn end(&self) -> usize {
+        (self.offset + size_of_val(&*self.values)).next_multiple_of(ALIGNMENT)
+    }
+}
+
 /// Neighbouring neurons of a layer, in one place.
 ///
-/// Each neuron's gate and up rows lie side by side. With `by_neuron` its down row follows them;
+/// Each neuron's gate row and any up row lie side by side. With `by_neuron` its down row follows them;
 /// otherwise the columns of `down` that belong to these neurons follow the last neuron.
 #[derive(Clone, Debug)]
 pub(crate) struct Units {
     pub place: Place,
     pub first_neuron: usize,
     pub gate: RowLayout,
-    pub up: RowLayout,
+    /// Of all the layer's neurons.
+    pub gate_bias: Option<Vector>,
+    pub up: Option<RowLayout>,
     pub down: RowLayout,
     pub by_neuron: bool,
     /// Empty for hot units. Only units `by_neuron` have more than one.
@@ -112,7 +128,7 @@ impl Units {
                 place: Place { offset, bytes: range.len() * stride, ..self.place },
                 first_neuron: self.first_neuron + range.start,
                 gate: cut(self.gate),
-                up: cut(self.up),
+                up: self.up.map(cut),
                 down: cut(self.down),
                 ..self.clone()
             }
@@ -140,6 +156,7 @@ pub(crate) struct PredictorLayout {
 
 #[derive(Clone, Debug)]
 pub(crate) struct LayerLayout {
+    pub vectors: LayerVectors<Vector>,
     /// Q, K and V, stacked.
     pub qkv: Product,
     pub attention_output: Product,
@@ -199,7 +216,10 @@ impl Band {
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub slabs: Vec<Slab>,
+    /// All of them, by offset.
+    pub vectors: Vec<Vector>,
     pub layers: Vec<LayerLayout>,
+    pub output_norm: Vector,
     pub output: Product,
 }
 

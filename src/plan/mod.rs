@@ -15,14 +15,14 @@ mod workspace;
 pub(crate) use budget::{DEFAULT_CONTEXT, plan};
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
-    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units,
+    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units, Vector,
 };
 pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
 pub(crate) use options::{DeviceChoice, Lane, MAX_THREADS, Options};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
     Bank, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SHORTLIST_CAPACITY, SLOTS, STAGING_RING, Side, Work,
-    cached_head_bytes, norm_stride, widest,
+    cached_head_bytes, widest,
 };
 
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
     ALIGNMENT, Band, LayerLayout, Layout, Parts, Piece, Place, PredictorLayout, Product, RowLayout, Share, Slab, Tier,
-    Units, WHOLE_SHARE,
+    Units, Vector, WHOLE_SHARE,
 };
 use crate::model::{Down, LayerWeights, Matrix, Predictor, Weights};
 
@@ -51,7 +51,7 @@ pub(super) fn neuron_bytes(layer: &LayerWeights, neurons: usize) -> usize {
         Down::ByOutput(down) => down.rows * down.format.packed_bytes(neurons),
         Down::ByNeuron(down) => neurons * row(down),
     };
-    neurons * (row(&layer.gate) + row(&layer.up)) + down
+    neurons * (row(&layer.gate) + layer.up.as_ref().map_or(0, row)) + down
 }
 
 /// The greatest `n` up to `most` that `fits`, given that 0 does.
@@ -93,7 +93,7 @@ impl<'a> Rules<'a> {
     }
 
     pub(super) fn lay_out(&self, hot: &HotSet) -> Layout {
-        let Weights { description, layers, output, .. } = self.weights;
+        let Weights { description, layers, output_norm, output, .. } = self.weights;
         // Cold products are pinned first, since the CPU lane cannot take them.
         let cold_products: usize = self.products()[hot.products..].iter().flatten().map(|it| matrix_bytes(it)).sum();
         let cold_neurons = layers.iter().zip(&hot.neurons).map(|(it, hot)| neuron_bytes(it, description.neurons - hot));
@@ -104,19 +104,22 @@ impl<'a> Rules<'a> {
         let mut placer = Placer {
             rules: self,
             slabs: Vec::new(),
+            vectors: Vec::new(),
             hot_products_left: hot.products,
             pinned_left: pinned_limit,
             pinned_share: pinned_share.min(1.0),
         };
         let layers = (0..layers.len()).map(|it| placer.layer(&layers[it], hot.neurons[it], &hot.orders[it])).collect();
         let output = placer.product(&[output], &None);
-        Layout { slabs: placer.slabs, layers, output }
+        let output_norm = placer.vector(output_norm.clone());
+        Layout { slabs: placer.slabs, vectors: placer.vectors, layers, output_norm, output }
     }
 }
 
 struct Placer<'a> {
     rules: &'a Rules<'a>,
     slabs: Vec<Slab>,
+    vectors: Vec<Vector>,
     hot_products_left: usize,
     /// For cold products.
     pinned_left: usize,
@@ -147,8 +150,22 @@ impl<'a> Placer<'a> {
         Place { tier, slab, offset, bytes }
     }
 
+    fn vector(&mut self, values: Arc<[f32]>) -> Vector {
+        let vector = Vector { values, offset: self.vectors.last().map_or(0, Vector::end) };
+        self.vectors.push(vector.clone());
+        vector
+    }
+
     fn layer(&mut self, layer: &'a LayerWeights, hot_neurons: usize, order: &Order) -> LayerLayout {
-        LayerLayout {
+        let gate_bias = layer.gate_bias.as_ref().map(|bias| {
+            let values = bias.row(0);
+            self.vector(match order {
+                Some(order) => order.iter().map(|&neuron| values[neuron as usize]).collect(),
+                None => values.into(),
+            })
+        });
+        let mut placed = LayerLayout {
+            vectors: layer.vectors.clone().map(|values| self.vector(values)),
             qkv: self.product(&[&layer.query, &layer.key, &layer.value], &None),
             attention_output: self.product(&[&layer.attention_output], &None),
             predictor: self.rules.predictor(layer).map(|predictor| PredictorLayout {
@@ -156,7 +173,9 @@ impl<'a> Placer<'a> {
                 expand: self.product(&[&predictor.expand], order),
             }),
             units: self.spans(layer, hot_neurons).into_iter().flat_map(|it| self.units(layer, it, order)).collect(),
-        }
+        };
+        placed.units.iter_mut().for_each(|units| units.gate_bias.clone_from(&gate_bias));
+        placed
     }
 
     fn product(&mut self, matrices: &[&Matrix], order: &Order) -> Product {
@@ -235,7 +254,7 @@ impl<'a> Placer<'a> {
     fn run(&mut self, layer: &LayerWeights, neurons: Range<usize>, span: &Span, order: &Order) -> Units {
         let (width, count) = (layer.gate.columns, neurons.len());
         let whole = |matrix: &Matrix| (matrix.clone(), 0..width);
-        let parts = vec![whole(&layer.gate), whole(&layer.up)];
+        let parts = [&layer.gate].into_iter().chain(&layer.up).map(whole).collect();
         let mut bands = vec![Band { parts, rows: neurons.clone(), order: order.clone() }];
         let down_start = bands[0].record_bytes();
         let down = match &layer.down {
@@ -256,7 +275,8 @@ impl<'a> Placer<'a> {
             place: self.place(span.tier, bands),
             first_neuron: neurons.start,
             gate,
-            up: RowLayout { format: layer.up.format, start: gate.row_bytes(), ..gate },
+            gate_bias: None,
+            up: layer.up.as_ref().map(|up| RowLayout { format: up.format, start: gate.row_bytes(), ..gate }),
             down,
             by_neuron: matches!(layer.down, Down::ByNeuron(_)),
             shares: span.shares.clone(),

@@ -158,7 +158,7 @@ impl Reads {
                 let fired = if units.is_hot() { hot_firing } else { cold_firing };
                 let picked = if layer.predictor.is_some() { (PICKS_PER_FIRING * fired).min(1.0) } else { 1.0 };
                 let gates = units.gate.bytes() as f64;
-                let rest = (units.up.bytes() + units.down.bytes()) as f64;
+                let rest = (units.up.map_or(0, |up| up.bytes()) + units.down.bytes()) as f64;
                 let gate_first = picked * gates + if units.by_neuron { fired } else { 1.0 } * rest;
                 reads.hot += if units.is_hot() { gate_first } else { 0.0 };
                 let entries = ((picked * units.neurons() as f64) as usize).max(LEAST_ENTRIES);

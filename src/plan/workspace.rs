@@ -1,6 +1,6 @@
 //! Every GPU buffer that is not a slab of weights.
 
-use super::{ALIGNMENT, Lane, Layout, Tier};
+use super::{ALIGNMENT, Lane, Layout, Tier, Vector};
 use crate::model::{CacheType, Description, Weights};
 
 /// The most parts that decoding cuts the context into.
@@ -16,7 +16,7 @@ pub(crate) const SHORTLIST_CAPACITY: usize = 511;
 /// Rows of activations are padded to a multiple of this many values.
 pub(crate) const PITCH: usize = 64;
 
-/// A product's input. There are two, since a layer's input outlives the hidden values of each run.
+/// A product's input. There are two, since a layer's input outlives attention's result and each run's hidden values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Side {
     Stream,
@@ -34,7 +34,8 @@ pub(crate) enum Bank {
 pub(crate) enum Work {
     /// Every kernel's parameters.
     Parameters,
-    Norms,
+    /// Norms and biases.
+    Vectors,
     /// A layer's keys and values.
     Cache(usize),
     Batch,
@@ -83,18 +84,13 @@ pub(super) fn cache_bytes(description: &Description, cache_type: CacheType, cont
     context.saturating_mul(2 * description.kv_heads * cached_head_bytes(cache_type, description.head_size))
 }
 
-/// Bytes from one norm's weights to the next one's.
-pub(crate) fn norm_stride(description: &Description) -> usize {
-    (4 * description.width).next_multiple_of(ALIGNMENT)
-}
-
 /// The most values in a token's row on each [`Side`].
 pub(crate) fn widest(weights: &Weights, side: Side) -> usize {
     let description = &weights.description;
     let ranks = weights.layers.iter().filter_map(|layer| Some(layer.predictor.as_ref()?.reduce.rows));
     match side {
-        Side::Stream => description.width.max(description.query_width()),
-        Side::Hidden => ranks.fold(description.neurons, usize::max),
+        Side::Stream => description.width,
+        Side::Hidden => ranks.fold(description.neurons.max(description.query_width()), usize::max),
     }
     .next_multiple_of(PITCH)
 }
@@ -103,6 +99,9 @@ pub(crate) fn widest(weights: &Weights, side: Side) -> usize {
 pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)> {
     let description = &weights.description;
     let (rotations, residual) = (4 * chunk * description.head_size, 4 * chunk * description.width);
+    // Heads that have norms wait in the hidden buffer until they are whole.
+    let has_head_norms = weights.layers.iter().any(|layer| layer.vectors.head_norms.is_some());
+    let heads = if has_head_norms { description.qkv_width().next_multiple_of(PITCH) } else { 0 };
     let mut buffers = vec![
         (Work::Batch, 16),
         (Work::Rotations, rotations),
@@ -111,7 +110,7 @@ pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)>
         (Work::Queries, 4 * chunk * description.query_width()),
         (Work::Attended, 4 * chunk.max(MAX_SPLITS) * description.query_width()),
         (Work::SplitWeights, 8 * MAX_SPLITS * description.heads),
-        (Work::Hidden, 4 * chunk * widest(weights, Side::Hidden)),
+        (Work::Hidden, 4 * chunk * widest(weights, Side::Hidden).max(heads)),
         (Work::Mask, chunk * description.neurons / 8),
     ];
     for side in [Side::Stream, Side::Hidden] {
@@ -145,7 +144,7 @@ pub(super) fn buffers(
     let mut buffers = activations(weights, chunk);
     buffers.extend([
         (Work::Parameters, 16 * steps * ALIGNMENT),
-        (Work::Norms, (2 * description.layers + 1) * norm_stride(description)),
+        (Work::Vectors, layout.vectors.last().map_or(0, Vector::end)),
         (Work::Logits, logits),
         (Work::Shortlist, shortlist),
         (Work::Tally(Bank::Hot), tally),

@@ -11,7 +11,7 @@
 fn finish(token: u32, pair: u32, result: vec2<f32>) {
     let at = token * params.out_pitch / 2u + pair;
     let gates = out[at];
-    var hidden = vec2(activate(gates.x), activate(gates.y)) * result;
+    var hidden = vec2(activate(gates.x) * up_factor(result.x), activate(gates.y) * up_factor(result.y));
 #if MASKED
     hidden = select(vec2(0.0), hidden, vec2(is_selected(token, 2u * pair), is_selected(token, 2u * pair + 1u)));
 #endif

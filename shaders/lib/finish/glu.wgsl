@@ -6,5 +6,5 @@
 #param out_pitch
 
 fn finish(token: u32, neuron: u32, result: vec2<f32>) {
-    out[token * params.out_pitch + neuron] = activate(result.x) * result.y;
+    out[token * params.out_pitch + neuron] = activate(result.x) * up_factor(result.y);
 }

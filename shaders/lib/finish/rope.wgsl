@@ -2,6 +2,9 @@
 // With Q8_0, `cache` holds only this batch, which `append` then quantises.
 
 #import batch
+#if BIASED
+#import bias
+#endif
 
 #buffer read rotations: array<vec2<f32>> // [token][HEAD_SIZE / 2] of (cos, sin)
 #buffer write queries: array<vec2<f32>> // [token][HEADS][HEAD_SIZE / 2]
@@ -11,7 +14,11 @@
 
 const HEAD_PAIRS = HEAD_SIZE / 2u;
 
-fn finish(token: u32, pair: u32, result: vec2<f32>) {
+fn finish(token: u32, pair: u32, product: vec2<f32>) {
+    var result = product;
+#if BIASED
+    result += pair_biases(pair_indices(pair));
+#endif
     let stacked = params.first_row / 2u + pair;
     let head = stacked / HEAD_PAIRS;
     let in_head = stacked % HEAD_PAIRS;

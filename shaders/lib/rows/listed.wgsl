@@ -6,9 +6,14 @@ fn pair_count() -> u32 {
     return (entry_count() + 1u) / 2u;
 }
 
-fn pair_rows(pair: u32) -> vec2<u32> {
+// Which neurons a pair is.
+fn pair_indices(pair: u32) -> vec2<u32> {
     let last = entry_count() - 1u;
-    return vec2(entry_row(min(2u * pair, last)), entry_row(min(2u * pair + 1u, last)));
+    return vec2(entry_neuron(min(2u * pair, last)), entry_neuron(min(2u * pair + 1u, last)));
+}
+
+fn pair_rows(pair: u32) -> vec2<u32> {
+    return pair_indices(pair) * params.neuron_stride + params.matrix_start;
 }
 
 fn rows_needed(pair: u32) -> vec2<bool> {

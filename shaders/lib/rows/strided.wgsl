@@ -16,6 +16,11 @@ fn pair_rows(pair: u32) -> vec2<u32> {
     return vec2(first, first + select(0u, params.partner_offset, 2u * pair + 1u < params.rows));
 }
 
+// Which rows of the matrix a pair of neighbours is.
+fn pair_indices(pair: u32) -> vec2<u32> {
+    return min(vec2(2u * pair, 2u * pair + 1u), vec2(params.rows - 1u));
+}
+
 fn rows_needed(pair: u32) -> vec2<bool> {
     return vec2(true);
 }

@@ -5,7 +5,9 @@ use std::time::Instant;
 use super::on_cpu::CpuLane;
 use super::{LISTS, Layer, ROW, TRIALS, VRAM_BYTES, WIDTH, bytes_read, median_rate};
 use crate::Result;
-use crate::gpu::kernels::{Finish, GpuRows, Input, Kernels, List, NeuronWork, Source, Tokens, Transform};
+use crate::gpu::kernels::{
+    Bias, Finish, GpuRows, Input, Kernels, List, NeuronRows, NeuronWork, Source, Tokens, Transform,
+};
 use crate::gpu::{Allocation, Binding, Command, Exchange, Gpu, Mailbox, Pinned, Script};
 use crate::model::Activation;
 use crate::plan::{DirectRates, MAX_SLICES, Parts, RowLayout};
@@ -89,18 +91,19 @@ impl<'a> Bench<'a> {
 
     /// `None` if the GPU's sum is not the CPU's.
     pub(super) fn direct_rates(&self, pinned: &Pinned, cpu_lane: &mut CpuLane) -> Result<Option<DirectRates>> {
-        let rows = self.layer.layouts().map(|layout| GpuRows { place: pinned.binding(), layout });
+        let [gate, up, down] = self.layer.layouts();
+        let rows = NeuronRows { place: pinned.binding(), gate, up: Some(up), down };
         let mut calls = Vec::new();
         cpu_lane.sum.fill(0.0);
         for index in 0..LISTS / 2 {
             let start = index * (1 + self.layer.lists[0].len());
             let list = List { lists: self.lists.clone(), start, parts: Parts::WHOLE, gathered: false };
             let (input, partials, tally) = (self.input.clone(), self.partials.clone(), Some((self.tally.clone(), 0)));
-            let work = NeuronWork { list, input, activation: Activation::Relu, partials, tally };
-            if self.kernels.takes_whole(self.layer.layouts()) {
-                calls.push(self.kernels.whole_neurons(&rows[0], &work));
+            let work = NeuronWork { list, input, activation: Activation::Relu, bias: Bias::default(), partials, tally };
+            if self.kernels.takes_whole(gate, rows.up, down) {
+                calls.push(self.kernels.whole_neurons(&rows, &work));
             } else {
-                calls.extend(self.kernels.listed_neurons(&rows, &work, &self.hidden));
+                calls.extend(self.kernels.listed_neurons(&rows, &work, &self.hidden).into_iter().flatten());
             }
             cpu_lane.run(pinned.bytes(), index);
         }

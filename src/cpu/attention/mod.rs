@@ -2,6 +2,8 @@
 
 mod page;
 
+use std::ops::Range;
+
 use self::page::{Layout, MAX_HEAD_SIZE, MAX_HEADS, PAGE, Reader};
 use super::disjoint::Tile;
 use super::kernels::Kernels;
@@ -17,13 +19,19 @@ pub(crate) struct KvCache {
     bytes: Aligned<u8>,
     layout: Layout,
     context: usize,
+    /// How many positions a token sees.
+    window: usize,
 }
 
 impl KvCache {
     pub(crate) fn new(description: &Description, context: usize, cache_type: CacheType) -> Self {
         let layout = Layout { cache_type, head_size: description.head_size };
         let pages = description.kv_heads * context.div_ceil(PAGE);
-        Self { bytes: Aligned::new(pages * layout.page_bytes()), layout, context }
+        Self { bytes: Aligned::new(pages * layout.page_bytes()), layout, context, window: context }
+    }
+
+    pub(crate) fn with_window(self, window: Option<usize>) -> Self {
+        Self { window: window.unwrap_or(self.context), ..self }
     }
 }
 
@@ -43,7 +51,7 @@ pub(crate) fn attend(
 ) {
     let Description { heads, kv_heads, head_size, .. } = *description;
     let (query_width, kv_width, layout) = (description.query_width(), description.kv_width(), cache.layout);
-    let pitch = query_width + 2 * kv_width;
+    let (pitch, window) = (description.qkv_width(), cache.window);
     let tokens = qkv.len() / pitch;
     assert!(position + tokens <= cache.context, "the cache has room for every token");
 
@@ -83,14 +91,14 @@ pub(crate) fn attend(
         let (queries, pages, out) = unsafe {
             (qkv.read(part(token * pitch)), bytes.read(head_range(kv_head)), out.slice(part(token * query_width)))
         };
+        let visible = (position + token + 1).saturating_sub(window)..position + token + 1;
         // Later tokens find the pages in the processor's cache.
         let mut upcoming = Upcoming::default();
         if token == 0 {
-            upcoming.push(&pages[layout.key_bytes()..(position / PAGE + 1) * layout.page_bytes()]);
+            let start = visible.start / PAGE * layout.page_bytes() + layout.key_bytes();
+            upcoming.push(&pages[start..(position / PAGE + 1) * layout.page_bytes()]);
         }
-        Reader::with(layout, queries, |reader| {
-            attend_over(layout, pages, position + token + 1, reader, out, &mut upcoming)
-        });
+        Reader::with(layout, queries, |reader| attend_over(layout, pages, visible, reader, out, &mut upcoming));
     };
     let stages = [Stage::new(kv_heads), Stage::new(kv_heads * tokens * passes)];
     pool.run_stages(&stages, &mut || (), &|task| match task.stage {
@@ -105,11 +113,11 @@ fn rotate(head: &mut [f32], rotations: &[[f32; 2]]) {
     }
 }
 
-/// Attends to the first `positions` of one head's `pages`, keeping a running softmax from page to page.
+/// Attends to some `positions` of one head's `pages`, keeping a running softmax from page to page.
 fn attend_over(
     layout: Layout,
     pages: &[u8],
-    positions: usize,
+    positions: Range<usize>,
     reader: &mut Reader<'_>,
     out: &mut [f32],
     upcoming: &mut Upcoming,
@@ -119,14 +127,15 @@ fn attend_over(
     let (mut scores, mut sums) = ([0.0; MAX_HEADS * PAGE], [0.0; MAX_HEADS * MAX_HEAD_SIZE]);
     let (mut peaks, mut totals) = ([f32::MIN; MAX_HEADS], [0.0; MAX_HEADS]);
     let mut sums = Tile::new(&mut sums, heads, pitch, pitch);
-    let pages = &pages[..positions.div_ceil(PAGE) * layout.page_bytes()];
+    let pages = &pages[..positions.end.div_ceil(PAGE) * layout.page_bytes()];
 
-    for (index, page) in pages.chunks_exact(layout.page_bytes()).enumerate() {
-        let used = piece(index, PAGE, positions).len();
+    for (index, page) in pages.chunks_exact(layout.page_bytes()).enumerate().skip(positions.start / PAGE) {
+        let used = piece(index, PAGE, positions.end).len();
         let mut weights = Tile::new(&mut scores, heads, PAGE, PAGE);
         reader.scores(page, used, &mut weights, upcoming);
         for head in 0..heads {
             let (weights, old_peak) = (weights.line(head), peaks[head]);
+            weights[..positions.start.saturating_sub(index * PAGE)].fill(f32::NEG_INFINITY);
             weights[used..].fill(f32::NEG_INFINITY);
             let total = (kernels.exponentiate)(weights, scale, &mut peaks[head]);
             if peaks[head] != old_peak {

@@ -10,7 +10,7 @@ use crate::cpu::kernels::{Factors, Kernels};
 use crate::cpu::multiply::{Block, Blocks};
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::stages::{Stage, piece};
-use crate::cpu::{Disjoint, Pool, Rows, Write};
+use crate::cpu::{Disjoint, Pool, Rows, Write, add_to_each};
 use crate::format::block::Format;
 use crate::model::Activation;
 
@@ -42,15 +42,21 @@ impl<'a> Hidden<'a> {
             // SAFETY: the caller's promise.
             unsafe { buffer.tile(block.tokens.clone(), block.outputs(first), self.pitch) }
         });
-        match units.gate.interleaved(units.up) {
+        match units.up.and_then(|up| units.gate.interleaved(up)) {
             // One stream through memory is faster than two passes over every other row.
             Some(pairs) if input.count == 1 => block.multiply_pairs(pairs, input, [gates.line(0), ups.line(0)]),
             _ => {
                 block.multiply(units.gate, input, 0..input.columns, &mut gates, Write::Store);
-                block.multiply(units.up, input, 0..input.columns, &mut ups, Write::Store);
+                match units.up {
+                    Some(up) => block.multiply(up, input, 0..input.columns, &mut ups, Write::Store),
+                    None => (0..ups.lines()).for_each(|line| ups.line(line).fill(1.0)),
+                }
             }
         }
         for line in 0..gates.lines() {
+            if let Some(bias) = units.gate_bias {
+                add_to_each(gates.line(line), &bias[block.rows.clone()]);
+            }
             (Kernels::best().activate)(self.activation, gates.line(line), ups.line(line));
         }
         gates

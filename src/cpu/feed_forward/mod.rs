@@ -1,4 +1,4 @@
-//! The feed-forward step: `down (activation(gate x) × up x)`, over any set of a layer's neurons.
+//! The feed-forward step: `down (activation(gate x + bias) × up x)`, over any set of a layer's neurons.
 
 mod dense;
 mod sparse;
@@ -8,12 +8,22 @@ use super::memory::Aligned;
 use super::{Activations, Pool, Rows};
 use crate::model::{Activation, Description};
 
-/// The weights of some neurons. `gate` and `up` have a row for each.
+/// The weights of some neurons. `gate` and `up` have a row for each. With no `up`, its product is 1.
 #[derive(Clone, Copy)]
 pub(crate) struct Units<'a> {
     pub gate: Rows<'a>,
-    pub up: Rows<'a>,
+    pub gate_bias: Option<&'a [f32]>,
+    pub up: Option<Rows<'a>>,
     pub down: Rows<'a>,
+}
+
+impl Units<'_> {
+    /// To the `gates` of these `neurons`.
+    pub(crate) fn add_biases(&self, neurons: &[u32], gates: &mut [f32]) {
+        if let Some(bias) = self.gate_bias {
+            gates.iter_mut().zip(neurons).for_each(|(gate, &neuron)| *gate += bias[neuron as usize]);
+        }
+    }
 }
 
 /// Says whether a token (the first argument) runs a neuron (the second).

@@ -132,12 +132,13 @@ impl Neurons<'_> {
     }
 
     /// Keeps the neurons of `batch` that fire.
-    fn fired(&self, batch: &[u32], gates: &[f32]) -> Fired {
+    fn fired(&self, batch: &[u32], gates: &mut [f32]) -> Fired {
+        self.units.add_biases(batch, gates);
         let mut fired = Fired::default();
-        for (&neuron, &gate) in batch.iter().zip(gates) {
+        for (&neuron, &mut gate) in batch.iter().zip(gates) {
             (fired.neurons[fired.count], fired.gates[fired.count]) = (neuron, gate);
             // A NaN fires, and so reaches the output.
-            fired.count += usize::from(!(self.activation == Activation::Relu && gate <= 0.0));
+            fired.count += usize::from(!(self.activation.is_relu() && gate <= 0.0));
         }
         fired
     }
@@ -154,9 +155,12 @@ impl Neurons<'_> {
     /// Each row is prefetched one step before it is read: ups and downs during the next batch's gates,
     /// and the gates of the batch `after` that during the ups and downs.
     fn step(&self, mut fired: Fired, [next, after]: [&[u32]; 2], sum: &mut [f32], write: Write) -> Fired {
-        let (kernels, Units { gate, up, down }, upcoming) = (Kernels::best(), self.units, &mut Upcoming::before_sums());
+        let (kernels, Units { gate, up, down, .. }, upcoming) =
+            (Kernels::best(), self.units, &mut Upcoming::before_sums());
         let (neurons, outputs) = (&fired.neurons[..fired.count], &mut fired.gates[..fired.count]);
-        upcoming.push_picked(up, neurons);
+        if let Some(up) = up {
+            upcoming.push_picked(up, neurons);
+        }
         if next.is_empty() {
             upcoming.flush();
         }
@@ -165,8 +169,10 @@ impl Neurons<'_> {
 
         let gates = &mut [0.0; BATCH][..next.len()];
         (kernels.dots)(gate.pick(next), self.input, &mut Tile::single(gates), Write::Store, upcoming);
-        let ups = &mut [0.0; BATCH][..neurons.len()];
-        (kernels.dots)(up.pick(neurons), self.input, &mut Tile::single(ups), Write::Store, upcoming);
+        let ups = &mut [1.0; BATCH][..neurons.len()];
+        if let Some(up) = up {
+            (kernels.dots)(up.pick(neurons), self.input, &mut Tile::single(ups), Write::Store, upcoming);
+        }
         (kernels.activate)(self.activation, outputs, ups);
         if write == Write::Store || !neurons.is_empty() {
             (kernels.sums)(down.pick(neurons), 0, Factors::single(outputs), &mut Tile::single(sum), write, upcoming);

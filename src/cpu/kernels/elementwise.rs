@@ -6,7 +6,7 @@ use super::scalar;
 use super::vector::Vector;
 use crate::cpu::activations::{QUAD, Quad};
 use crate::format::block::{GROUP, largest_magnitude};
-use crate::model::Activation;
+use crate::model::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE};
 
 /// Words in the widest vector.
 const WIDEST: usize = 16;
@@ -58,6 +58,23 @@ unsafe fn exp<V: Vector>(x: V::Floats) -> V::Floats {
     }
 }
 
+/// As [`Activation::apply`] computes it.
+#[inline(always)]
+unsafe fn gelu<V: Vector>(x: V::Floats) -> V::Floats {
+    // SAFETY: the caller has the instruction set.
+    unsafe {
+        let (zero, one) = (V::splat(0.0), V::splat(1.0));
+        let size = V::at_least(x, V::sub(zero, x));
+        let t = V::div(one, V::mul_add(size, V::splat(TAIL_SCALE), one));
+        let mut series = zero;
+        for coefficient in TAIL_COEFFICIENTS {
+            series = V::mul_add(series, t, V::splat(coefficient));
+        }
+        let bell = exp::<V>(V::mul(V::mul(V::splat(-0.5), x), x));
+        V::sub(V::at_least(x, zero), V::mul(V::mul(V::mul(size, t), series), bell))
+    }
+}
+
 #[inline(always)]
 pub(super) unsafe fn activate<V: Vector>(activation: Activation, gates: &mut [f32], ups: &[f32]) {
     let whole = gates.len() - gates.len() % V::WORDS;
@@ -67,9 +84,12 @@ pub(super) unsafe fn activate<V: Vector>(activation: Activation, gates: &mut [f3
             let (gate, zero) = (V::load_f32(gates.as_ptr().cast()), V::splat(0.0));
             let value = match activation {
                 Activation::Silu => V::div(gate, V::add(V::splat(1.0), exp::<V>(V::sub(zero, gate)))),
-                Activation::Relu => V::at_least(gate, zero),
+                Activation::Gelu => gelu::<V>(gate),
+                Activation::Relu | Activation::ReluOnBoth => V::at_least(gate, zero),
             };
-            V::store(gates.as_mut_ptr(), V::mul(value, V::load_f32(ups.as_ptr().cast())));
+            let up = V::load_f32(ups.as_ptr().cast());
+            let up = if activation == Activation::ReluOnBoth { V::at_least(up, zero) } else { up };
+            V::store(gates.as_mut_ptr(), V::mul(value, up));
         }
     }
     (scalar::KERNELS.activate)(activation, &mut gates[whole..], &ups[whole..]);

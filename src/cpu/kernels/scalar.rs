@@ -76,7 +76,7 @@ fn quantise(values: &[f32], quads: &mut [Quad]) {
 }
 
 fn activate(activation: Activation, gates: &mut [f32], ups: &[f32]) {
-    gates.iter_mut().zip(ups).for_each(|(gate, up)| *gate = activation.apply(*gate) * up);
+    gates.iter_mut().zip(ups).for_each(|(gate, up)| *gate = activation.output(*gate, *up));
 }
 
 fn exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32 {

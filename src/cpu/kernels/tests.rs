@@ -144,7 +144,7 @@ fn values_that_are_not_finite_reach_the_output() {
                 assert!(!found[70].is_finite(), "{}, {format}, {bad}", kernels.name);
             }
         }
-        for activation in [Activation::Relu, Activation::Silu] {
+        for activation in Activation::ALL {
             let mut gates = spoilt;
             (kernels.activate)(activation, &mut gates, &[1.0; 96]);
             assert!(!gates[70].is_finite(), "{}, {activation:?}, {bad}", kernels.name);
@@ -186,8 +186,8 @@ fn every_variant_has_its_twins_functions() {
                 );
             }
         };
-        for activation in [Activation::Relu, Activation::Silu] {
-            let (mut found, mut twin, ups) = (sweep.clone(), sweep.clone(), vec![-1.5; sweep.len()]);
+        for activation in Activation::ALL {
+            let (mut found, mut twin, ups) = (sweep.clone(), sweep.clone(), [-1.5, 0.5, 2.0].repeat(sweep.len()));
             (kernels.activate)(activation, &mut found, &ups);
             (scalar::KERNELS.activate)(activation, &mut twin, &ups);
             assert_each_close(&found, &twin);

@@ -13,17 +13,12 @@ const WIDTH: usize = 256;
 
 fn description(activation: Activation, heads: usize, kv_heads: usize, head_size: usize) -> Description {
     Description {
-        layers: 1,
-        width: WIDTH,
-        neurons: 1024,
         heads,
         kv_heads,
         head_size,
-        vocabulary: 1,
-        max_context: 256,
-        norm_epsilon: 1e-5,
         activation,
         rope_frequencies: (0..head_size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(),
+        ..Description::of_width(WIDTH, 1024)
     }
 }
 
@@ -41,7 +36,11 @@ fn random_input(tokens: usize, rng: &mut Pcg64) -> (Vec<f32>, Activations) {
 #[test]
 fn the_norm_scales_each_token_and_survives_huge_values() {
     let mut input = Activations::new(3, 2);
-    input.set_normalised(&[3.0, -3.0, 3e30, 3e30, 0.0, 0.0], &[1.0, 2.0], 7.0);
+    input.set_normalised(
+        &[3.0, -3.0, 3e30, 3e30, 0.0, 0.0],
+        &[1.0, 2.0],
+        &Description { norm_epsilon: 7.0, ..Description::of_width(2, 0) },
+    );
     let found: Vec<f32> = (0..input.tokens()).flat_map(|token| input.view().floats(token)[..2].to_vec()).collect();
     assert_close(&found, &[0.75, -1.5, 1.0, 2.0, 0.0, 0.0], 1e-6, "norm");
 }
@@ -98,7 +97,7 @@ impl Layer {
 
     fn units(&self) -> Units<'_> {
         let [gate, up, down] = self.0.each_ref().map(Matrix::rows);
-        Units { gate, up, down }
+        Units { gate, gate_bias: None, up: Some(up), down }
     }
 
     fn hidden(&self, activation: Activation, token: &[f32]) -> Vec<f32> {
@@ -106,7 +105,7 @@ impl Layer {
             .times(token)
             .into_iter()
             .zip(self.0[1].times(token))
-            .map(|(gate, up)| activation.apply(gate) * up)
+            .map(|(gate, up)| activation.output(gate, up))
             .collect()
     }
 
@@ -145,14 +144,14 @@ fn runs_of_neurons_add_up() {
 fn gates_and_ups_that_alternate_give_the_same_bits() {
     let (rng, pool) = (&mut Pcg64::seed_from_u64(8), Pool::new(3).unwrap());
     let (layer, (_, input)) = (Layer::random(Format::F16, 75, false, rng), random_input(1, rng));
-    let apart @ Units { gate, up, down } = layer.units();
+    let apart @ Units { gate, up: Some(up), down, .. } = layer.units() else { unreachable!() };
     let bytes: Vec<u8> = (0..75).flat_map(|neuron| [gate.row(neuron), up.row(neuron)].concat()).collect();
     let [gate, up] =
         [0, gate.row_bytes()].map(|start| Rows { bytes: &bytes[start..], stride: 2 * gate.row_bytes(), ..gate });
-    assert!(gate.interleaved(up).is_some() && apart.gate.interleaved(apart.up).is_none());
+    assert!(gate.interleaved(up).is_some() && apart.gate.interleaved(apart.up.unwrap()).is_none());
 
     let mut scratch = FeedForward::new(&description(Activation::Silu, 1, 1, 32), 1, 3);
-    let [found, expected] = [Units { gate, up, down }, apart].map(|units| {
+    let [found, expected] = [Units { gate, up: Some(up), down, ..apart }, apart].map(|units| {
         let mut out = [0.0; WIDTH];
         scratch.runs(&pool, &[units], &input, &mut out, &mut || ());
         out
@@ -164,7 +163,7 @@ fn gates_and_ups_that_alternate_give_the_same_bits() {
 fn selected_neurons_add_up_one_token_at_a_time_or_together() {
     let (rng, pool) = (&mut Pcg64::seed_from_u64(3), Pool::new(3).unwrap());
     let selected = |token: usize, neuron: usize| neuron % 7 < 2 * token;
-    for (format, activation) in Format::ALL.into_iter().flat_map(|f| [(f, Activation::Relu), (f, Activation::Silu)]) {
+    for (format, activation) in Format::ALL.into_iter().flat_map(|f| Activation::ALL.map(|it| (f, it))) {
         let (layer, case) = (Layer::random(format, 131, true, rng), format!("{format}, {activation:?}"));
         let mut scratch = FeedForward::new(&description(activation, 1, 1, 32), 5, 3);
         let ((values, mut input), mut batch) = (random_input(5, rng), vec![1.0; 5 * WIDTH]);

@@ -52,7 +52,7 @@ impl HostLanes {
         meanwhile: &mut dyn FnMut(),
     ) {
         let picked = pick(&self.mask, units, parts, &mut self.list);
-        self.fired.find(pool, store.rows(units.place, units.gate), picked, &self.input, meanwhile);
+        self.fired.find(pool, store.units(units), picked, &self.input, meanwhile);
         meter.add_list(units, Some(Lane::Staged), picked.len(), self.fired.len());
     }
 

@@ -3,7 +3,7 @@
 use super::program::{Stage, Tallied, bank};
 use super::record::Recorder;
 use crate::cold::FiredSlice;
-use crate::gpu::kernels::{Finish, GpuRows, List, Mask, NeuronWork, Transform};
+use crate::gpu::kernels::{Bias, Finish, GpuRows, List, Mask, NeuronRows, NeuronWork, Transform};
 use crate::gpu::{Binding, Call, Command};
 use crate::plan::{Lane, Parts, Side, Units, Work};
 
@@ -32,8 +32,8 @@ fn labels(lane: Option<Lane>) -> [&'static str; 3] {
     }
 }
 
-fn rows_at(place: &Binding, units: &Units) -> [GpuRows; 3] {
-    [units.gate, units.up, units.down].map(|layout| GpuRows { place: place.clone(), layout })
+fn rows_at(place: &Binding, units: &Units) -> NeuronRows {
+    NeuronRows { place: place.clone(), gate: units.gate, up: units.up, down: units.down }
 }
 
 impl Recorder<'_> {
@@ -55,10 +55,15 @@ impl Recorder<'_> {
 
     /// Leaves every neuron's activation in the hidden buffer.
     fn activate(&mut self, units: &Units, place: &Binding, mask: Option<&Mask>, lane: Option<Lane>) {
-        let ([gate, up, _], [gate_label, up_label, _]) = (rows_at(place, units), labels(lane));
+        let (rows, [gate_label, up_label, _]) = (rows_at(place, units), labels(lane));
         let (input, hidden, activation) = (self.stream(), self.hidden(units.neurons()), self.description.activation);
-        if mask.is_none() && units.gate.format == units.up.format {
-            let call = self.kernels.paired_product(&gate, units.up.start, &input, Finish::Glu(&hidden, activation));
+        let (gate, Some(up)) = (rows.gate(), rows.up()) else {
+            let call = self.kernels.product(&rows.gate(), &input, Finish::Activate(&hidden, activation, mask), 0);
+            let bias = self.bias(units.gate_bias.as_ref(), units.first_neuron);
+            return self.tape.push(bias.add_to(call).labelled(gate_label));
+        };
+        if mask.is_none() && gate.layout.format == up.layout.format {
+            let call = self.kernels.paired_product(&gate, up.layout.start, &input, Finish::Glu(&hidden, activation));
             self.tape.push(call.labelled(if lane == Some(Lane::Direct) {
                 "direct gate and up"
             } else {
@@ -155,7 +160,7 @@ impl Recorder<'_> {
         let lane = Some(Lane::Direct);
         let (mut hot, mut direct) = (shares(all_units, None), shares(all_units, lane));
         // The bus would idle while the hot neurons run, so they run beside it where one kernel can do each.
-        if all_units.iter().all(|it| it.by_neuron && self.kernels.takes_whole([it.gate, it.up, it.down])) {
+        if all_units.iter().all(|it| it.by_neuron && self.kernels.takes_whole(it.gate, it.up, it.down)) {
             for share in direct.by_ref() {
                 let call = self.whole_neurons(layer, all_units, share, lane).labelled("direct neurons");
                 if let Some(share) = hot.next() {
@@ -171,17 +176,24 @@ impl Recorder<'_> {
             if units.by_neuron {
                 let work = self.tallied_work(layer, all_units, share, lane);
                 let calls = self.kernels.listed_neurons(&rows_at(&place, units), &work, &self.hidden(units.neurons()));
-                calls.into_iter().zip(labels(lane)).for_each(|(call, label)| self.tape.push(call.labelled(label)));
+                self.push_labelled(calls, lane);
             } else {
                 self.run_whole(units, &place, None, lane);
             }
         }
     }
 
+    /// Of the gate, up and down rows.
+    fn push_labelled(&mut self, calls: [Option<Call>; 3], lane: Option<Lane>) {
+        for (call, label) in calls.into_iter().zip(labels(lane)) {
+            call.into_iter().for_each(|call| self.tape.push(call.labelled(label)));
+        }
+    }
+
     fn whole_neurons(&mut self, layer: usize, all_units: &[Units], share: Portion, lane: Option<Lane>) -> Call {
         let units = &all_units[share.0];
         let (place, work) = (self.fetch(units.place, false), self.tallied_work(layer, all_units, share, lane));
-        self.kernels.whole_neurons(&GpuRows { place, layout: units.gate }, &work)
+        self.kernels.whole_neurons(&rows_at(&place, units), &work)
     }
 
     fn tallied_work(
@@ -195,7 +207,8 @@ impl Recorder<'_> {
         self.tape.tallied.push(Tallied { layer, units, lane });
         let list =
             List { lists: self.buffers.get(Work::Lists), start: list_start(all_units, units), parts, gathered: false };
-        NeuronWork { tally, ..self.work(list, lane) }
+        let bias = self.bias(all_units[units].gate_bias.as_ref(), all_units[units].first_neuron);
+        NeuronWork { tally, bias, ..self.work(list, lane) }
     }
 
     fn work(&mut self, list: List, lane: Option<Lane>) -> NeuronWork {
@@ -203,7 +216,14 @@ impl Recorder<'_> {
         if !self.partials.contains(&partials) {
             self.partials.push(partials.clone());
         }
-        NeuronWork { list, input: self.stream(), activation: self.description.activation, partials, tally: None }
+        NeuronWork {
+            list,
+            input: self.stream(),
+            activation: self.description.activation,
+            bias: Bias::default(),
+            partials,
+            tally: None,
+        }
     }
 
     fn run_staged(&mut self, layer: usize, all_units: &[Units]) {
@@ -219,16 +239,14 @@ impl Recorder<'_> {
             self.tape.on_host(Stage::Gates { layer, units: index, parts });
             for slice in slices {
                 let (slot, hidden) = (self.buffers.get(Work::Slot(self.tape.next_slot())), self.hidden(slice.capacity));
-                let [up, down] = slice.layouts().map(|layout| GpuRows { place: slot.clone(), layout });
+                let ((up, down), rows) = (slice.layouts(), |layout| GpuRows { place: slot.clone(), layout });
+                let (up, down) = (up.map(rows), rows(down));
                 let from = slot.slice(FiredSlice::GATES_START, 4 * slice.capacity);
                 self.tape.fill(units.place, Some(slice));
                 self.tape.push(Command::Copy { from, to: hidden.rows.clone(), per_token: None });
                 let work = self.work(List { lists: slot, start: 0, parts: Parts::WHOLE, gathered: true }, lane);
-                let calls = self.kernels.after_gates([&up, &down], &work, &hidden);
-                calls
-                    .into_iter()
-                    .zip(&labels(lane)[1..])
-                    .for_each(|(call, label)| self.tape.push(call.labelled(label)));
+                let calls = self.kernels.after_gates(up.as_ref(), &down, &work, &hidden);
+                self.push_labelled(calls, lane);
             }
         }
     }

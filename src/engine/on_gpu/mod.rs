@@ -18,7 +18,7 @@ use self::play::Player;
 use self::program::{Stage, Tallied, Tape};
 use self::record::Recorder;
 use self::tap::Tap;
-use super::forward::{Pass, Scores, norms};
+use super::forward::{Pass, Scores};
 use super::meter::Meter;
 use crate::Result;
 use crate::cold::Store;
@@ -26,7 +26,7 @@ use crate::cpu::Pool;
 use crate::gpu::kernels::{Kernels, Tokens};
 use crate::gpu::{Gpu, KernelTime, Timer};
 use crate::model::Weights;
-use crate::plan::{Layout, Options, Plan, Work, norm_stride};
+use crate::plan::{Layout, Options, Plan, Work};
 
 /// Where the time of some passes went.
 #[derive(Default, Serialize)]
@@ -67,9 +67,12 @@ impl OnGpu {
     pub(super) fn new(gpu: &Gpu, weights: &Weights, plan: &Plan, store: &Store, options: &Options) -> Result<Self> {
         let description = &weights.description;
         let buffers = Buffers::new(gpu, plan, description)?;
-        let mut norms = norms(weights);
-        norms.iter_mut().for_each(|norm| norm.resize(norm_stride(description) / 4, 0.0));
-        gpu.write(&buffers.get(Work::Norms), bytemuck::cast_slice(&norms.concat()))?;
+        let mut vectors = Vec::new();
+        for vector in &plan.layout.vectors {
+            vectors.extend_from_slice(&vector.values);
+            vectors.resize(vector.end() / 4, 0.0);
+        }
+        gpu.write(&buffers.get(Work::Vectors), bytemuck::cast_slice(&vectors))?;
 
         let recorder = |tokens, tap| {
             let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(Work::Batch) };

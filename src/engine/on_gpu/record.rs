@@ -5,10 +5,12 @@ use super::program::Tape;
 use super::tap::Tap;
 use crate::cold::Store;
 use crate::engine::forward::{Steps, forward};
-use crate::gpu::kernels::{Attention, Finish, GpuRows, Input, Kernels, Mask, Source, Tokens, Transform};
+use crate::gpu::kernels::{Attention, Bias, Finish, GpuRows, Input, Kernels, Mask, Source, Tokens, Transform};
 use crate::gpu::{Binding, Command};
 use crate::model::Description;
-use crate::plan::{Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, Units, Work, norm_stride};
+use crate::plan::{
+    LayerLayout, Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, Units, Vector, Work,
+};
 
 /// The inbox holds the batch, then the rotations of a whole chunk, then the embeddings.
 pub(super) const BATCH_BYTES: usize = size_of::<crate::gpu::kernels::Batch>();
@@ -44,7 +46,7 @@ impl Recorder<'_> {
         }
         self.tape.uses(Work::Inbox);
 
-        forward(&self.plan.layout, &mut self);
+        forward(self.description, &self.plan.layout, &mut self);
         self.tap_output();
 
         let outbox = self.buffers.get(Work::Outbox);
@@ -109,43 +111,69 @@ impl Recorder<'_> {
     }
 
     fn multiply(&mut self, label: &'static str, product: &Product, side: Side, finish: Finish) {
+        self.multiply_and_add(label, product, None, side, finish);
+    }
+
+    fn multiply_and_add(
+        &mut self,
+        label: &'static str,
+        product: &Product,
+        bias: Option<&Vector>,
+        side: Side,
+        finish: Finish,
+    ) {
         for piece in product {
             let rows = GpuRows { place: self.fetch(piece.place, false), layout: piece.rows };
             let call = self.kernels.product(&rows, &self.buffers.input(side), finish, piece.first_row);
-            self.tape.push(call.labelled(label));
+            self.tape.push(self.bias(bias, piece.first_row).add_to(call).labelled(label));
         }
     }
 
-    fn norm(&self, norm: usize) -> Transform {
-        let Description { width, norm_epsilon: epsilon, .. } = *self.description;
-        let weights = self.buffers.get(Work::Norms).slice(norm * norm_stride(self.description), 4 * width);
-        Transform::RmsNorm { weights, epsilon }
+    fn vector(&self, vector: &Vector) -> Binding {
+        self.buffers.get(Work::Vectors).slice(vector.offset, size_of_val(&*vector.values))
+    }
+
+    /// For a call whose rows begin at `first_row`.
+    pub(super) fn bias(&self, bias: Option<&Vector>, first_row: usize) -> Bias {
+        Bias { values: bias.map(|bias| self.vector(bias)), first_row }
+    }
+
+    fn norm(&self, weights: &Vector) -> Transform {
+        let Description { norm, norm_epsilon: epsilon, .. } = *self.description;
+        Transform::Norm { norm, weights: self.vector(weights), epsilon }
     }
 }
 
 impl Steps for Recorder<'_> {
-    fn normalise(&mut self, norm: usize) {
+    fn normalise(&mut self, norm: &Vector) {
         self.tape.push(self.kernels.prepare(&self.residual(), &self.norm(norm), &self.stream()));
     }
 
-    fn attend(&mut self, layer: usize, qkv: &Product) {
+    fn attend(&mut self, index: usize, layer: &LayerLayout) {
         let attention = Attention {
             description: self.description,
             context: self.plan.summary.context,
+            window: self.description.window(index),
             cache_type: self.options.cache_type,
             queries: self.buffers.get(Work::Queries),
-            cache: self.buffers.get(Work::Cache(layer)),
+            cache: self.buffers.get(Work::Cache(index)),
             attended: self.buffers.get(Work::Attended),
             split_weights: self.buffers.get(Work::SplitWeights),
         };
-        self.multiply("qkv", qkv, Side::Stream, Finish::Rope(&attention, &self.buffers.get(Work::Rotations)));
-        for call in self.kernels.append(&attention).into_iter().chain(self.kernels.attend(&attention, &self.stream())) {
+        let (rotations, heads) = (self.buffers.get(Work::Rotations), self.hidden(self.description.qkv_width()));
+        let (bias, norms) = (layer.vectors.qkv_bias.as_ref(), layer.vectors.head_norms.as_ref());
+        // A finish sees two values at a time, and a norm needs its whole head.
+        let finish = if norms.is_some() { Finish::Store(&heads) } else { Finish::Rope(&attention, &rotations) };
+        self.multiply_and_add("qkv", &layer.qkv, bias, Side::Stream, finish);
+        let norms = norms.map(|norms| self.kernels.head_norms(&heads, &self.vector(norms), &attention, &rotations));
+        let attend = self.kernels.attend(&attention, &self.buffers.input(Side::Hidden));
+        for call in norms.into_iter().chain(self.kernels.append(&attention)).chain(attend) {
             self.tape.push(call);
         }
     }
 
-    fn add_product(&mut self, product: &Product) {
-        self.multiply("attention output", product, Side::Stream, Finish::Add(&self.residual()));
+    fn add_attended(&mut self, product: &Product, bias: Option<&Vector>) {
+        self.multiply_and_add("attention output", product, bias, Side::Hidden, Finish::Add(&self.residual()));
     }
 
     fn select(&mut self, predictor: &PredictorLayout) {
@@ -168,7 +196,11 @@ impl Steps for Recorder<'_> {
         }
     }
 
-    fn logits(&mut self, norm: usize, output: &Product) {
+    fn add_bias(&mut self, bias: &Vector) {
+        self.tape.push(self.kernels.add_bias(&self.residual(), &self.vector(bias)));
+    }
+
+    fn logits(&mut self, norm: &Vector, output: &Product) {
         self.tape.push(self.kernels.prepare_last(&self.residual(), &self.norm(norm), &self.stream()));
         self.kernels.tokens = Tokens::One;
         let columns = self.description.vocabulary;

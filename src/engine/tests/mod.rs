@@ -1,5 +1,6 @@
 //! Whole forward passes on small random models, against a plain reference.
 
+mod families;
 mod reference;
 
 use super::Network;
@@ -239,7 +240,7 @@ fn bad_tokens_are_refused_and_change_nothing() {
 fn a_nan_weight_is_an_error() {
     for model in [RandomModel::default(), RandomModel::powerinfer()] {
         let mut weights = open(&model);
-        let up = &mut weights.layers[0].up;
+        let up = weights.layers[0].up.as_mut().unwrap();
         let nan_scales = vec![0xff; up.rows * up.format.file_bytes(up.columns)];
         *up = crate::model::Matrix::from_file_bytes(up.format, up.rows, up.columns, &nan_scales);
         for hardware in [cpu()].into_iter().chain(gpu()) {

@@ -2,25 +2,19 @@
 
 use crate::model::{Down, Matrix, Weights};
 
-fn row(matrix: &Matrix, index: usize) -> Vec<f32> {
-    let mut values = vec![0.0; matrix.columns];
-    matrix.read_row(index, &mut values);
-    values
-}
-
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
 fn times(matrix: &Matrix, input: &[f32]) -> Vec<f32> {
-    (0..matrix.rows).map(|index| dot(&row(matrix, index), input)).collect()
+    (0..matrix.rows).map(|index| dot(&matrix.row(index), input)).collect()
 }
 
 fn add(sum: &mut [f32], factor: f32, values: &[f32]) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
 }
 
-/// The logits after each token. Predictors run if there is a `threshold`.
+/// The logits after each token of a model like Llama: other families are held to `transformers`. Predictors run if there is a `threshold`.
 pub(super) fn logits(weights: &Weights, tokens: &[u32], threshold: Option<f32>) -> Vec<Vec<f32>> {
     run(weights, tokens, threshold, |_| ()).logits
 }
@@ -43,9 +37,9 @@ pub(super) fn round_to_bytes(head: &mut [f32]) {
 pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, round: fn(&mut [f32])) -> Outcome {
     let description = &weights.description;
     let size = description.head_size;
-    let normalise = |values: &[f32], norm: &Matrix| -> Vec<f32> {
+    let normalise = |values: &[f32], norm: &[f32]| -> Vec<f32> {
         let factor = (dot(values, values) / values.len() as f32 + description.norm_epsilon).sqrt().recip();
-        values.iter().zip(row(norm, 0)).map(|(value, weight)| value * weight * factor).collect()
+        values.iter().zip(norm).map(|(value, weight)| value * weight * factor).collect()
     };
     let rotate = |mut values: Vec<f32>, position: usize| {
         for (pair, frequency) in values.chunks_mut(2).zip(description.rope_frequencies.iter().cycle()) {
@@ -58,9 +52,9 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
     let mut caches = vec![Vec::new(); description.layers];
     let (mut logits, mut margins) = (Vec::new(), vec![f32::MAX; tokens.len()]);
     for (position, &token) in tokens.iter().enumerate() {
-        let mut residual = row(&weights.embedding, token as usize);
+        let mut residual = weights.embedding.row(token as usize);
         for (layer, cache) in weights.layers.iter().zip(&mut caches) {
-            let input = normalise(&residual, &layer.attention_norm);
+            let input = normalise(&residual, &layer.vectors.attention_norm);
             let (mut key, mut value) = (rotate(times(&layer.key, &input), position), times(&layer.value, &input));
             key.chunks_mut(size).chain(value.chunks_mut(size)).for_each(round);
             cache.push((key, value));
@@ -76,10 +70,10 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
             }
             add(&mut residual, 1.0, &times(&layer.attention_output, &attended));
 
-            let input = normalise(&residual, &layer.ffn_norm);
-            let (gates, ups) = (times(&layer.gate, &input), times(&layer.up, &input));
+            let input = normalise(&residual, &layer.vectors.ffn_norm);
+            let (gates, ups) = (times(&layer.gate, &input), times(layer.up.as_ref().unwrap(), &input));
             let mut hidden: Vec<_> =
-                gates.iter().zip(ups).map(|(&it, up)| description.activation.apply(it) * up).collect();
+                gates.iter().zip(ups).map(|(&it, up)| description.activation.output(it, up)).collect();
             if let Some((predictor, threshold)) = layer.predictor.as_ref().zip(threshold) {
                 let reduced: Vec<_> = times(&predictor.reduce, &residual).iter().map(|it| it.max(0.0)).collect();
                 let scores = times(&predictor.expand, &reduced);
@@ -90,7 +84,7 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
             }
             match &layer.down {
                 Down::ByOutput(down) => add(&mut residual, 1.0, &times(down, &hidden)),
-                Down::ByNeuron(down) => (0..down.rows).for_each(|it| add(&mut residual, hidden[it], &row(down, it))),
+                Down::ByNeuron(down) => (0..down.rows).for_each(|it| add(&mut residual, hidden[it], &down.row(it))),
             }
         }
         logits.push(times(&weights.output, &normalise(&residual, &weights.output_norm)));

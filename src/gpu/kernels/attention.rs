@@ -1,6 +1,6 @@
 //! Attention over the cache.
 
-use super::{Input, Kernels, Source, Tokens, Transform};
+use super::{Finish, Input, Kernels, Source, Tokens, Transform};
 use crate::gpu::call::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::{CacheType, Description};
@@ -15,6 +15,8 @@ const LARGEST_HEAD: usize = 128;
 pub(crate) struct Attention<'a> {
     pub description: &'a Description,
     pub context: usize,
+    /// How many positions a token sees, if not all.
+    pub window: Option<usize>,
     pub cache_type: CacheType,
     pub queries: Binding,
     pub cache: Binding,
@@ -29,6 +31,7 @@ impl Attention<'_> {
         let call = call.number("HEADS", heads).number("KV_HEADS", kv_heads).number("HEAD_SIZE", head_size);
         let call = call.flag("Q8_0", self.cache_type == CacheType::Q8_0);
         let call = call.number("HEAD_BYTES", cached_head_bytes(self.cache_type, head_size));
+        let call = call.number("WINDOW", self.window.filter(|&window| window < self.context).unwrap_or(0));
         call.bind("queries", &self.queries).bind("cache", &self.cache).param("context", self.context)
     }
 
@@ -39,6 +42,22 @@ impl Attention<'_> {
 }
 
 impl Kernels<'_> {
+    /// Does what [`Finish::Rope`] does with the stacked `heads`, once the queries and keys are normalised.
+    pub(crate) fn head_norms(
+        &self,
+        heads: &Source,
+        weights: &Binding,
+        attention: &Attention,
+        rotations: &Binding,
+    ) -> Call {
+        let description = attention.description;
+        let call = self.call("head_norms", (description.head_size / 2).next_power_of_two().max(64));
+        let call = call.bind("source", &heads.rows).param("source_pitch", heads.pitch).bind("norm_weights", weights);
+        let call = call.param("epsilon", description.norm_epsilon.to_bits() as usize).labelled("head norms");
+        let call = call.grid(description.heads + 2 * description.kv_heads, Height::PerTokens(1));
+        Finish::Rope(attention, rotations).apply(call, 0)
+    }
+
     /// Quantises the batch's keys and values into a cache that needs it.
     pub(crate) fn append(&self, attention: &Attention) -> Option<Call> {
         const THREADS: usize = 64;

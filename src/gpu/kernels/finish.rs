@@ -10,6 +10,8 @@ pub(crate) enum Finish<'a> {
     Add(&'a Source),
     /// The rows are pairs of a gate and an up row.
     Glu(&'a Source, Activation),
+    /// The rows are the gates of neurons that have no up row. Those that the mask leaves out give 0.
+    Activate(&'a Source, Activation, Option<&'a Mask>),
     /// The rows are up rows, whose gates are in the output. Neurons that the mask leaves out give 0.
     Gated(&'a Source, Activation, Option<&'a Mask>),
     Threshold(&'a Mask),
@@ -27,10 +29,10 @@ impl Finish<'_> {
         match self {
             Self::Store(out) => into(call, "store", out),
             Self::Add(out) => into(call, "store", out).flag("ADD", true),
-            Self::Glu(out, activation) => into(call, "glu", out).flag("RELU", activation == Activation::Relu),
-            Self::Gated(out, activation, mask) => {
-                let call = into(call, "gated", out).flag("RELU", activation == Activation::Relu);
-                mask.into_iter().fold(call, |call, mask| mask.bind(call))
+            Self::Glu(out, activation) => with_activation(into(call, "glu", out), activation),
+            Self::Activate(out, activation, mask) | Self::Gated(out, activation, mask) => {
+                let name = if matches!(self, Self::Gated(..)) { "gated" } else { "activate" };
+                mask.into_iter().fold(with_activation(into(call, name, out), activation), |call, mask| mask.bind(call))
             }
             Self::Threshold(mask) => {
                 call.name("FINISH", "threshold").bind("out", &mask.bits).param("out_pitch", mask.pitch)
@@ -40,6 +42,29 @@ impl Finish<'_> {
                 .bind("cache", attention.fresh())
                 .name("FINISH", "rope")
                 .bind("rotations", rotations),
+        }
+    }
+}
+
+pub(super) fn with_activation(call: Call, activation: Activation) -> Call {
+    let call = call.flag("RELU", activation.is_relu()).flag("RELU_ON_UP", activation == Activation::ReluOnBoth);
+    call.flag("GELU", activation == Activation::Gelu)
+}
+
+/// What is added to each row's result, if anything.
+#[derive(Clone, Default)]
+pub(crate) struct Bias {
+    pub values: Option<Binding>,
+    /// Where a call's rows begin among the values.
+    pub first_row: usize,
+}
+
+impl Bias {
+    /// For whole neurons, and for products that finish with `Store`, `Add`, `Activate` or `Rope`.
+    pub(crate) fn add_to(&self, call: Call) -> Call {
+        match &self.values {
+            Some(values) => call.flag("BIASED", true).bind("biases", values).param("first_bias", self.first_row),
+            None => call,
         }
     }
 }

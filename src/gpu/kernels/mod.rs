@@ -9,8 +9,8 @@ mod product;
 mod tests;
 
 pub(crate) use attention::Attention;
-pub(crate) use finish::Finish;
-pub(crate) use neurons::{List, Mask, NeuronWork};
+pub(crate) use finish::{Bias, Finish};
+pub(crate) use neurons::{List, Mask, NeuronRows, NeuronWork};
 pub(crate) use prepare::{Input, Source, Transform};
 pub(crate) use product::GpuRows;
 

@@ -1,6 +1,7 @@
 //! Masks, lists, and the sums over the neurons that they name.
 
-use super::{FULL_WORKGROUP, Finish, GpuRows, Input, Kernels, Source};
+use super::finish::with_activation;
+use super::{Bias, FULL_WORKGROUP, Finish, GpuRows, Input, Kernels, Source};
 use crate::gpu::call::Height;
 use crate::gpu::exchange::EMPTY;
 use crate::gpu::{Binding, Call, Exchange};
@@ -47,11 +48,35 @@ impl List {
     }
 }
 
+/// Neurons whose rows all lie in one place.
+pub(crate) struct NeuronRows {
+    pub place: Binding,
+    pub gate: RowLayout,
+    pub up: Option<RowLayout>,
+    pub down: RowLayout,
+}
+
+impl NeuronRows {
+    pub(crate) fn gate(&self) -> GpuRows {
+        self.rows(self.gate)
+    }
+
+    pub(crate) fn up(&self) -> Option<GpuRows> {
+        self.up.map(|up| self.rows(up))
+    }
+
+    fn rows(&self, layout: RowLayout) -> GpuRows {
+        GpuRows { place: self.place.clone(), layout }
+    }
+}
+
 /// What a list of neurons reads, and what it adds to.
 pub(crate) struct NeuronWork {
     pub list: List,
     pub input: Input,
     pub activation: Activation,
+    /// Of the gates.
+    pub bias: Bias,
     pub partials: Binding,
     /// The word that counts the entries. The next one counts those that fired.
     pub tally: Option<(Binding, usize)>,
@@ -88,49 +113,59 @@ impl Kernels<'_> {
         mask.into_iter().fold(call.grid(words.div_ceil(FULL_WORKGROUP), Height::Fixed(1)), |call, mask| mask.bind(call))
     }
 
-    /// Runs the listed neurons for one token, a matrix at a time. With a ReLU, only those that fire have their up and
-    /// down rows read.
-    pub(crate) fn listed_neurons(
-        &self,
-        [gate, up, down]: &[GpuRows; 3],
-        work: &NeuronWork,
-        hidden: &Source,
-    ) -> [Call; 3] {
-        let [up, down] = self.after_gates([up, down], work, hidden);
-        [self.listed_product(gate, &work.list, &work.input, Finish::Store(hidden), false), up, down]
+    /// Runs the listed neurons for one token, with a call for each of gate, up and down that they have. With a ReLU,
+    /// only those that fire have their up and down rows read.
+    pub(crate) fn listed_neurons(&self, rows: &NeuronRows, work: &NeuronWork, hidden: &Source) -> [Option<Call>; 3] {
+        let finish =
+            if rows.up.is_some() { Finish::Store(hidden) } else { Finish::Activate(hidden, work.activation, None) };
+        let [_, up, down] = self.after_gates(rows.up().as_ref(), &rows.rows(rows.down), work, hidden);
+        [Some(work.bias.add_to(self.listed_product(&rows.gate(), &work.list, &work.input, finish, false))), up, down]
     }
 
-    /// The rest of `listed_neurons`, once `hidden` holds the gates.
-    pub(crate) fn after_gates(&self, [up, down]: [&GpuRows; 2], work: &NeuronWork, hidden: &Source) -> [Call; 2] {
-        let (finish, relu) = (Finish::Gated(hidden, work.activation, None), work.activation == Activation::Relu);
+    /// The rest of `listed_neurons`, once `hidden` holds the gates. With no `up`, they must be activated already.
+    pub(crate) fn after_gates(
+        &self,
+        up: Option<&GpuRows>,
+        down: &GpuRows,
+        work: &NeuronWork,
+        hidden: &Source,
+    ) -> [Option<Call>; 3] {
+        let (finish, relu) = (Finish::Gated(hidden, work.activation, None), work.activation.is_relu());
         let groups = self.tuning.sum_groups;
         let sums = work.bind(self.call("row_sums", FULL_WORKGROUP), down).number("WORKGROUP_GROUPS", groups);
         let sums = sums.bind("hidden", &hidden.rows);
         [
-            self.listed_product(up, &work.list, &work.input, finish, relu),
-            sums.grid(down.groups().div_ceil(groups), Height::Fixed(self.tuning.sum_slices)),
+            None,
+            up.map(|up| self.listed_product(up, &work.list, &work.input, finish, relu)),
+            Some(sums.grid(down.groups().div_ceil(groups), Height::Fixed(self.tuning.sum_slices))),
         ]
     }
 
-    /// Whether `whole_neurons` can run neurons with these gate, up and down rows.
-    pub(crate) fn takes_whole(&self, [gate, up, down]: [RowLayout; 3]) -> bool {
-        let bytes = gate.row_bytes();
-        [up, down].map(|it| (it.format, it.start)) == [1, 2].map(|index| (gate.format, gate.start + index * bytes))
-            && 3 * bytes + 16 * FULL_WORKGROUP <= self.tuning.workgroup_bytes
+    /// Whether `whole_neurons` can run neurons with these rows.
+    pub(crate) fn takes_whole(&self, gate: RowLayout, up: Option<RowLayout>, down: RowLayout) -> bool {
+        let (bytes, rows) = (gate.row_bytes(), 2 + up.iter().len());
+        up.iter()
+            .chain([&down])
+            .zip(1..)
+            .all(|(it, index)| (it.format, it.start) == (gate.format, gate.start + index * bytes))
+            && rows * bytes + 16 * FULL_WORKGROUP <= self.tuning.workgroup_bytes
     }
 
     /// As `listed_neurons` in one call of few workgroups, so that it keeps the bus full and another can run beside it.
-    pub(crate) fn whole_neurons(&self, gate: &GpuRows, work: &NeuronWork) -> Call {
+    pub(crate) fn whole_neurons(&self, rows: &NeuronRows, work: &NeuronWork) -> Call {
+        let (gate, later_rows) = (&rows.gate(), 1 + rows.up.iter().len());
         let (threads, chunks) =
             (gate.groups().next_power_of_two().clamp(64, FULL_WORKGROUP), gate.layout.row_bytes() / 16);
+        let call = work.bias.add_to(with_activation(self.call("neurons", threads), work.activation));
         work.input
-            .bind(work.bind(self.call("neurons", threads), gate), gate.layout.columns)
+            .bind(work.bind(call, gate), gate.layout.columns)
             .flag("INTEGER_DOT", self.uses_integers(gate))
-            .flag("RELU", work.activation == Activation::Relu)
+            .flag("HAS_UP", rows.up.is_some())
+            .number("ROW_CHUNKS", chunks)
             .number("OWN_GROUPS", gate.groups().div_ceil(threads))
-            .number("HELD_CHUNKS", 3 * chunks)
+            .number("HELD_CHUNKS", (1 + later_rows) * chunks)
             .number("GATE_LOADS", chunks.div_ceil(threads))
-            .number("REST_LOADS", (2 * chunks).div_ceil(threads))
+            .number("REST_LOADS", (later_rows * chunks).div_ceil(threads))
             .grid(self.tuning.sum_slices, Height::Fixed(1))
     }
 

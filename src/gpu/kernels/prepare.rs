@@ -4,6 +4,7 @@ use super::{FULL_WORKGROUP, Kernels, Tokens};
 use crate::format::block::GROUP;
 use crate::gpu::call::Height;
 use crate::gpu::{Binding, Call};
+use crate::model::Norm;
 use crate::plan::PITCH;
 
 /// Activations in the forms that the products read.
@@ -33,7 +34,12 @@ pub(crate) struct Source {
 pub(crate) enum Transform {
     None,
     Relu,
-    RmsNorm { weights: Binding, epsilon: f32 },
+    /// Any biases follow the weights.
+    Norm {
+        norm: Norm,
+        weights: Binding,
+        epsilon: f32,
+    },
 }
 
 impl Kernels<'_> {
@@ -53,10 +59,15 @@ impl Kernels<'_> {
     }
 
     fn prepare_one(&self, source: &Source, transform: &Transform, input: &Input, last: bool) -> Call {
-        let normalises = matches!(transform, Transform::RmsNorm { .. });
-        let row_steps = if normalises { source.columns.div_ceil(4 * FULL_WORKGROUP) } else { 0 };
         let call = self.prepare_token(source.columns, input).number("LAST_TOKEN", last.into());
-        read(call.number("ROW_STEPS", row_steps), source, transform)
+        read(call, source, transform)
+    }
+
+    /// Adds `bias` to each token's row.
+    pub(crate) fn add_bias(&self, rows: &Source, bias: &Binding) -> Call {
+        let call = self.call("add_bias", FULL_WORKGROUP).bind("out", &rows.rows).bind("biases", bias);
+        let call = call.param("out_pitch", rows.pitch).param("columns", rows.columns).labelled("bias");
+        call.grid(rows.columns.div_ceil(4 * FULL_WORKGROUP), Height::PerTokens(1))
     }
 
     pub(super) fn prepare_token(&self, columns: usize, input: &Input) -> Call {
@@ -71,8 +82,10 @@ fn read(call: Call, source: &Source, transform: &Transform) -> Call {
     match transform {
         Transform::None => call.labelled("prepare"),
         Transform::Relu => call.flag("RELU", true).labelled("prepare"),
-        Transform::RmsNorm { weights, epsilon } => {
-            let call = call.flag("NORMALISE", true).bind("norm_weights", weights);
+        Transform::Norm { norm, weights, epsilon } => {
+            let call = call.flag("RMS_NORM", *norm == Norm::Rms).flag("LAYER_NORM", *norm == Norm::Layer);
+            let call =
+                call.number("ROW_STEPS", source.columns.div_ceil(4 * FULL_WORKGROUP)).bind("norm_weights", weights);
             call.param("epsilon", epsilon.to_bits() as usize).labelled("norm")
         }
     }

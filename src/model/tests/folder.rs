@@ -153,7 +153,7 @@ fn either_tied_matrix_stands_in_for_the_other() {
     for (absent, kept) in [("lm_head.weight", &untied.embedding), ("model.embed_tokens.weight", &untied.output)] {
         let folder = Folder::with_config(json!({ "tie_word_embeddings": true })).without(absent).write(1);
         let Weights { embedding, output, .. } = open_folder(&folder, Quantisation::Q4_0).unwrap();
-        assert_eq!([row(&embedding, 266), row(&output, 266)], [row(kept, 266), row(kept, 266)]);
+        assert_eq!([embedding.row(266), output.row(266)], [kept.row(266), kept.row(266)]);
         assert_eq!([embedding.format, output.format], [Format::BF16, Format::Q8_0]);
         assert_refused(Folder::new(Format::BF16).without(absent).open(), &format!("{absent:?} is missing"));
     }
@@ -186,15 +186,22 @@ fn harmless_variations_are_accepted() {
 #[test]
 fn what_would_give_wrong_output_is_refused() {
     for (config, expected) in [
-        (json!({ "model_type": "gpt2" }), "architecture \"gpt2\" (supported: llama, mistral)"),
-        (json!({ "rope_scaling": { "rope_type": "yarn", "factor": 4.0 } }), "type \"yarn\""),
+        (
+            json!({ "model_type": "gpt2" }),
+            "architecture \"gpt2\" (supported: llama, mistral, qwen2, qwen3, falcon, opt)",
+        ),
+        (json!({ "model_type": "falcon", "alibi": true }), "ALiBi (alibi is true)"),
+        (json!({ "model_type": "falcon", "parallel_attn": false }), "without parallel blocks"),
+        (json!({ "model_type": "opt", "do_layer_norm_before": false }), "after their layer, as in OPT-350M"),
+        (json!({ "model_type": "opt", "word_embed_proj_dim": 32 }), "embeddings of another width"),
+        (json!({ "mlp_bias": true }), "biases in a gated feed-forward layer"),
         (json!({ "rope_scaling": { "type": "dynamic", "factor": 4.0 } }), "type \"dynamic\""),
         (json!({ "rope_scaling": { "rope_type": "llama3", "factor": 4.0 } }), "\"low_freq_factor\" is missing"),
         (json!({ "rope_parameters": { "full_attention": {} } }), "from layer to layer"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "quantization_config": { "quant_method": "awq" } }), "already quantised"),
-        (json!({ "sliding_window": 255 }), "sliding window"),
-        (json!({ "hidden_act": "gelu" }), "activation \"gelu\""),
+        (json!({ "model_type": "mistral", "layer_types": ["full_attention", "chunked"] }), "type \"chunked\""),
+        (json!({ "hidden_act": "relu2" }), "activation \"relu2\""),
         (json!({ "hidden_size": "64" }), "key \"hidden_size\""),
         (json!({ "num_attention_heads": 0 }), "num_attention_heads is 0"),
         (json!({ "vocab_size": 268 }), "shape [267, 64], but the model needs [268, 64]"),
@@ -202,7 +209,7 @@ fn what_would_give_wrong_output_is_refused() {
         assert_refused(Folder::with_config(config).open(), expected);
     }
     let sound = || Folder::new(Format::BF16);
-    assert_refused(sound().with_vector("model.layers.0.self_attn.q_proj.bias").open(), "biases");
+    assert_refused(sound().with_vector("model.layers.0.self_attn.q_proj.bias").open(), "q_proj.bias");
     assert_refused(sound().with_vector("score.weight").open(), "tensor \"score.weight\"");
     let mut integers = sound();
     integers.tensors.get_mut("lm_head.weight").unwrap().type_id = u32::MAX;

@@ -46,14 +46,14 @@ fn a_file_from_llama_cpp_opens_with_its_mixed_types() {
     assert_eq!([it.layers, it.width, it.neurons, it.heads, it.kv_heads, it.vocabulary], [2, 256, 1792, 2, 1, 2048]);
     assert_eq!([weights.layers[1].gate.format, weights.output.format], [Format::Q4_K, Format::Q6_K]);
     // As the `gguf` package for Python dequantises them.
-    assert_close(&row(&weights.layers[1].gate, 1791)[253..], &[-0.05290222, 0.015533447, 0.04975128]);
-    assert_close(&row(&weights.output, 2047)[253..], &[-0.030581951, 0.01834917, -0.1896081]);
+    assert_close(&weights.layers[1].gate.row(1791)[253..], &[-0.05290222, 0.015533447, 0.04975128]);
+    assert_close(&weights.output.row(2047)[253..], &[-0.030581951, 0.01834917, -0.1896081]);
 }
 
 #[test]
 fn without_an_output_head_the_embedding_serves() {
     let weights = open(&sound().without("output.weight")).unwrap();
-    assert_eq!(row(&weights.output, 266), row(&weights.embedding, 266));
+    assert_eq!(weights.output.row(266), weights.embedding.row(266));
 }
 
 #[test]
@@ -81,18 +81,21 @@ fn what_would_give_wrong_output_is_refused() {
     };
     let shaped = |neurons, head_size| RandomModel { format: Format::F16, neurons, head_size, ..RandomModel::default() };
     for (writer, expected) in [
-        (sound().string("general.architecture", "mamba"), "architecture \"mamba\" (supported: llama)"),
+        (
+            sound().string("general.architecture", "mamba"),
+            "architecture \"mamba\" (supported: llama, qwen2, qwen3, falcon, opt, bamboo)",
+        ),
         (with_type(10), "type Q2_K of tensor \"blk.1.ffn_up.weight\""),
         (with_type(99), "type number 99 of tensor \"blk.1.ffn_up.weight\""),
-        (sound().string("llama.rope.scaling.type", "yarn"), "RoPE scaling of the type \"yarn\""),
+        (sound().string("llama.rope.scaling.type", "longrope"), "RoPE scaling of the type \"longrope\""),
         (sound().float("llama.rope.scaling.attn_factor", 1.2), "attn_factor = 1.2"),
         (sound().float("llama.attention.clamp_kqv", 8.0), "clamp_kqv = 8"),
         (sound().integer("llama.expert_count", 8), "mixtures of experts"),
-        (sound().integer("llama.attention.sliding_window", 128), "sliding window"),
+        (sound().integer("llama.attention.sliding_window_pattern", 2), "windows differ"),
         (sound().integer("llama.attention.value_length", 32), "different sizes"),
         (sound().boolean("llama.attention.causal", false), "not causal"),
-        (sound().string("llama.hidden_activation", "gelu"), "activation \"gelu\""),
-        (with_vector(sound(), "blk.0.attn_q.bias", &[0.0; 64]), "biases (\"blk.0.attn_q.bias\")"),
+        (sound().string("llama.hidden_activation", "relu2"), "activation \"relu2\""),
+        (with_vector(sound(), "blk.0.ffn_gate.bias", &[0.0; 160]), "tensor \"blk.0.ffn_gate.bias\""),
         (with_vector(sound(), "blk.0.attn_q_norm.weight", &[1.0; 16]), "tensor \"blk.0.attn_q_norm.weight\""),
         (sound().integer("llama.block_count", 1), "tensor \"blk.1."),
         (shaped(100, 16).writer(), "a feed-forward size of 100"),
@@ -110,6 +113,7 @@ fn a_file_that_contradicts_itself_is_refused() {
         (sound().without("blk.1.attn_v.weight"), "\"blk.1.attn_v.weight\" is missing"),
         (sound().integer("llama.block_count", i32::MAX as u64), "\"blk.2.attn_norm.weight\" is missing"),
         (sound().integer("llama.feed_forward_length", 128), "shape [160, 64], but the model needs [128, 64]"),
+        (with_vector(sound(), "blk.0.attn_q.bias", &[0.0; 64]), "\"blk.1.attn_q.bias\" is missing"),
         (sound().integer("llama.attention.head_count", 0), "head_count is 0"),
         (sound().integer("llama.attention.head_count_kv", 3), "4 heads cannot share 3"),
         (sound().integer("llama.rope.dimension_count", 18), "cannot rotate 18"),

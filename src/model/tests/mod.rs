@@ -38,19 +38,16 @@ fn assert_close(found: &[f32], expected: &[f32]) {
 
 /// Every matrix under its name in GGUF, which is spelled out here so that the loader's table is put to the test.
 fn named(weights: &Weights) -> Vec<(String, &Matrix)> {
-    let outer =
-        [("token_embd", &weights.embedding), ("output_norm", &weights.output_norm), ("output", &weights.output)];
+    let outer = [("token_embd", &weights.embedding), ("output", &weights.output)];
     let mut all: Vec<_> = outer.map(|(name, matrix)| (format!("{name}.weight"), matrix)).into();
     for (index, layer) in weights.layers.iter().enumerate() {
         let always = [
-            ("attn_norm", &layer.attention_norm),
             ("attn_q", &layer.query),
             ("attn_k", &layer.key),
             ("attn_v", &layer.value),
             ("attn_output", &layer.attention_output),
-            ("ffn_norm", &layer.ffn_norm),
             ("ffn_gate", &layer.gate),
-            ("ffn_up", &layer.up),
+            ("ffn_up", layer.up.as_ref().unwrap()),
             match &layer.down {
                 Down::ByOutput(matrix) => ("ffn_down", matrix),
                 Down::ByNeuron(matrix) => ("ffn_down_t", matrix),
@@ -62,12 +59,6 @@ fn named(weights: &Weights) -> Vec<(String, &Matrix)> {
     all
 }
 
-fn row(matrix: &Matrix, index: usize) -> Vec<f32> {
-    let mut values = vec![0.0; matrix.columns];
-    matrix.read_row(index, &mut values);
-    values
-}
-
 fn packed_row(matrix: &Matrix, index: usize) -> Vec<u8> {
     let mut packed = vec![0xAA; matrix.format.packed_bytes(matrix.columns)];
     matrix.pack_row(index, 0..matrix.columns, &mut packed);
@@ -77,7 +68,15 @@ fn packed_row(matrix: &Matrix, index: usize) -> Vec<u8> {
 /// Holds every row to the bytes that were written under its tensor's name.
 fn assert_holds(weights: &Weights, written: &Writer) {
     let matrices = named(weights);
-    assert_eq!(matrices.len(), written.tensors.len());
+    let mut norms = vec![("output_norm.weight".to_owned(), &weights.output_norm)];
+    for (index, layer) in weights.layers.iter().enumerate() {
+        norms.push((format!("blk.{index}.attn_norm.weight"), &layer.vectors.attention_norm));
+        norms.push((format!("blk.{index}.ffn_norm.weight"), &layer.vectors.ffn_norm));
+    }
+    assert_eq!(matrices.len() + norms.len(), written.tensors.len());
+    for (name, values) in norms {
+        assert_eq!(bytemuck::cast_slice::<f32, u8>(values), written.tensors[&name].bytes, "{name}");
+    }
     for (name, matrix) in matrices {
         let tensor = &written.tensors[&name];
         assert_eq!((matrix.format.gguf_id(), Some(&matrix.columns)), (tensor.type_id, tensor.shape.last()), "{name}");
@@ -97,7 +96,7 @@ fn assert_some_open_and_all_of_those_are_whole(results: impl Iterator<Item = Res
         opened += 1;
         assert_eq!(weights.description.rope_frequencies.len(), weights.description.head_size / 2);
         for (_, matrix) in named(&weights) {
-            assert_eq!(row(matrix, matrix.rows - 1).len(), matrix.columns);
+            assert_eq!(matrix.row(matrix.rows - 1).len(), matrix.columns);
             assert!(!packed_row(matrix, matrix.rows - 1).is_empty());
         }
     }

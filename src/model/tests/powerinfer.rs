@@ -75,7 +75,6 @@ fn predictors_must_be_whole_and_in_a_relu_model() {
         (sound().without("blk.0.fc1.weight").without("blk.0.fc2.weight"), "\"blk.0.fc1.weight\" is missing"),
         (sound().without("blk.1.fc2.weight"), "\"blk.1.fc2.weight\" is missing"),
         (Writer { powerinfer: false, ..sound() }, "predictors, except in ReLU models"),
-        (sound().string("general.architecture", "bamboo"), "architecture \"bamboo\""),
         (sound().float("powerinfer.sparse_threshold", f32::NAN), "not a number"),
     ] {
         assert_refused(open(&writer), expected);

@@ -33,13 +33,13 @@ impl<'a> Fates<'a> {
     fn of(layer: &'a LayerWeights) -> Self {
         // Every field is named, so that a new one cannot keep the neurons' old order unnoticed.
         let LayerWeights {
-            attention_norm: _,
+            vectors: _,
             query,
             key,
             value,
             attention_output,
-            ffn_norm: _,
             gate: _,
+            gate_bias,
             up: _,
             down: Down::ByOutput(down) | Down::ByNeuron(down),
             predictor,
@@ -48,7 +48,7 @@ impl<'a> Fates<'a> {
         let predictor = predictor.iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         Self {
             kept: vec![query, key, value, attention_output],
-            reordered: Vec::new(),
+            reordered: gate_bias.iter().collect(),
             replaced: input_rows(layer).into_iter().flatten().chain([down]).chain(predictor).collect(),
         }
     }
@@ -83,7 +83,7 @@ impl<'a> PreparedFile<'a> {
         let copied = copies.iter().map(|(_, tensor, _, format)| Element::Weight(*format).bytes(&tensor.shape));
         let records = weights.layers.iter().zip(down_formats).map(|(layer, down)| {
             let formats = input_rows(layer).into_iter().flatten().map(|matrix| matrix.format).chain([*down]);
-            formats.map(|format| layer.up.rows * format.file_bytes(layer.up.columns)).sum::<usize>()
+            formats.map(|format| layer.gate.rows * format.file_bytes(layer.gate.columns)).sum::<usize>()
         });
         destination.check_room(copied.chain(records).sum::<usize>() as u64)?;
 

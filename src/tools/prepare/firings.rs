@@ -26,7 +26,7 @@ impl Firings {
                 // The bits of a size rise with it.
                 sizes.extend(token.iter().zip(norms).map(|(value, norm)| (value * norm).abs().to_bits()));
                 let mut least = 1;
-                if activation != Activation::Relu {
+                if !activation.is_relu() {
                     sorted.clone_from(&sizes);
                     let skipped = neurons - (neurons as f64 * IMPORTANT_SHARE).ceil() as usize;
                     least = least.max(*sorted.select_nth_unstable(skipped).1);

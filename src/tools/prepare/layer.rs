@@ -88,7 +88,7 @@ fn skew_and_sparsity(counts: &[u32], tokens: usize) -> LayerReport {
     LayerReport { skew: hottest / all.max(1.0), sparsity, ..LayerReport::default() }
 }
 
-/// Gate, if there is one, and up.
+/// Gate, and up if there is one.
 pub(super) fn input_rows(layer: &LayerWeights) -> [Option<&Matrix>; 2] {
-    [Some(&layer.gate), Some(&layer.up)]
+    [Some(&layer.gate), layer.up.as_ref()]
 }

@@ -31,7 +31,7 @@ use crate::format::block::Format;
 use crate::format::locate::Location;
 use crate::format::prepared::key;
 use crate::model::prepared::Original;
-use crate::model::{Activation, Quantisation, Weights};
+use crate::model::{Quantisation, Weights};
 use crate::plan::{Options, Summary};
 use crate::text::{Encode, TextModel};
 use crate::{Error, Result};
@@ -140,7 +140,7 @@ fn cut_text(request: &Request, weights: &Weights, text_model: &TextModel) -> Res
         Some(text) => tokenizer.encode(text, Encode { add_bos: false, parse_special: false })?,
         None => calibration::tokens(text_model)?,
     };
-    let trains = description.activation == Activation::Relu && (request.refit || weights.layers[0].predictor.is_none());
+    let trains = description.activation.is_relu() && (request.refit || weights.layers[0].predictor.is_none());
     let most = request.tokens.unwrap_or(texts::default_tokens(description, trains));
     let length = request.options.context.unwrap_or(texts::PASSAGE_TOKENS).min(description.max_context);
     Texts::cut(&tokens, tokenizer.bos(), length, most)

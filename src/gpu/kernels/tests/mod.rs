@@ -108,6 +108,22 @@ fn large_activations_do_not_overflow() {
 }
 
 #[test]
+fn gelu_is_exact_and_is_safe_far_from_zero() {
+    let gates = vec![-1e30, -60.0, -14.0, -3.0, -1.0, -0.1, 0.0, 0.5, 2.0, 14.0, 60.0, 1e30];
+    for bench in benches().take(1) {
+        // The rows are zeros, so that the biases are the gates.
+        let (rows, _) = bench.pack(Format::F16, 32, &vec![vec![0; 64]; gates.len()]);
+        let (kernels, input, out) =
+            (bench.kernels(0, 1), bench.input(1, 32), bench.source(std::slice::from_ref(&gates)));
+        let call = kernels.product(&rows, &input, Finish::Activate(&out, Activation::Gelu, None), 0);
+        bench.run(1, [Bias { values: Some(bench.buffer(&gates)), first_row: 0 }.add_to(call)]);
+        for (gate, actual) in gates.iter().zip(&bench.read(&out, 1)[0]) {
+            assert!((actual - Activation::Gelu.apply(*gate)).abs() < 2e-6, "{gate} gives {actual}");
+        }
+    }
+}
+
+#[test]
 fn scaled_row_sums_for_many_tokens() {
     for bench in benches() {
         for format in Format::ALL {
@@ -143,7 +159,7 @@ fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
             let RowLayout { start, stride, .. } = all.layout;
             let layout =
                 |index| RowLayout { rows: neurons, start: start + index * stride, stride: 3 * stride, ..all.layout };
-            let rows = [0, 1, 2].map(|index| GpuRows { place: all.place.clone(), layout: layout(index) });
+            let rows = NeuronRows { place: all.place.clone(), gate: layout(0), up: Some(layout(1)), down: layout(2) };
             let inputs = bench.activations(1, width);
             let mut hidden = vec![0.0; neurons];
             picked.iter().for_each(|&it| hidden[it] = dot(&gates[it], &inputs[0]).max(0.0) * dot(&ups[it], &inputs[0]));
@@ -151,7 +167,7 @@ fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
             let fired = hidden.iter().filter(|&&it| it != 0.0).count();
             let expected = products(&transposed(&downs), &[hidden]);
 
-            let fits = bench.kernels(0, 1).takes_whole([0, 1, 2].map(layout));
+            let fits = bench.kernels(0, 1).takes_whole(rows.gate, rows.up, rows.down);
             assert!(fits || !format.is_quantised());
             for in_one_call in [false].into_iter().chain(fits.then_some(true)) {
                 let (kernels, tally, sum) = (bench.kernels(0, 1), bench.zeros(4), bench.source(&[vec![0.0; width]]));
@@ -160,15 +176,21 @@ fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
                     list: List { lists: bench.zeros(4 + neurons), start: 3, parts, gathered: false },
                     input: bench.input(1, width),
                     activation: Activation::Relu,
+                    bias: Bias::default(),
                     partials: bench.zeros(MAX_SLICES * width),
                     tally: Some((tally.clone(), 2)),
                 };
                 let mut calls = vec![kernels.prepare(&bench.source(&inputs), &Transform::None, &work.input)];
                 calls.push(kernels.compact(Some(&mask), &[(neurons, 3)], &work.list.lists));
                 if in_one_call {
-                    calls.push(kernels.whole_neurons(&rows[0], &work));
+                    calls.push(kernels.whole_neurons(&rows, &work));
                 } else {
-                    calls.extend(kernels.listed_neurons(&rows, &work, &bench.source(&[vec![f32::NAN; neurons]])));
+                    calls.extend(
+                        kernels
+                            .listed_neurons(&rows, &work, &bench.source(&[vec![f32::NAN; neurons]]))
+                            .into_iter()
+                            .flatten(),
+                    );
                 }
                 calls.push(kernels.sum_lanes(&sum.rows, width, std::slice::from_ref(&work.partials), None));
                 bench.run(1, calls);
@@ -215,7 +237,13 @@ fn a_copy_moves_exactly_its_range() {
 }
 
 /// Scores rise steeply along the context, so that the softmax must rescale what it has summed.
-fn check_attention(bench: &Bench, (heads, kv_heads, head_size): (usize, usize, usize), position: usize, tokens: usize) {
+fn check_attention(
+    bench: &Bench,
+    (heads, kv_heads, head_size): (usize, usize, usize),
+    position: usize,
+    tokens: usize,
+    window: Option<usize>,
+) {
     let description = Description { heads, kv_heads, head_size, ..Description::of_width(heads * head_size, 32) };
     let (length, width) = (position + tokens, heads * head_size);
     let context = length + 3;
@@ -229,8 +257,9 @@ fn check_attention(bench: &Bench, (heads, kv_heads, head_size): (usize, usize, u
         row.iter_mut().for_each(|it| *it = if index % context < length { f16::from_f32(*it).into() } else { f32::NAN });
     }
     let attend = |token: usize, head: usize| {
-        let keys = &cache[head / (heads / kv_heads) * context..][..=position + token];
-        let values = &cache[(kv_heads + head / (heads / kv_heads)) * context..][..=position + token];
+        let visible = (position + token + 1).saturating_sub(window.unwrap_or(length))..position + token + 1;
+        let keys = &cache[head / (heads / kv_heads) * context..][visible.clone()];
+        let values = &cache[(kv_heads + head / (heads / kv_heads)) * context..][visible];
         let scores: Vec<_> =
             keys.iter().map(|key| dot(key, &queries[token][head * head_size..]) / (head_size as f32).sqrt()).collect();
         let top = scores.iter().copied().fold(f32::MIN, f32::max);
@@ -243,6 +272,7 @@ fn check_attention(bench: &Bench, (heads, kv_heads, head_size): (usize, usize, u
     let attention = Attention {
         description: &description,
         context,
+        window,
         cache_type: CacheType::F16,
         queries: bench.buffer(&queries.concat()),
         cache: bench.buffer(&cache.concat().into_iter().map(f16::from_f32).collect::<Vec<_>>()),
@@ -253,7 +283,12 @@ fn check_attention(bench: &Bench, (heads, kv_heads, head_size): (usize, usize, u
     bench.run(tokens, bench.kernels(position, tokens).attend(&attention, &input));
     let result =
         Source { rows: if tokens == 1 { input.values } else { attention.attended }, columns: width, pitch: width };
-    assert_close(&bench.read(&result, tokens), &expected, bench.rounding(tokens), (heads, head_size, position, tokens));
+    assert_close(
+        &bench.read(&result, tokens),
+        &expected,
+        bench.rounding(tokens),
+        (heads, head_size, position, tokens, window),
+    );
 }
 
 #[test]
@@ -261,7 +296,13 @@ fn attention_for_one_token_and_for_many() {
     for bench in benches() {
         for shape in [(2, 2, 128), (6, 2, 80), (8, 1, 24), (2, 1, 256)] {
             for (position, tokens) in [(0, 1), (1100, 1), (0, 67), (150, 5)] {
-                check_attention(&bench, shape, position, tokens);
+                check_attention(&bench, shape, position, tokens, None);
+            }
+        }
+        // Windows within one tile, and over several splits, with Falcon-7B's odd number of heads on one key.
+        for (shape, window) in [((2, 1, 32), 3), ((71, 1, 16), 333)] {
+            for (position, tokens) in [(1, 1), (700, 1), (300, 67)] {
+                check_attention(&bench, shape, position, tokens, Some(window));
             }
         }
     }
@@ -280,7 +321,8 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
             let [queries, cache, attended, split_weights] = [(); 4].map(|()| bench.zeros(4));
             let attention = Attention {
                 description: &description,
-                context: 1,
+                context: 9,
+                window: Some(4),
                 cache_type: CacheType::Q8_0,
                 queries,
                 cache,
