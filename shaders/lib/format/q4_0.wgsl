@@ -11,5 +11,5 @@ fn fetch(row: u32, groups: u32, group: u32) -> Raw {
 
 fn decode(raw: Raw) -> Group {
     let scale = unpack2x16float(raw.scale).x;
-    return Group(low_nibbles(raw.nibbles), high_nibbles(raw.nibbles), vec2(scale), 8.0 * scale);
+    return nibble_group(raw.nibbles, scale, 8.0 * scale);
 }

@@ -28,6 +28,6 @@ fn decode(raw: Raw) -> Group {
         signed_bytes(raw.nibbles << vec4(2u), raw.top_bits.x),
         signed_bytes(raw.nibbles >> vec4(2u), raw.top_bits.y),
         vec2<f32>(scales) * (0.25 * unpack2x16float(raw.block_scale).x),
-        0.0,
+        vec2(0.0),
     );
 }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::Kernels;
 use super::decode::{Table, constant};
-use super::vector::{Vector, inlined, kernels};
+use super::vector::{Vector, inlined, kernels, read};
 
 pub(super) fn detect() -> Option<Kernels> {
     let present =
@@ -15,12 +15,15 @@ pub(super) fn detect() -> Option<Kernels> {
 /// A byte shuffle that repeats each f16 four times.
 pub(super) const SPREAD_F16: [[u16; 4]; 4] = [[0x0100; 4], [0x0302; 4], [0x0504; 4], [0x0706; 4]];
 
+/// Permutations that bring the first word of pair `i`, or the second, to every word of lane `i`.
+pub(super) const FIRSTS: Table = [[0; 4], [2; 4], [4; 4], [6; 4]];
+pub(super) const SECONDS: Table = [[1; 4], [3; 4], [5; 4], [7; 4]];
+
 /// A byte shuffle that widens field `i` into every word of lane `i`. Indices with the top bit set give zeros.
 #[inline(always)]
 pub(super) fn spread_indices(field_bytes: usize) -> &'static Table {
     match field_bytes {
         1 => &[[-0x100; 4], [-0x100 | 1; 4], [-0x100 | 2; 4], [-0x100 | 3; 4]],
-        2 => &[[-0x1_0000 | 0x0100; 4], [-0x1_0000 | 0x0302; 4], [-0x1_0000 | 0x0504; 4], [-0x1_0000 | 0x0706; 4]],
         _ => &[[0x0302_0100; 4], [0x0706_0504; 4], [0x0b0a_0908; 4], [0x0f0e_0d0c; 4]],
     }
 }
@@ -32,9 +35,9 @@ inlined! {
     fn first_bytes(from: *const u8, count: usize) -> __m128i {
         match count {
             1 => _mm_cvtsi32_si128(from.read().into()),
-            2 => _mm_loadu_si16(from),
-            4 => _mm_loadu_si32(from),
-            _ => _mm_loadu_si64(from),
+            2 => _mm_cvtsi32_si128(read::<u16>(from).into()),
+            4 => _mm_cvtsi32_si128(read(from)),
+            _ => _mm_cvtsi64_si128(read(from)),
         }
     }
     /// Adds neighbouring 16-bit products to each word.
@@ -55,15 +58,17 @@ impl Vector for Avx2 {
     inlined! {
         fn load(from: *const u8, groups: usize) -> __m256i {
             match groups {
-                2 => _mm256_loadu_si256(from.cast()),
-                _ => _mm256_zextsi128_si256(_mm_loadu_si128(from.cast())),
+                2 => read(from),
+                _ => _mm256_zextsi128_si256(read(from)),
             }
         }
         fn load_halves(from: *const u8, groups: usize) -> [__m256i; 2] {
-            let first = _mm256_loadu_si256(from.cast());
+            let first = read(from);
             let second = if groups == 2 { Self::load(from.wrapping_add(32), 2) } else { _mm256_setzero_si256() };
             [_mm256_permute2x128_si256::<0x20>(first, second), _mm256_permute2x128_si256::<0x31>(first, second)]
         }
+        fn load_shared(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(read(from)) }
+        fn load_everywhere(from: *const u8) -> __m256i { _mm256_set1_epi32(read::<i32>(from)) }
         fn spread(from: *const u8, field_bytes: usize, groups: usize) -> __m256i {
             let fields = _mm256_broadcastq_epi64(first_bytes(from, field_bytes * groups));
             _mm256_shuffle_epi8(fields, constant::<Self>(spread_indices(field_bytes)))
@@ -71,19 +76,26 @@ impl Vector for Avx2 {
         fn spread_pairs(from: *const u8) -> [__m256i; 2] {
             let words = Self::load(from, 1);
             [
-                _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 0, 0, 0, 2, 2, 2, 2)),
-                _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(1, 1, 1, 1, 3, 3, 3, 3)),
+                _mm256_permutevar8x32_epi32(words, constant::<Self>(&FIRSTS)),
+                _mm256_permutevar8x32_epi32(words, constant::<Self>(&SECONDS)),
             ]
         }
         fn spread_f16(from: *const u8, groups: usize) -> __m256 {
             let halves = first_bytes(from, 2 * groups);
-            _mm256_cvtph_ps(_mm_shuffle_epi8(halves, _mm_loadu_si128(SPREAD_F16.as_ptr().cast())))
+            _mm256_cvtph_ps(_mm_shuffle_epi8(halves, read(SPREAD_F16.as_ptr().cast())))
         }
-        fn splat_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned())) }
-        fn load_f32(from: *const u8) -> __m256 { _mm256_loadu_ps(from.cast()) }
-        fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        fn spread_f16_pairs(from: *const u8, groups: usize) -> [__m256; 2] {
+            let values = _mm256_cvtph_ps(first_bytes(from, 4 * groups));
+            [
+                _mm256_permutevar8x32_ps(values, constant::<Self>(&FIRSTS)),
+                _mm256_permutevar8x32_ps(values, constant::<Self>(&SECONDS)),
+            ]
+        }
+        fn splat_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(_mm_set1_epi16(read::<i16>(from))) }
+        fn load_f32(from: *const u8) -> __m256 { read(from) }
+        fn load_f16(from: *const u8) -> __m256 { _mm256_cvtph_ps(read(from)) }
         fn load_bf16(from: *const u8) -> __m256 {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(read(from))))
         }
         fn store(to: *mut f32, values: __m256) { _mm256_storeu_ps(to, values) }
 
@@ -95,6 +107,9 @@ impl Vector for Avx2 {
         fn shift_left(words: __m256i, bits: __m256i) -> __m256i { _mm256_sllv_epi32(words, bits) }
         fn shift_right(words: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(words, bits) }
         fn shuffle(bytes: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(bytes, indices) }
+        fn zip_halves(vectors: [__m256i; 2]) -> [__m256i; 2] {
+            [_mm256_unpacklo_epi64(vectors[0], vectors[1]), _mm256_unpackhi_epi64(vectors[0], vectors[1])]
+        }
         fn dot(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
             add_pairs(sums, _mm256_maddubs_epi16(weights, values))
         }

@@ -3,9 +3,9 @@
 use std::arch::x86_64::*;
 
 use super::Kernels;
-use super::avx2::{SPREAD_F16, spread_indices};
+use super::avx2::{FIRSTS, SECONDS, SPREAD_F16, spread_indices};
 use super::decode::constant;
-use super::vector::{Vector, inlined, kernels};
+use super::vector::{Vector, inlined, kernels, read};
 
 pub(super) fn detect() -> Option<Kernels> {
     let present = is_x86_feature_detected!("avx512f")
@@ -18,11 +18,14 @@ pub(super) fn detect() -> Option<Kernels> {
 struct Avx512;
 
 inlined! {
+    /// Tells the compiler the range of a shift, which it would otherwise guard with a mask in every step.
+    fn below_32(bits: __m512i) -> __m512i { _mm512_and_si512(bits, _mm512_set1_epi32(31)) }
     /// From 1 to 16 bytes, then zeros. A masked load cannot fault on the bytes that it leaves out.
     fn first_bytes(from: *const u8, count: usize) -> __m128i {
         match count {
-            4 => _mm_loadu_si32(from),
-            8 => _mm_loadu_si64(from),
+            4 => _mm_cvtsi32_si128(read(from)),
+            8 => _mm_cvtsi64_si128(read(from)),
+            16 => read(from),
             _ => _mm_maskz_loadu_epi8(u16::MAX >> (16 - count), from.cast()),
         }
     }
@@ -38,7 +41,10 @@ impl Vector for Avx512 {
 
     inlined! {
         fn load(from: *const u8, groups: usize) -> __m512i {
-            _mm512_maskz_loadu_epi32(((1u32 << (4 * groups)) - 1) as u16, from.cast())
+            match groups {
+                4 => read(from),
+                _ => _mm512_maskz_loadu_epi32((1 << (4 * groups)) - 1, from.cast()),
+            }
         }
         fn load_halves(from: *const u8, groups: usize) -> [__m512i; 2] {
             let mask = (1u32 << (4 * groups)) - 1;
@@ -46,28 +52,40 @@ impl Vector for Avx512 {
             let second = _mm512_maskz_loadu_epi64((mask >> 8) as u8, from.wrapping_add(64).cast());
             [_mm512_shuffle_i32x4::<0b10_00_10_00>(first, second), _mm512_shuffle_i32x4::<0b11_01_11_01>(first, second)]
         }
+        fn load_shared(from: *const u8) -> __m512i {
+            let lanes = _mm512_zextsi256_si512(read(from));
+            _mm512_shuffle_i32x4::<0b01_01_00_00>(lanes, lanes)
+        }
+        fn load_everywhere(from: *const u8) -> __m512i { _mm512_set1_epi64(read::<i64>(from)) }
         fn spread(from: *const u8, field_bytes: usize, groups: usize) -> __m512i {
             let fields = _mm512_broadcast_i32x4(first_bytes(from, field_bytes * groups));
             _mm512_shuffle_epi8(fields, constant::<Self>(spread_indices(field_bytes)))
         }
         fn spread_pairs(from: *const u8) -> [__m512i; 2] {
-            let words = _mm512_zextsi256_si512(_mm256_loadu_si256(from.cast()));
+            let words = _mm512_zextsi256_si512(read(from));
             [
-                _mm512_permutexvar_epi32(constant::<Self>(&[[0; 4], [2; 4], [4; 4], [6; 4]]), words),
-                _mm512_permutexvar_epi32(constant::<Self>(&[[1; 4], [3; 4], [5; 4], [7; 4]]), words),
+                _mm512_permutexvar_epi32(constant::<Self>(&FIRSTS), words),
+                _mm512_permutexvar_epi32(constant::<Self>(&SECONDS), words),
             ]
         }
         fn spread_f16(from: *const u8, groups: usize) -> __m512 {
             let halves = _mm256_broadcastq_epi64(first_bytes(from, 2 * groups));
-            _mm512_cvtph_ps(_mm256_shuffle_epi8(halves, _mm256_loadu_si256(SPREAD_F16.as_ptr().cast())))
+            _mm512_cvtph_ps(_mm256_shuffle_epi8(halves, read(SPREAD_F16.as_ptr().cast())))
+        }
+        fn spread_f16_pairs(from: *const u8, groups: usize) -> [__m512; 2] {
+            let values = _mm512_cvtph_ps(_mm256_zextsi128_si256(first_bytes(from, 4 * groups)));
+            [
+                _mm512_permutexvar_ps(constant::<Self>(&FIRSTS), values),
+                _mm512_permutexvar_ps(constant::<Self>(&SECONDS), values),
+            ]
         }
         fn splat_f16(from: *const u8) -> __m512 {
-            _mm512_cvtph_ps(_mm256_set1_epi16(from.cast::<i16>().read_unaligned()))
+            _mm512_cvtph_ps(_mm256_set1_epi16(read::<i16>(from)))
         }
-        fn load_f32(from: *const u8) -> __m512 { _mm512_loadu_ps(from.cast()) }
-        fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+        fn load_f32(from: *const u8) -> __m512 { read(from) }
+        fn load_f16(from: *const u8) -> __m512 { _mm512_cvtph_ps(read(from)) }
         fn load_bf16(from: *const u8) -> __m512 {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(read(from))))
         }
         fn store(to: *mut f32, values: __m512) { _mm512_storeu_ps(to, values) }
 
@@ -76,9 +94,12 @@ impl Vector for Avx512 {
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn sub_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn sub_bytes(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi8(a, b) }
-        fn shift_left(words: __m512i, bits: __m512i) -> __m512i { _mm512_sllv_epi32(words, bits) }
-        fn shift_right(words: __m512i, bits: __m512i) -> __m512i { _mm512_srlv_epi32(words, bits) }
+        fn shift_left(words: __m512i, bits: __m512i) -> __m512i { _mm512_sllv_epi32(words, below_32(bits)) }
+        fn shift_right(words: __m512i, bits: __m512i) -> __m512i { _mm512_srlv_epi32(words, below_32(bits)) }
         fn shuffle(bytes: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(bytes, indices) }
+        fn zip_halves(vectors: [__m512i; 2]) -> [__m512i; 2] {
+            [_mm512_unpacklo_epi64(vectors[0], vectors[1]), _mm512_unpackhi_epi64(vectors[0], vectors[1])]
+        }
         fn dot(sums: __m512i, weights: __m512i, values: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sums, weights, values)
         }

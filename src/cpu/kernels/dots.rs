@@ -5,18 +5,18 @@
 use std::mem::offset_of;
 
 use super::Write;
-use super::decode::{Groups, decode, floats, format_of, lines, offset, with_format};
+use super::decode::{Groups, decode, floats, format_of, has_min, is_signed, is_split, lines, offset, repeated};
 use super::vector::{Vector, unrolled};
 use crate::cpu::activations::{Quad, Tokens};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::rows::RowList;
-use crate::format::block::{Format, GROUP};
+use crate::format::block::GROUP;
 
 /// # Safety
-/// The instruction set is present.
+/// The instruction set is present, and `FORMAT` is that of the rows.
 #[inline(always)]
-pub(super) unsafe fn dots<V: Vector>(
+pub(super) unsafe fn dots<V: Vector, const FORMAT: usize>(
     rows: RowList<'_>,
     input: Tokens<'_>,
     out: &mut Tile<'_>,
@@ -25,8 +25,8 @@ pub(super) unsafe fn dots<V: Vector>(
 ) {
     assert_eq!(rows.columns(), input.columns, "rows are as long as their input");
     let mut job = Job { rows, input, out, write, upcoming };
-    // SAFETY: the constant is the rows' own format, and rows and tokens have the same length.
-    with_format!(rows.format(), FORMAT => unsafe { job.run::<V, FORMAT>() });
+    // SAFETY: rows and tokens have the same length.
+    unsafe { job.run::<V, FORMAT>() }
 }
 
 struct Job<'a, 'b> {
@@ -165,40 +165,35 @@ unsafe fn add_product<V: Vector, const FORMAT: usize>(
         let low = V::load(lanes.wrapping_add(offset_of!(Quad, low)), V::GROUPS);
         let high = V::load(lanes.wrapping_add(offset_of!(Quad, high)), V::GROUPS);
         let scale = V::load_f32(lanes.wrapping_add(offset_of!(Quad, scales)));
-        let value_sums = V::load(lanes.wrapping_add(offset_of!(Quad, sums)), V::GROUPS);
-        let (zero, quants) = (V::splat_int(0), weights.quants);
-        let products = match const { format_of(FORMAT) } {
-            Format::Q8_0 if V::UNSIGNED_DOT => {
-                let sign = V::splat_int(i32::from_ne_bytes([0x80; 4]));
-                V::dot_pair(
-                    times_minus::<V>(value_sums, 128),
-                    [V::xor(quants[0], sign), V::xor(quants[1], sign)],
-                    [low, high],
-                )
-            }
-            Format::Q8_0 => V::dot_signed(V::dot_signed(zero, quants[0], low), quants[1], high),
-            Format::Q4_K => {
-                let scaled = V::mul(V::to_floats(V::dot_pair(zero, quants, [low, high])), weights.scales[0]);
-                return V::mul_add(
-                    V::mul_add(weights.min, V::to_floats(V::sub_ints(zero, value_sums)), scaled),
-                    scale,
-                    sum,
-                );
-            }
-            Format::Q6_K => {
-                let offsets = V::splat_int(offset(Format::Q6_K) * 0x0101_0101);
-                let low = V::to_floats(V::dot(V::sub_ints(zero, V::dot(zero, offsets, low)), quants[0], low));
-                let high = V::to_floats(V::dot(V::sub_ints(zero, V::dot(zero, offsets, high)), quants[1], high));
-                return V::mul_add(V::mul_add(high, weights.scales[1], V::mul(low, weights.scales[0])), scale, sum);
-            }
-            format => V::dot_pair(times_minus::<V>(value_sums, offset(format)), quants, [low, high]),
+        let mut value_sums = V::load(lanes.wrapping_add(offset_of!(Quad, sums)), V::GROUPS);
+        let (zero, mut quants, mut values) = (V::splat_int(0), weights.quants, [low, high]);
+        if const { is_split(format_of(FORMAT)) } {
+            // Each word then sums within one half, as its scale needs.
+            (quants, values) = (V::zip_halves(quants), V::zip_halves(values));
+            value_sums = V::dot_pair(zero, [V::splat_int(repeated(1)); 2], values);
+        }
+        if const { has_min(format_of(FORMAT)) } {
+            let scaled = V::mul(V::to_floats(V::dot_pair(zero, quants, values)), weights.scale);
+            return V::mul_add(
+                V::mul_add(weights.min, V::to_floats(V::sub_ints(zero, value_sums)), scaled),
+                scale,
+                sum,
+            );
+        }
+        let products = if const { !is_signed::<V>(format_of(FORMAT)) } {
+            V::dot_pair(times_minus::<V>(value_sums, const { offset::<V>(format_of(FORMAT)) }), quants, values)
+        } else if V::UNSIGNED_DOT {
+            let sign = V::splat_int(repeated(0x80));
+            V::dot_pair(times_minus::<V>(value_sums, 128), [V::xor(quants[0], sign), V::xor(quants[1], sign)], values)
+        } else {
+            V::dot_signed(V::dot_signed(zero, quants[0], low), quants[1], high)
         };
-        V::mul_add(V::to_floats(products), V::mul(weights.scales[0], scale), sum)
+        V::mul_add(V::to_floats(products), V::mul(weights.scale, scale), sum)
     }
 }
 
 #[inline(always)]
-unsafe fn times_minus<V: Vector>(words: V::Ints, power_of_two: i32) -> V::Ints {
+unsafe fn times_minus<V: Vector>(words: V::Ints, power_of_two: u8) -> V::Ints {
     // SAFETY: the caller has the instruction set.
     unsafe { V::sub_ints(V::splat_int(0), V::shift_left(words, V::splat_int(power_of_two.trailing_zeros() as i32))) }
 }

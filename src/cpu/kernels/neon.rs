@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
 use super::Kernels;
-use super::vector::{Vector, inlined, kernels};
+use super::vector::{Vector, inlined, kernels, read};
 
 pub(super) fn detect_dotprod() -> Option<Kernels> {
     is_aarch64_feature_detected!("dotprod").then_some(kernels!("NEON dotprod", Neon<true>, "neon,dotprod"))
@@ -52,18 +52,22 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
         fn load_halves(from: *const u8, _: usize) -> [int32x4_t; 2] {
             [Self::load(from, 1), Self::load(from.wrapping_add(16), 1)]
         }
+        fn load_shared(from: *const u8) -> int32x4_t { Self::load(from, 1) }
+        fn load_everywhere(from: *const u8) -> int32x4_t { vdupq_n_s32(read::<u16>(from).into()) }
         fn spread(from: *const u8, field_bytes: usize, _: usize) -> int32x4_t {
             vdupq_n_s32(match field_bytes {
                 1 => from.read().into(),
-                2 => from.cast::<u16>().read_unaligned().into(),
-                _ => from.cast::<i32>().read_unaligned(),
+                _ => read::<i32>(from),
             })
         }
         fn spread_pairs(from: *const u8) -> [int32x4_t; 2] {
             [Self::spread(from, 4, 1), Self::spread(from.wrapping_add(4), 4, 1)]
         }
         fn spread_f16(from: *const u8, _: usize) -> float32x4_t { Self::splat_f16(from) }
-        fn splat_f16(from: *const u8) -> float32x4_t { widen_f16(vdup_n_u16(from.cast::<u16>().read_unaligned())) }
+        fn spread_f16_pairs(from: *const u8, _: usize) -> [float32x4_t; 2] {
+            [Self::splat_f16(from), Self::splat_f16(from.wrapping_add(2))]
+        }
+        fn splat_f16(from: *const u8) -> float32x4_t { widen_f16(vdup_n_u16(read::<u16>(from))) }
         fn load_f32(from: *const u8) -> float32x4_t { vreinterpretq_f32_u8(vld1q_u8(from)) }
         fn load_f16(from: *const u8) -> float32x4_t { widen_f16(vreinterpret_u16_u8(vld1_u8(from))) }
         fn load_bf16(from: *const u8) -> float32x4_t {
@@ -84,6 +88,10 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
         }
         fn shuffle(bytes: int32x4_t, indices: int32x4_t) -> int32x4_t {
             vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(bytes), vreinterpretq_u8_s32(indices)))
+        }
+        fn zip_halves(vectors: [int32x4_t; 2]) -> [int32x4_t; 2] {
+            let (a, b) = (vreinterpretq_s64_s32(vectors[0]), vreinterpretq_s64_s32(vectors[1]));
+            [vreinterpretq_s32_s64(vzip1q_s64(a, b)), vreinterpretq_s32_s64(vzip2q_s64(a, b))]
         }
         fn dot(sums: int32x4_t, weights: int32x4_t, values: int32x4_t) -> int32x4_t {
             let (weights, values) = (vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(values));

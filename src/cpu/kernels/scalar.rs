@@ -47,7 +47,8 @@ fn quantised_dot(weights: &QuantisedGroup, quad: &Quad, group: usize) -> f32 {
     };
     let low = weights.scales[0] * dot(&weights.quants[..16], quad.low[group]);
     let high = weights.scales[1] * dot(&weights.quants[16..], quad.high[group]);
-    quad.scales[group][0] * (low + high - weights.min * quad.sums[group].iter().sum::<i32>() as f32)
+    let mins = weights.mins[0] * dot(&[1; 16], quad.low[group]) + weights.mins[1] * dot(&[1; 16], quad.high[group]);
+    quad.scales[group][0] * (low + high - mins)
 }
 
 fn sums(rows: RowList<'_>, first: usize, factors: Factors<'_>, out: &mut Tile<'_>, write: Write, _: &mut Upcoming) {

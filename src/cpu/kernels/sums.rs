@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use super::decode::{Table, bytes, constant, decode, floats, format_of, lines, offset, with_format};
+use super::decode::{
+    FROM_TOP_BYTE, Table, bytes, constant, decode, floats, format_of, has_min, is_split, lines, offset, repeated,
+};
 use super::vector::{Vector, unrolled};
 use super::{Factors, Write};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::rows::RowList;
-use crate::format::block::{Format, GROUP};
+use crate::format::block::GROUP;
 
 /// Shuffles that move each quarter of a lane's bytes to the tops of its four words.
 const QUARTERS: [Table; 4] = {
@@ -22,13 +24,13 @@ const QUARTERS: [Table; 4] = {
     }
     tables
 };
-/// Undoes reading a byte at the top of a word.
-const FROM_TOP_BYTE: f32 = 1.0 / 16_777_216.0;
+/// Shuffles that fill a lane with its first word, or its third.
+const HALVES: [Table; 2] = [[[0x0302_0100; 4]; 4], [[0x0b0a_0908; 4]; 4]];
 
 /// # Safety
-/// The instruction set is present.
+/// The instruction set is present, and `FORMAT` is that of the rows.
 #[inline(always)]
-pub(super) unsafe fn sums<V: Vector>(
+pub(super) unsafe fn sums<V: Vector, const FORMAT: usize>(
     rows: RowList<'_>,
     first: usize,
     factors: Factors<'_>,
@@ -39,14 +41,14 @@ pub(super) unsafe fn sums<V: Vector>(
     assert!((first | out.columns()).is_multiple_of(GROUP), "sums cover whole groups");
     assert!(first + out.columns() <= rows.columns().next_multiple_of(GROUP), "the columns are in the rows");
     let mut job = Job { rows, first, factors, out, write, upcoming };
-    // SAFETY: the constant is the rows' own format, and the columns have been checked.
-    with_format!(rows.format(), FORMAT => unsafe {
+    // SAFETY: the columns have been checked.
+    unsafe {
         if const { format_of(FORMAT).is_quantised() } {
             job.quantised::<V, FORMAT>();
         } else {
             job.floats::<V, FORMAT>();
         }
-    });
+    }
 }
 
 struct Job<'a, 'b> {
@@ -166,16 +168,16 @@ unsafe fn group_sums<V: Vector, const FORMAT: usize>(
     upcoming.fetch((factors.len() * const { bytes(FORMAT, V::GROUPS * GROUP) * 9 / 4 }).div_ceil(CACHE_LINE));
     // SAFETY: there is a row for each factor, and the caller meets the conditions of `decode`.
     unsafe {
-        let offsets = V::splat_int(const { offset(format_of(FORMAT)) * 0x0101_0101 });
+        let offsets = V::splat_int(const { repeated(offset::<V>(format_of(FORMAT))) });
         let (mut sums, mut mins) = ([[V::splat(0.0); 4]; 2], V::splat(0.0));
         for (row, &factor) in factors.iter().enumerate() {
             let weights = decode::<V, FORMAT>(rows.start(row), rows.columns() / GROUP, first, count);
-            if const { matches!(format_of(FORMAT), Format::Q4_K) } {
+            if const { has_min(format_of(FORMAT)) } {
                 mins = V::mul_add(weights.min, V::splat(-factor), mins);
             }
             unrolled!(half < 2 => {
                 let quants = V::sub_bytes(weights.quants[half], offsets);
-                let scale = V::mul(weights.scales[half], V::splat(factor));
+                let scale = of_half::<V, FORMAT>(V::mul(weights.scale, V::splat(factor)), half);
                 unrolled!(quarter < 4 => {
                     let values = V::to_floats(V::shuffle(quants, constant::<V>(&QUARTERS[quarter])));
                     sums[half][quarter] = V::mul_add(values, scale, sums[half][quarter]);
@@ -184,11 +186,22 @@ unsafe fn group_sums<V: Vector, const FORMAT: usize>(
         }
         let unit = V::splat(FROM_TOP_BYTE);
         unrolled!(half < 2 => {
+            let mins = of_half::<V, FORMAT>(mins, half);
             unrolled!(quarter < 4 => sums[half][quarter] = V::mul_add(sums[half][quarter], unit, mins));
             sums[half] = V::transpose_lanes(sums[half]);
         });
         sums
     }
+}
+
+/// One half's scale or minimum, in every word of its lane.
+#[inline(always)]
+unsafe fn of_half<V: Vector, const FORMAT: usize>(values: V::Floats, half: usize) -> V::Floats {
+    if const { !is_split(format_of(FORMAT)) } {
+        return values;
+    }
+    // SAFETY: the caller has the instruction set.
+    unsafe { V::from_bits(V::shuffle(V::to_bits(values), constant::<V>(&HALVES[half]))) }
 }
 
 /// Writes some `lanes` of the result of [`group_sums`]. The columns of lane 0 would start at `out`.

@@ -82,12 +82,9 @@ fn every_variant_matches_its_twin_for_every_format() {
 #[test]
 fn the_largest_quants_do_not_saturate() {
     for format in Format::ALL.into_iter().filter(|format| format.is_quantised()) {
-        // As f16 scales, each of these bytes is finite.
-        let matrix = Matrix::from_file_rows(
-            format,
-            256,
-            [0x80, 0x7b, 0xbf, 0xfb].map(|byte| vec![byte; format.file_bytes(256)]),
-        );
+        // As scales, each of these bytes leaves the sums finite.
+        let bytes = if format == Format::MXFP4 { [0x77, 0x7f, 0x87, 0x9f] } else { [0x80, 0x7b, 0xbf, 0xfb] };
+        let matrix = Matrix::from_file_rows(format, 256, bytes.map(|byte| vec![byte; format.file_bytes(256)]));
         for (kernels, value) in variants().flat_map(|kernels| [(kernels, 1.0), (kernels, -1.0)]) {
             let found = dots_by(kernels, matrix.rows().all(), &activations(&[value; 256], 256), Write::Store);
             for (found, expected) in found.into_iter().zip(matrix.times(&[value; 256])) {
@@ -202,5 +199,32 @@ fn every_variant_has_its_twins_functions() {
             assert_each_close(&found, &twin);
         }
         assert_eq!((kernels.checksum)(&bytes), (scalar::KERNELS.checksum)(&bytes), "{}", kernels.name);
+    }
+}
+
+/// For work on the kernels: `cargo test --lib speed_on_one_core -- --ignored --nocapture`. The rows stay in the cache.
+#[test]
+#[ignore = "measures"]
+fn speed_on_one_core() {
+    let (rng, rows, columns) = (&mut Pcg64::seed_from_u64(3), 32, 4096);
+    let [one, many] = [1, 16].map(|tokens| activations(&random_values(tokens * columns, rng), columns));
+    let factors = random_values(rows, rng);
+    let seconds = |run: &dyn Fn() -> Vec<f32>| {
+        let once = |_| {
+            let start = std::time::Instant::now();
+            std::hint::black_box(run());
+            start.elapsed()
+        };
+        (0..200).map(once).min().unwrap().as_secs_f64()
+    };
+    println!("| Kernels | Format | Dots, GB/s | Sums, GB/s | Dots of 16 tokens, GFLOP/s |");
+    for (kernels, format) in Kernels::simd().into_iter().flat_map(|kernels| Format::ALL.map(|it| (kernels, it))) {
+        let matrix = Matrix::random(format, rows, columns, rng);
+        let (all, gigabytes) = (matrix.rows().all(), (rows * format.packed_bytes(columns)) as f64 / 1e9);
+        let dots = gigabytes / seconds(&|| dots_by(kernels, all, &one, Write::Store));
+        let sums = gigabytes / seconds(&|| sums_by(kernels, all, 0, columns, &factors, Write::Store));
+        let operations = (2 * rows * columns * many.tokens()) as f64 / 1e9;
+        let batch = operations / seconds(&|| dots_by(kernels, all, &many, Write::Store));
+        println!("| {} | {format} | {dots:.1} | {sums:.1} | {batch:.0} |", kernels.name);
     }
 }

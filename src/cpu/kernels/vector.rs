@@ -26,12 +26,18 @@ pub(super) trait Vector {
     unsafe fn load(from: *const u8, groups: usize) -> Self::Ints;
     /// 32 bytes for each group: the first halves, and the second.
     unsafe fn load_halves(from: *const u8, groups: usize) -> [Self::Ints; 2];
-    /// An unsigned field of 1, 2 or 4 bytes for each group, in every word of its lane.
+    /// 16 bytes for each two groups, in the lanes of both.
+    unsafe fn load_shared(from: *const u8) -> Self::Ints;
+    /// Two bytes for each group, all at the start of every lane.
+    unsafe fn load_everywhere(from: *const u8) -> Self::Ints;
+    /// An unsigned field of 1 or 4 bytes for each group, in every word of its lane.
     unsafe fn spread(from: *const u8, field_bytes: usize, groups: usize) -> Self::Ints;
     /// Two words for each group: the first in every word of its lane, and likewise the second.
     unsafe fn spread_pairs(from: *const u8) -> [Self::Ints; 2];
     /// An f16 for each group, in every word of its lane.
     unsafe fn spread_f16(from: *const u8, groups: usize) -> Self::Floats;
+    /// Two f16s for each group: the first in every word of its lane, and likewise the second.
+    unsafe fn spread_f16_pairs(from: *const u8, groups: usize) -> [Self::Floats; 2];
     /// One f16 in every word.
     unsafe fn splat_f16(from: *const u8) -> Self::Floats;
     unsafe fn load_f32(from: *const u8) -> Self::Floats;
@@ -44,11 +50,14 @@ pub(super) trait Vector {
     unsafe fn xor(a: Self::Ints, b: Self::Ints) -> Self::Ints;
     unsafe fn sub_ints(a: Self::Ints, b: Self::Ints) -> Self::Ints;
     unsafe fn sub_bytes(a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Shifts are by less than 32 bits.
     unsafe fn shift_left(words: Self::Ints, bits: Self::Ints) -> Self::Ints;
     /// Shifts zeros in.
     unsafe fn shift_right(words: Self::Ints, bits: Self::Ints) -> Self::Ints;
     /// Picks bytes within each lane. An index of -1 gives zero.
     unsafe fn shuffle(bytes: Self::Ints, indices: Self::Ints) -> Self::Ints;
+    /// Within each lane: the first two words of both vectors, and the last two of both.
+    unsafe fn zip_halves(vectors: [Self::Ints; 2]) -> [Self::Ints; 2];
     /// Adds to each word the four products of its bytes. Weights are from 0 to 63, values from -127 to 127.
     unsafe fn dot(sums: Self::Ints, weights: Self::Ints, values: Self::Ints) -> Self::Ints;
 
@@ -84,12 +93,28 @@ pub(super) trait Vector {
     unsafe fn transpose_lanes(vectors: [Self::Floats; 4]) -> [Self::Floats; 4];
 }
 
+/// Reads from any address. Load intrinsics and `read_unaligned` check for overlap in a debug build, which is slow.
+///
+/// # Safety
+/// The bytes may be read, and are a valid `T`.
+#[inline(always)]
+pub(super) unsafe fn read<T: Copy>(from: *const u8) -> T {
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+    // SAFETY: the caller's promise; a packed struct needs no alignment.
+    unsafe { (*from.cast::<Unaligned<T>>()).0 }
+}
+
 /// Defines inlined functions whose whole body relies on the conditions of [`Vector`].
 macro_rules! inlined {
-    ($($(#[$meta:meta])* fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(
+        $(#[$meta:meta])*
+        fn $name:ident$(<$vector:ident $(, const $constant:ident: $kind:ty)?>)?($($parameters:tt)*) $(-> $result:ty)?
+        $body:block
+    )*) => {$(
         $(#[$meta])*
         #[inline(always)]
-        unsafe fn $name($($parameters)*) $(-> $result)? {
+        unsafe fn $name$(<$vector: Vector $(, const $constant: $kind)?>)?($($parameters)*) $(-> $result)? {
             // SAFETY: the caller has the instruction set, and passes pointers that are valid.
             unsafe { $body }
         }
@@ -107,11 +132,14 @@ macro_rules! unrolled {
 }
 
 /// The table of kernels for a [`Vector`]. Use it only where all the `features` have been detected.
+///
+/// A kernel `for rows` becomes a function for each format: one that held them all would be slow to compile.
 macro_rules! kernels {
     ($name:literal, $vector:ty, $features:literal) => {
         kernels!($name, $vector, $features:
-            dots::dots(rows: RowList, input: Tokens, out: &mut Tile, write: Write, upcoming: &mut Upcoming);
-            sums::sums(rows: RowList, first: usize, by: Factors, out: &mut Tile, write: Write, upcoming: &mut Upcoming);
+            dots::dots(rows: RowList, input: Tokens, out: &mut Tile, write: Write, upcoming: &mut Upcoming) for rows;
+            sums::sums(rows: RowList, first: usize, by: Factors, out: &mut Tile, write: Write, upcoming: &mut Upcoming)
+                for rows;
             elementwise::quantise(values: &[f32], quads: &mut [Quad]);
             elementwise::activate(activation: Activation, gates: &mut [f32], ups: &[f32]);
             elementwise::exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32;
@@ -120,19 +148,33 @@ macro_rules! kernels {
     };
     (
         $name:literal, $vector:ty, $features:literal:
-        $($module:ident::$kernel:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*
+        $($module:ident::$kernel:ident $arguments:tt $(for $rows:ident)? $(-> $result:ty)?;)*
     ) => {{
         use $crate::cpu::kernels::*;
-        $(#[target_feature(enable = $features)]
+        Kernels {
+            name: $name,
+            $($kernel: kernels!($vector, $features, $module::$kernel $arguments $(for $rows)? $(-> $result)?),)*
+        }
+    }};
+    ($vector:ty, $features:literal, $module:ident::$kernel:ident($($argument:ident: $type:ty),*) for $rows:ident) => {{
+        #[target_feature(enable = $features)]
+        unsafe fn $kernel<const FORMAT: usize>($($argument: $type),*) {
+            // SAFETY: this function has the instruction set and the rows' format, and the kernel checks its own bounds.
+            unsafe { $module::$kernel::<$vector, FORMAT>($($argument),*) }
+        }
+        // SAFETY: the table is made only once the features have been detected.
+        |$($argument),*| unsafe { decode::with_format!($rows.format(), FORMAT => $kernel::<FORMAT>($($argument),*)) }
+    }};
+    (
+        $vector:ty, $features:literal, $module:ident::$kernel:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?
+    ) => {{
+        #[target_feature(enable = $features)]
         unsafe fn $kernel($($argument: $type),*) $(-> $result)? {
             // SAFETY: this function has the instruction set, and the kernel checks its own bounds.
             unsafe { $module::$kernel::<$vector>($($argument),*) }
-        })*
-        Kernels {
-            name: $name,
-            // SAFETY: the table is made only once the features have been detected.
-            $($kernel: |$($argument),*| unsafe { $kernel($($argument),*) },)*
         }
+        // SAFETY: the table is made only once the features have been detected.
+        |$($argument),*| unsafe { $kernel($($argument),*) }
     }};
 }
 

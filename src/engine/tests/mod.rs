@@ -139,6 +139,8 @@ fn quantised_and_mixed_formats_match_the_reference() {
     let models = [
         RandomModel { format: Format::Q4_K, down_format: Some(Format::Q6_K), output_format: None, ..wide },
         RandomModel { format: Format::Q4_0, down_format: Some(Format::Q5_0), ..RandomModel::powerinfer() },
+        RandomModel { format: Format::Q5_K, down_format: Some(Format::Q3_K), output_format: None, ..wide },
+        RandomModel { format: Format::Q5_1, down_format: Some(Format::MXFP4), ..RandomModel::powerinfer() },
     ];
     let options = Options { hot_ratio: Some(0.4), exact: true, lanes: Some(Lane::ALL.into()), ..Options::default() };
     for weights in models.iter().map(open) {

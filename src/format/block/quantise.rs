@@ -28,7 +28,7 @@ pub(crate) fn quantise(format: Format, values: &[f32], file_bytes_out: &mut [u8]
         Format::BF16 => encode(values, file_bytes_out, |&[value]| bf16::from_f32(value).to_le_bytes()),
         Format::Q8_0 => encode(values, file_bytes_out, q8_0_block),
         Format::Q4_0 => encode(values, file_bytes_out, q4_0_block),
-        Format::Q5_0 | Format::Q4_K | Format::Q6_K => unreachable!("{format} is read, never written"),
+        _ => unreachable!("{format} is read, never written"),
     }
 }
 

@@ -18,12 +18,23 @@ pub(crate) fn random_row(format: Format, columns: usize, rng: &mut Pcg64) -> Vec
         }
         Format::Q8_0 => &[(0, 7e-4)],
         Format::Q4_0 => &[(0, 1e-2)],
+        Format::Q4_1 => &[(0, 9.4e-3), (2, -7e-2)],
         Format::Q5_0 => &[(0, 5e-3)],
+        Format::Q5_1 => &[(0, 4.7e-3), (2, -7.2e-2)],
+        Format::Q2_K => &[(80, 3.4e-3), (82, 5.1e-3)],
+        Format::Q3_K => &[(108, 1.1e-3)],
         Format::Q4_K => &[(0, 1.8e-4), (2, 1.3e-3)],
+        Format::Q5_K => &[(0, 8.9e-5), (2, 1.38e-3)],
         Format::Q6_K => &[(208, 3.6e-5)],
+        Format::IQ4_NL => &[(0, 7.2e-4)],
+        Format::IQ4_XS => &[(0, 3.9e-5)],
+        Format::MXFP4 => &[],
     };
     rng.fill(&mut row[..]);
     for block in row.chunks_exact_mut(format.block_bytes()) {
+        if format == Format::MXFP4 {
+            block[0] = rng.random_range(119..=122);
+        }
         let sign = if rng.random() { 1.0 } else { -1.0 };
         for &(offset, size) in scales {
             let scale = f16::from_f32(sign * size * rng.random_range(0.6..1.4));

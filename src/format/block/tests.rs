@@ -1,12 +1,28 @@
+use std::path::Path;
+
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
 use super::*;
+use crate::format::gguf::Gguf;
 
 fn decoded(format: Format, file_bytes: &[u8]) -> Vec<f32> {
     let mut weights = vec![0.0; file_bytes.len() / format.block_bytes() * format.block_weights()];
     dequantise(format, file_bytes, &mut weights);
     weights
+}
+
+#[test]
+fn every_format_decodes_bit_for_bit_as_the_gguf_package_for_python_does() {
+    let file = Gguf::open(Path::new("tests/blocks/blocks.gguf")).unwrap();
+    let bits = |name: String, format: Format| -> Vec<u32> {
+        let tensor = &file.tensors[&name];
+        assert_eq!((&tensor.format, &tensor.shape[..]), (&Ok(format), &[768][..]));
+        decoded(format, &tensor.map[tensor.offset..][..format.file_bytes(768)]).into_iter().map(f32::to_bits).collect()
+    };
+    for format in Format::ALL {
+        assert_eq!(bits(format!("{format}"), format), bits(format!("{format}.decoded"), Format::F32), "{format}");
+    }
 }
 
 #[test]

@@ -4,13 +4,13 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Format, GROUP, pack};
+use super::{FP4_LEVELS, Format, GROUP, IQ4_LEVELS, pack};
 
-/// One group of a quantised row: weight `j` is `scales[j / 16] * quants[j] - min`.
+/// One group of a quantised row: weight `j` is `scales[j / 16] * quants[j] - mins[j / 16]`.
 pub(crate) struct QuantisedGroup {
     pub quants: [i8; GROUP],
     pub scales: [f32; 2],
-    pub min: f32,
+    pub mins: [f32; 2],
 }
 
 impl QuantisedGroup {
@@ -19,40 +19,72 @@ impl QuantisedGroup {
     pub(crate) fn decode(format: Format, row: &[u8], groups: usize, group: usize) -> Self {
         let half_at = |offset| f16::from_le_bytes(bytes_at(row, offset)).to_f32();
         let word_at = |offset| u32::from_le_bytes(bytes_at(row, offset));
-        let plain = |quants, scale| Self { quants, scales: [scale; 2], min: 0.0 };
-        let nibbles = || -> [i8; GROUP] {
-            let bytes: [u8; 16] = bytes_at(row, 16 * group);
-            from_fn(|j| (bytes[j % 16] >> (4 * (j / 16)) & 15) as i8)
+        let (block, within) = (group / 8, group % 8);
+        let plain = |quants, scale| Self { quants, scales: [scale; 2], mins: [0.0; 2] };
+        let shifted = |quants, at| Self { quants, scales: [half_at(at); 2], mins: [-half_at(at + 2); 2] };
+        let fields = |at, bits: usize, skipped: usize| -> [i8; GROUP] {
+            let bytes: [u8; 16] = bytes_at(row, at);
+            from_fn(|j| (bytes[j % 16] >> (skipped + bits * (j / 16)) & ((1 << bits) - 1)) as i8)
         };
+        let nibbles = || fields(16 * group, 4, 0);
+        let crumbs = || fields(16 * (group / 2), 2, 4 * (group % 2));
+        let with_top_bits = |low: [i8; GROUP], plane: usize, worth: i8| -> [i8; GROUP] {
+            let tops = word_at(plane + 4 * group);
+            from_fn(|j| low[j] + worth * (tops >> (8 * (j % 4) + j / 4) & 1) as i8)
+        };
+        let five_bits = |plane| with_top_bits(nibbles(), plane, 16);
+        let levels = |table: [i8; 16]| nibbles().map(|q| table[q as usize]);
         match format {
             Format::F32 | Format::F16 | Format::BF16 => unreachable!("{format} is not quantised"),
             Format::Q8_0 => plain(bytes_at(row, 32 * group).map(u8::cast_signed), half_at(32 * groups + 2 * group)),
             Format::Q4_0 => plain(nibbles().map(|q| q - 8), half_at(16 * groups + 2 * group)),
-            Format::Q5_0 => {
-                let (low, fifths) = (nibbles(), word_at(16 * groups + 4 * group));
-                let fifth = |j: usize| (fifths >> (8 * (j % 4) + j / 4) & 1) as i8;
-                plain(from_fn(|j| low[j] + 16 * fifth(j) - 16), half_at(20 * groups + 2 * group))
+            Format::Q4_1 => shifted(nibbles(), 16 * groups + 4 * group),
+            Format::Q5_0 => plain(five_bits(16 * groups).map(|q| q - 16), half_at(20 * groups + 2 * group)),
+            Format::Q5_1 => shifted(five_bits(16 * groups), 20 * groups + 4 * group),
+            Format::Q2_K => {
+                let (halves, header) = (bytes_at(row, 8 * groups + 2 * group), 10 * groups + 4 * block);
+                let scales = halves.map(|byte| half_at(header) * f32::from(byte & 15));
+                Self { quants: crumbs(), scales, mins: halves.map(|byte| half_at(header + 2) * f32::from(byte >> 4)) }
             }
-            Format::Q4_K => {
-                let (header, within) = (16 * groups + 16 * (group / 8), group % 8);
-                let fields = u32::from(row[header + 4 + within]);
-                let min = fields >> 6 | (word_at(header + 12) >> (4 * within) & 15) << 2;
-                let scale = half_at(header) * (fields & 63) as f32;
-                Self { quants: nibbles(), scales: [scale; 2], min: half_at(header + 2) * min as f32 }
+            Format::Q3_K => {
+                let block_scale = half_at(13 * groups + groups / 2 + 2 * block);
+                let fields = u16::from_le_bytes(bytes_at(row, 12 * groups + 3 * group / 2)) >> (4 * (group % 2));
+                let scales = [10, 4].map(|above| block_scale * f32::from((fields << above).cast_signed() >> 10));
+                Self { quants: with_top_bits(crumbs(), 8 * groups, 4).map(|q| q - 4), scales, mins: [0.0; 2] }
+            }
+            Format::Q4_K | Format::Q5_K => {
+                let header = 16 * groups + 16 * block;
+                let byte = u32::from(row[header + 4 + within]);
+                let [scale, min] =
+                    [byte & 63, byte >> 6 | (word_at(header + 12) >> (4 * within) & 15) << 2].map(|it| it as f32);
+                let quants = if format == Format::Q5_K { five_bits(18 * groups) } else { nibbles() };
+                Self { quants, scales: [half_at(header) * scale; 2], mins: [half_at(header + 2) * min; 2] }
             }
             Format::Q6_K => {
                 let low = nibbles();
                 let tops: [u32; 2] = from_fn(|half| word_at(16 * groups + 8 * group + 4 * half));
                 let top = |j: usize| (tops[j / 16] >> (8 * (j % 4) + 2 * (j % 16 / 4)) & 3) as i8;
-                let block_scale = half_at(26 * groups + 2 * (group / 8));
+                let block_scale = half_at(26 * groups + 2 * block);
                 let scales = bytes_at(row, 24 * groups + 2 * group).map(|scale| block_scale * f32::from(scale as i8));
-                Self { quants: from_fn(|j| low[j] + 16 * top(j) - 32), scales, min: 0.0 }
+                Self { quants: from_fn(|j| low[j] + 16 * top(j) - 32), scales, mins: [0.0; 2] }
+            }
+            Format::IQ4_NL => plain(levels(IQ4_LEVELS), half_at(16 * groups + 2 * group)),
+            Format::IQ4_XS => {
+                let header = 16 * groups + 8 * block;
+                let scale = word_at(header + 4) >> (4 * within) & 15 | (word_at(header) >> (16 + 2 * within) & 3) << 4;
+                plain(levels(IQ4_LEVELS), half_at(header) * (scale as f32 - 32.0))
+            }
+            Format::MXFP4 => {
+                let exponent = u32::from(row[16 * groups + group]);
+                // The two least scales are subnormal.
+                let bits = if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 };
+                plain(levels(FP4_LEVELS), f32::from_bits(bits))
             }
         }
     }
 
     pub(crate) fn weights(&self) -> [f32; GROUP] {
-        from_fn(|j| self.scales[j / 16] * f32::from(self.quants[j]) - self.min)
+        from_fn(|j| self.scales[j / 16] * f32::from(self.quants[j]) - self.mins[j / 16])
     }
 }
 

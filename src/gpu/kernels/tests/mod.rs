@@ -1,6 +1,7 @@
 //! Each kernel against plain arithmetic, on awkward sizes, as tuned for the adapter and as the baseline.
 
 mod bench;
+mod speed;
 
 use half::f16;
 use rand::RngExt;

@@ -1,0 +1,157 @@
+#!/usr/bin/env python3
+"""Check each tensor type in a built `emberline` against llama.cpp's perplexity: within 1%, or 2% below 4 bits.
+
+A case is a type, which `llama-quantize` gives to every matrix whose rows it fits, the embedding and the output head
+too; or one of llama.cpp's mixtures; or `split`, a mixture that `llama-gguf-split` has cut into parts.
+
+Needs the `gguf` package and llama.cpp's programs. Files and reference values are kept in --folder.
+Prints a Markdown table, and exits with 1 on any mismatch.
+"""
+
+import argparse
+import hashlib
+import json
+import re
+import shlex
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import gguf
+from yardstick import DEFAULT_TEXT, ROOT, print_cells
+
+TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+# Each with the type that most of its matrices have.
+MIXTURES = {"Q3_K_M": "Q3_K", "Q5_K_M": "Q5_K"}
+CASES = (*TYPES, *MIXTURES, "split")
+SPLIT_MIXTURE = "Q3_K_M"
+
+
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    words = [str(word) for word in command]
+    result = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        sys.exit(f"{shlex.join(words)} exited with {result.returncode}:\n{result.stderr[-2000:]}")
+    return result
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def matrices(path: Path) -> dict[str, tuple[int, str]]:
+    """The row length and the type of each."""
+    return {
+        it.name: (int(it.shape[0]), it.tensor_type.name) for it in gguf.GGUFReader(path).tensors if len(it.shape) > 1
+    }
+
+
+class Checker:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.source = matrices(options.model)
+        self.folder: Path = options.folder / digest(options.model)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.span = ["-f", options.text, "-c", options.context, "--chunks", options.chunks]
+
+    def quantised(self, name: str, preset: str, flags: list[str]) -> Path:
+        path = self.folder / f"{name}.gguf"
+        if not path.exists():
+            program, unfinished = self.options.llama / "llama-quantize", path.with_suffix(".partial")
+            run(program, "--allow-requantize", *flags, self.options.model, unfinished, preset, self.options.threads)
+            unfinished.rename(path)
+        return path
+
+    def of_type(self, kind: str) -> tuple[Path, Counter[str]]:
+        """A preset falls back to other types without failing, so the type is forced, and then looked for."""
+        block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+        fitting = [name for name, (length, _) in self.source.items() if length % block == 0]
+        own_flags = {"token_embd.weight": "--token-embedding-type", "output.weight": "--output-tensor-type"}
+        flags = []
+        for name in fitting:
+            flags += [own_flags[name], kind] if name in own_flags else ["--tensor-type", f"^{re.escape(name)}={kind}"]
+        path = self.quantised(kind, "Q8_0", flags)
+        held = matrices(path)
+        if not fitting or any(held[name][1] != kind for name in fitting):
+            sys.exit(f"{path} does not hold {kind} in every matrix that it fits")
+        return path, Counter(kind for _, kind in held.values())
+
+    def mixture(self, preset: str) -> tuple[Path, Counter[str]]:
+        path = self.quantised(preset, preset, [])
+        held = Counter(kind for _, kind in matrices(path).values())
+        if MIXTURES[preset] not in held or len(held) < 2:
+            sys.exit(f"{path} is no mixture with {MIXTURES[preset]} in it")
+        return path, held
+
+    def split(self) -> tuple[Path, Counter[str]]:
+        whole, held = self.mixture(SPLIT_MIXTURE)
+        run(
+            self.options.llama / "llama-gguf-split",
+            "--split-max-tensors",
+            len(self.source) // 2,
+            whole,
+            self.folder / "part",
+        )
+        first, _second, *_ = sorted(self.folder.glob("part-*.gguf"))
+        return first, held
+
+    def llama_perplexity(self, model: Path) -> float:
+        key = f"{digest(model)}-{digest(self.options.text)}-{self.options.context}-{self.options.chunks}"
+        remembered = self.folder / f"{key}.txt"
+        if not remembered.exists():
+            flags = ["-b", self.options.context, "-t", self.options.threads, "--device", "none", "--no-warmup"]
+            result = run(self.options.llama / "llama-perplexity", "-m", model, *self.span, *flags)
+            match = re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)
+            if not match:
+                sys.exit(f"llama-perplexity gave no estimate: {result.stderr[-500:]}")
+            remembered.write_text(match[1])
+        return float(remembered.read_text())
+
+    def passes(self, case: str) -> bool:
+        model, held = (
+            self.split() if case == "split" else self.mixture(case) if case in MIXTURES else self.of_type(case)
+        )
+        expected = self.llama_perplexity(model)
+        result = run(self.options.emberline, "eval", "perplexity", model, *self.span, "--json", *self.options.flags)
+        found: float = json.loads(result.stdout)["perplexity"]
+        error = found / expected - 1
+        passed = abs(error) <= (0.02 if held.keys() & {"Q2_K", "Q3_K"} else 0.01)
+        types = ", ".join(f"{count} {kind}" for kind, count in held.most_common())
+        print_cells(
+            [case, types, f"{found:.4f}", f"{expected:.4f}", f"{error:+.2%}", "passed" if passed else "**failed**"]
+        )
+        return passed
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
+    add("--emberline", type=Path, default=ROOT / "target/release/emberline", metavar="BINARY")
+    add("--flags", type=shlex.split, default=[], help="more flags for Emberline, as in --flags='--device cpu'")
+    add("--llama", type=Path, required=True, metavar="FOLDER", help="holds llama.cpp's programs")
+    add("--threads", type=int, default=4, help="for llama.cpp")
+    add("--model", type=Path, default=ROOT / "models/yardstick/dense.Q4_K_M.gguf", help="the GGUF to quantise")
+    add("--folder", type=Path, default=ROOT / "target/tensor-types", help="default: target/tensor-types")
+    add("--text", type=Path, default=DEFAULT_TEXT, metavar="FILE", help="at least two contexts long")
+    add("--context", type=int, default=256)
+    add("--chunks", type=int, default=4)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    checker = Checker(options)
+    print_cells(["Case", "Matrices", "Emberline", "llama.cpp", "Difference", "Result"])
+    print_cells(["---"] * 6)
+    results = [checker.passes(case) for case in options.cases or CASES]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
