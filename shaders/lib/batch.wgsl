@@ -5,6 +5,7 @@ struct Batch {
     position: u32, // of the first token
     tokens: u32,
     threshold: f32, // the least predictor score that selects a neuron
+    ignores_sketch: u32, // not 0 in a prompt or an exact run
 }
 
 #buffer uniform batch: Batch

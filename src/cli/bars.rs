@@ -9,7 +9,6 @@ use crate::engine::{OnProgress, Progress};
 
 const BYTES: &str = "{prefix} [{wide_bar}] {bytes}/{total_bytes}, {eta} left";
 const TOKENS: &str = "{prefix} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left";
-const LAYERS: &str = "{prefix} [{wide_bar}] {pos}/{len} layers, {eta} left";
 
 /// One bar at a time. It is cleared when its step ends, when another starts, or when the last clone is dropped.
 #[derive(Clone, Default)]
@@ -34,13 +33,18 @@ impl Bars {
         self.show(label, TOKENS, done as u64, total as u64);
     }
 
-    /// Layers take long enough to need a line in a log too, after each tenth of them.
-    pub(super) fn layers(&self, label: &str, done: usize, total: usize) {
-        self.show(label, LAYERS, done as u64, total as u64);
+    /// For steps that take long enough to need a line in a log too, after each tenth of them.
+    pub(super) fn steps(&self, label: &str, unit: &str, done: usize, total: usize) {
+        self.show(
+            label,
+            &format!("{{prefix}} [{{wide_bar}}] {{pos}}/{{len}} {unit}, {{eta}} left"),
+            done as u64,
+            total as u64,
+        );
         let hidden = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone().filter(ProgressBar::is_hidden);
         if let Some(bar) = hidden.filter(|_| done > 0 && done.is_multiple_of(total.div_ceil(10))) {
             let left = HumanDuration(bar.elapsed().mul_f64((total - done) as f64 / done as f64));
-            output::say(format_args!("{label}: {done}/{total} layers, {left} left"));
+            output::say(format_args!("{label}: {done}/{total} {unit}, {left} left"));
         }
     }
 

@@ -114,7 +114,7 @@ impl Arguments {
             kl::check_comparable(&files, &exact, &chunks)?;
             // A flag that does not suit the model under test must not wait for the whole of the other's turn.
             Network::plan(&files.weights, &options)?;
-            let exact_options = Options { exact: true, threshold: None, audit: false, ..options.clone() };
+            let exact_options = Options { exact: true, threshold: None, fetch: None, audit: false, ..options.clone() };
             let vocabulary = files.weights.description.vocabulary;
             let (tested, exact) = (loader(files.weights, options, &bars), loader(exact.weights, exact_options, &bars));
             kl::measure_against(tested, exact, vocabulary, &chunks, &on_tokens)?

@@ -69,12 +69,17 @@ pub(super) struct LoadFlags {
     lanes: Option<Vec<Lane>>,
 
     /// Skip no neuron that could matter
-    #[arg(long, conflicts_with = "threshold")]
+    #[arg(long, conflicts_with_all = ["threshold", "fetch"])]
     exact: bool,
 
     /// How sure the predictor must be to run a neuron, between 0 and 1; lower runs more [default: the model's own]
     #[arg(long, value_name = "SHARE", value_parser = values::share::<f32>)]
     threshold: Option<f32>,
+
+    /// For a prepared SwiGLU model: the cold bytes to read for each token, as a share of an exact run's
+    /// [default: the least that adds a KL under 0.05]
+    #[arg(long, value_name = "SHARE", value_parser = values::share::<f64>)]
+    fetch: Option<f64>,
 
     /// How the KV cache is stored: f16, or q8_0 for about half the size
     #[arg(long, value_name = "TYPE", default_value_t)]
@@ -104,10 +109,12 @@ impl LoadFlags {
             lanes: self.lanes.clone(),
             exact: self.exact,
             threshold: self.threshold,
+            fetch: self.fetch,
             cache_type: self.cache_type,
             context: Some(context),
             threads: self.threads,
             audit: false,
+            trial: false,
             trace: false,
         }
     }

@@ -3,10 +3,10 @@
 use clap::Args;
 use indicatif::HumanBytes;
 
-use super::Outcome;
 use super::bars::Bars;
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
+use super::{Outcome, report};
 use crate::engine::{Network, fetch};
 use crate::format::locate::Needs;
 use crate::model::Weights;
@@ -33,7 +33,16 @@ impl Arguments {
         let weights = Weights::open(&location, self.load.quant)?;
         let summary = Network::plan(&weights, &self.load.options(self.load.context(&weights.description)))?;
         loading::say_notes(&summary);
-        if json { output::print_json(&summary) } else { table(&summary).print("") }
+        if json {
+            output::print_json(&summary)
+        } else {
+            table(&summary).print("")?;
+            if summary.kl_curve.is_empty() {
+                Ok(())
+            } else {
+                output::print(&format!("\n{}", report::curve(&summary.kl_curve)))
+            }
+        }
     }
 }
 
@@ -50,6 +59,7 @@ fn table(summary: &Summary) -> Table {
     table.row("context", format!("{} tokens, in a cache of {}", summary.context, HumanBytes(summary.cache_bytes)));
     table.row("hot ratio", output::percent(summary.hot_ratio));
     table.row("selector", summary.selector);
+    table.row_if("fetch", summary.fetch);
     table.row_if("lanes", loading::lanes(summary));
     table.row("threads", summary.threads);
     table.row_if("speed", summary.expected_tokens_per_second.map(|speed| format!("about {speed:.1} tokens/s")));

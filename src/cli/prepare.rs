@@ -92,7 +92,8 @@ impl Arguments {
                 output::say(format_args!("{}: profiling {} tokens", plan.device, HumanCount(tokens as u64)));
                 loading::say_notes(plan);
             }
-            Step::Layers { done, total } => bars.layers("preparing", done, total),
+            Step::Layers { done, total } => bars.steps("preparing", "layers", done, total),
+            Step::Trials { done, total } => bars.steps("measuring the cost of skipping", "trials", done, total),
         })?;
         let (size, time) = (HumanBytes(outcome.file_bytes), HumanDuration(start.elapsed()));
         output::say(format_args!("wrote {} ({size}) in {time}", self.output.display()));

@@ -1,7 +1,7 @@
 //! What `prepare` found, as tables.
 
 use super::{Outcome, output};
-use crate::tools::prepare::report::{Curve, Report, Unit};
+use crate::tools::prepare::report::{Curve, CurvePoint, Report, Unit};
 
 pub(super) fn print(report: &Report) -> Outcome {
     output::print(&tables(report))
@@ -15,12 +15,16 @@ fn tables(report: &Report) -> String {
     let mut text = aligned(&rows);
     for Curve { hot_ratio, points } in &report.curves {
         text += &format!("\nwith {} hot:\n", output::percent(*hot_ratio));
-        text += &aligned(&[
-            row("--fetch", points.iter().map(|point| format!("{:.2}", point.fetch))),
-            row("KL", points.iter().map(|point| Unit::Nats.show(point.kl))),
-        ]);
+        text += &curve(points);
     }
     text
+}
+
+pub(super) fn curve(points: &[CurvePoint]) -> String {
+    aligned(&[
+        row("--fetch", points.iter().map(|point| format!("{:.2}", point.fetch))),
+        row("KL", points.iter().map(|point| Unit::Nats.show(point.kl))),
+    ])
 }
 
 fn row(label: impl ToString, cells: impl Iterator<Item = String>) -> Vec<String> {
@@ -40,7 +44,7 @@ fn aligned(rows: &[Vec<String>]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tools::prepare::report::{CurvePoint, LayerReport};
+    use crate::tools::prepare::report::LayerReport;
 
     #[test]
     fn measured_figures_are_set_in_columns() {

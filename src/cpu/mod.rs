@@ -17,6 +17,7 @@ mod norms;
 mod pool;
 mod prefetch;
 mod rows;
+mod sketch;
 mod stages;
 mod streaming;
 #[cfg(test)]
@@ -37,4 +38,5 @@ pub(crate) use multiply::multiply;
 pub(crate) use norms::{add_to_each, normalise_heads};
 pub(crate) use pool::Pool;
 pub(crate) use rows::Rows;
+pub(crate) use sketch::{KEY_BITS, Sketcher};
 pub(crate) use streaming::copy_streaming;

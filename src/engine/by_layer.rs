@@ -107,5 +107,5 @@ fn alone(weights: &Weights, index: usize) -> Weights {
     let output = layer.key.clone();
     let windows = vec![weights.description.window(index)];
     let description = Description { layers: 1, vocabulary: output.rows, windows, ..weights.description.clone() };
-    Weights { description, layers: vec![layer], output, ..weights.clone() }
+    Weights { description, layers: vec![layer], output, sketches: None, ..weights.clone() }
 }

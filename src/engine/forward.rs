@@ -1,7 +1,7 @@
 //! The forward pass, written once. The CPU back end runs its steps; the GPU back end records them.
 
 use crate::model::Description;
-use crate::plan::{LayerLayout, Layout, PredictorLayout, Product, Units, Vector};
+use crate::plan::{Choice, LayerLayout, Layout, PredictorLayout, Product, SketchLayout, Units, Vector};
 use crate::text::Candidate;
 
 /// The tokens of one forward pass.
@@ -11,6 +11,10 @@ pub(super) struct Pass<'a> {
     pub tokens: usize,
     /// The least score of the predictor that selects a neuron.
     pub threshold: f32,
+    /// Of each layer, if there are sketches or this is a trial.
+    pub choices: &'a [Choice],
+    /// In a prompt, or an exact run.
+    pub ignores_sketch: bool,
     /// `[token][width]`. It holds the embeddings, and a back end may use it as the residual stream.
     pub residual: &'a mut [f32],
     /// `[token][head_size / 2]` of cosine and sine.
@@ -37,6 +41,9 @@ pub(super) trait Steps {
     fn add_attended(&mut self, product: &Product, bias: Option<&Vector>);
     /// selected = expand · relu(reduce · residual) ≥ threshold. It overwrites the input and what was attended.
     fn select(&mut self, predictor: &PredictorLayout);
+    /// selected = the layer's choice among the sketch's scores for the input, or with none among those selected already.
+    /// Says whether anything may be skipped: a batch skips nothing by a sketch, unless in a trial.
+    fn choose(&mut self, layer: usize, sketch: Option<&SketchLayout>) -> bool;
     /// residual += down · (activate(gate · input + bias) × (up · input)), over the neurons selected in this layer, or all
     fn feed_forward(&mut self, layer: usize, units: &[Units], selected: bool);
     /// residual += bias
@@ -62,7 +69,8 @@ pub(super) fn forward(description: &Description, layout: &Layout, steps: &mut im
             layer.predictor.iter().for_each(|predictor| steps.select(predictor));
             steps.normalise(&vectors.ffn_norm);
         }
-        steps.feed_forward(index, &layer.units, layer.predictor.is_some());
+        let selected = layer.selects() && steps.choose(index, layer.sketch.as_ref());
+        steps.feed_forward(index, &layer.units, selected);
         vectors.down_bias.iter().for_each(|bias| steps.add_bias(bias));
     }
     steps.logits(&layout.output_norm, &layout.output);

@@ -9,7 +9,7 @@ use super::on_gpu::OnGpu;
 use crate::cold::{Refusal, Store};
 use crate::error::Size;
 use crate::model::{Description, Matrix, Weights};
-use crate::plan::{Options, Plan, SHORTLIST_CAPACITY, Summary, plan};
+use crate::plan::{Choice, Options, Plan, SHORTLIST_CAPACITY, Summary, plan};
 use crate::text::Sampler;
 use crate::{Error, Result, cpu};
 
@@ -129,7 +129,7 @@ impl Network {
         self.tokens.truncate(length);
     }
 
-    /// Switches the predictor off or on, and empties the cache.
+    /// Switches the selector off or on, and empties the cache.
     pub(crate) fn set_exact(&mut self, exact: bool) {
         self.exact = exact;
         self.rewind(0);
@@ -168,6 +168,20 @@ impl Network {
         shortlist_will_do: bool,
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<()> {
+        self.check_tokens(tokens)?;
+        let mut done = 0;
+        while done < tokens.len() {
+            let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
+            self.embed(chunk);
+            self.run(chunk, shortlist_will_do, tokens.len() > 1)?;
+            self.tokens.extend(chunk);
+            done += chunk.len();
+            progress(done, tokens.len());
+        }
+        Ok(())
+    }
+
+    fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
         let (needed, context) = (self.tokens.len() + tokens.len(), self.plan.summary.context);
         let vocabulary = self.description.vocabulary;
         if tokens.is_empty() {
@@ -176,15 +190,6 @@ impl Network {
             return Err(Error::InvalidInput(format!("token {token} is not among the model's {vocabulary}")));
         } else if needed > context {
             return Err(Error::ContextFull { needed, context });
-        }
-        let mut done = 0;
-        while done < tokens.len() {
-            let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
-            self.embed(chunk);
-            self.run(chunk, shortlist_will_do)?;
-            self.tokens.extend(chunk);
-            done += chunk.len();
-            progress(done, tokens.len());
         }
         Ok(())
     }
@@ -205,7 +210,7 @@ impl Network {
             self.residual[..residual.len()].copy_from_slice(residual);
         }
         let layer_input = self.description.parallel.then(|| self.residual[..residual.len()].to_vec());
-        self.run(tokens, false)?;
+        self.run(tokens, false, true)?;
         self.tokens.extend(tokens);
         match (&mut self.backend, &self.hardware.gpu) {
             (Backend::Gpu(on_gpu), Some(gpu)) => on_gpu.read_tap(gpu, &self.description, residual, trace)?,
@@ -223,6 +228,28 @@ impl Network {
         Ok(())
     }
 
+    /// Appends `tokens` to a model that was loaded for a trial, and returns their last residual: `[token][width]`.
+    pub(crate) fn try_choices(&mut self, tokens: &[u32], choices: &[Choice]) -> Result<Vec<f32>> {
+        self.check_tokens(tokens)?;
+        choices.clone_into(&mut self.plan.layout.choices);
+        if let (Backend::Gpu(on_gpu), Some(gpu)) = (&self.backend, &self.hardware.gpu) {
+            on_gpu.set_choices(gpu, choices)?;
+        }
+        let (width, end) = (self.description.width, self.tokens.len() + tokens.len());
+        let mut outputs = Vec::new();
+        for chunk in tokens.chunks(chunk_at(end, self.plan.chunk, self.description.query_width())) {
+            self.embed(chunk);
+            self.run(chunk, false, false)?;
+            self.tokens.extend(chunk);
+            let residual = &mut self.residual[..chunk.len() * width];
+            if let (Backend::Gpu(on_gpu), Some(gpu)) = (&self.backend, &self.hardware.gpu) {
+                on_gpu.read_output(gpu, width, residual)?;
+            }
+            outputs.extend_from_slice(residual);
+        }
+        Ok(outputs)
+    }
+
     fn embed(&mut self, tokens: &[u32]) {
         let rows = tokens.iter().zip(self.residual.chunks_mut(self.description.width));
         for (position, (&token, residual)) in (self.tokens.len()..).zip(rows) {
@@ -234,7 +261,7 @@ impl Network {
         }
     }
 
-    fn run(&mut self, tokens: &[u32], shortlist_will_do: bool) -> Result<()> {
+    fn run(&mut self, tokens: &[u32], shortlist_will_do: bool, is_prompt: bool) -> Result<()> {
         let (position, width, pairs) = (self.tokens.len(), self.description.width, self.description.head_size / 2);
         let residual = &mut self.residual[..tokens.len() * width];
         let rotations = &mut self.rotations[..tokens.len() * pairs];
@@ -243,7 +270,16 @@ impl Network {
         }
         // Finite, since shaders may assume that floats are.
         let threshold = if self.exact { f32::MIN } else { self.threshold.clamp(f32::MIN, f32::MAX) };
-        let pass = Pass { position, tokens: tokens.len(), threshold, residual, rotations, shortlist_will_do };
+        let pass = Pass {
+            position,
+            tokens: tokens.len(),
+            threshold,
+            choices: &self.plan.layout.choices,
+            ignores_sketch: is_prompt || self.exact,
+            residual,
+            rotations,
+            shortlist_will_do,
+        };
         self.scores.shortlist.clear();
         let weights = (&self.plan.layout, &self.store, &self.hardware.pool);
         match &mut self.backend {

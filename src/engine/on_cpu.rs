@@ -6,9 +6,13 @@ use super::by_layer::Trace;
 use super::forward::{Pass, Scores, Steps, forward};
 use super::meter::Meter;
 use crate::cold::{Store, in_batches, run_whole_units};
-use crate::cpu::{Activations, FeedForward, KvCache, Pool, Write, add_to_each, attend, multiply, normalise_heads};
+use crate::cpu::{
+    Activations, FeedForward, KvCache, Pool, Sketcher, Write, add_to_each, attend, multiply, normalise_heads,
+};
 use crate::model::{Description, Weights};
-use crate::plan::{LayerLayout, Layout, Options, Plan, PredictorLayout, Product, Side, Units, Vector, widest};
+use crate::plan::{
+    Choice, LayerLayout, Layout, Options, Plan, PredictorLayout, Product, Side, SketchLayout, Units, Vector, widest,
+};
 
 pub(super) struct OnCpu {
     description: Arc<Description>,
@@ -23,8 +27,9 @@ pub(super) struct OnCpu {
     attended: Vec<f32>,
     /// `[token][rank]`, or one token's gates and ups in an audit.
     hidden: Vec<f32>,
-    /// `[token][neurons]`, from the predictor.
+    /// `[token][neurons]`, from the predictor or the sketch.
     scores: Vec<f32>,
+    sketcher: Sketcher,
     picked: Vec<u32>,
     /// The inputs of the last feed-forward step, if they are wanted.
     tap: Option<Trace>,
@@ -50,6 +55,7 @@ impl OnCpu {
             attended: vec![0.0; chunk * description.query_width()],
             hidden: vec![0.0; chunk.max(2) * hidden],
             scores: vec![0.0; chunk * description.neurons],
+            sketcher: Sketcher::new(description),
             picked: Vec::with_capacity(description.neurons),
             tap: options.trace.then(Trace::default),
         }
@@ -133,6 +139,27 @@ impl Steps for Run<'_> {
         reduced.iter_mut().for_each(|value| *value = crate::model::Activation::Relu.apply(*value));
         cpu.input.set(reduced, rank, rank);
         self.weights.multiply(&predictor.expand, &cpu.input, &mut cpu.scores, Write::Store);
+    }
+
+    fn choose(&mut self, layer: usize, sketch: Option<&SketchLayout>) -> bool {
+        let OnCpu { description, input, scores, sketcher, .. } = &mut *self.cpu;
+        let Some(&Choice { always, picks }) = self.pass.choices.get(layer) else { return true };
+        if sketch.is_some() && self.pass.ignores_sketch {
+            return false;
+        }
+        for (token, scores) in scores.chunks_mut(description.neurons).take(self.pass.tokens).enumerate() {
+            if let Some(sketch) = sketch.filter(|_| (always as usize) < scores.len()) {
+                sketcher.set_input(input.floats(token), &sketch.input.values);
+                for piece in &sketch.records {
+                    let first = (always as usize).saturating_sub(piece.first_row).min(piece.rows.rows);
+                    let records = self.weights.store.rows(piece.place, piece.rows).slice(first..piece.rows.rows);
+                    sketcher.score(self.weights.pool, records, &mut scores[piece.first_row + first..]);
+                }
+                sketcher.pick(&mut scores[always as usize..], picks as usize);
+            }
+            scores[..always as usize].fill(f32::INFINITY);
+        }
+        true
     }
 
     fn feed_forward(&mut self, layer: usize, all_units: &[Units], selected: bool) {

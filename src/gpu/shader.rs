@@ -27,6 +27,7 @@ const FILES: &[(&str, &str)] = &files!(
     "lib/format/bf16" "lib/format/f16" "lib/format/f32" "lib/format/q4_0" "lib/format/q4_k" "lib/format/q5_0"
     "lib/format/q6_k" "lib/format/q8_0" "lib/format/q4_1" "lib/format/q5_1" "lib/format/q2_k" "lib/format/q3_k"
     "lib/format/q5_k" "lib/format/iq4_nl" "lib/format/iq4_xs" "lib/format/mxfp4" "lib/levels"
+    "pick" "sketch_input" "sketch_scores" "lib/sketch"
     "lib/rows/listed" "lib/rows/strided"
 );
 

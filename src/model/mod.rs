@@ -13,6 +13,7 @@ mod matrix;
 pub(crate) mod prepared;
 mod quantisation;
 mod rope;
+pub(crate) mod sketch;
 mod source;
 #[cfg(test)]
 pub(crate) mod testing;

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::family::Role;
-use super::{Matrix, Quantisation, Weights, from_folder, from_gguf};
+use super::sketch::{CONTAINER, HOT_SHARES, PICKED_SHARES, Sketch, Sketches, record_words};
+use super::{Description, Matrix, Quantisation, Weights, from_folder, from_gguf};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::gguf::{Element, Gguf, Keys, Metadata};
@@ -19,6 +20,15 @@ pub(crate) mod part {
     pub(crate) const COUNTS: &str = "counts";
     pub(crate) const REDUCE: &str = "fc1";
     pub(crate) const EXPAND: &str = "fc2";
+    pub(crate) const SKETCH: &str = "sketch";
+    pub(crate) const SKETCH_INPUT: &str = "sketch_input";
+}
+
+/// What skipping cost in a trial: [`Sketches::layer_kl`], then [`Sketches::kl`].
+pub(crate) const SKETCH_KL: &str = "emberline.sketch_kl";
+
+pub(crate) fn sketch_kl_length(layers: usize) -> usize {
+    layers + HOT_SHARES.len() * PICKED_SHARES.len()
 }
 
 /// The rows of a record, in order.
@@ -49,8 +59,10 @@ pub(super) fn open(path: &Path, container: Container, gguf: Gguf) -> Result<Weig
     let mut counts = Vec::new();
     for (layer, types) in types.chunks(RECORD.len()).enumerate() {
         let neurons = split_records(&metadata, &mut tensors, layer, types)?;
-        counts.push(take_counts(&metadata, &mut tensors, layer, neurons)?);
+        counts.push(take_floats(&metadata, &mut tensors, &tensor_name(layer, part::COUNTS), neurons, 0.0)?);
     }
+    let is_sketch = |name: &String| name.starts_with(PREFIX) && name.contains(part::SKETCH);
+    let (sketches, tensors): (Tensors, Tensors) = tensors.into_iter().partition(|(name, _)| is_sketch(name));
     let mut weights = if container == Container::Safetensors {
         let config = prepared::source_file(&metadata, "config.json")?.unwrap_or_default();
         let config =
@@ -64,7 +76,32 @@ pub(super) fn open(path: &Path, container: Container, gguf: Gguf) -> Result<Weig
     }
     weights.layers.iter_mut().zip(counts).for_each(|(layer, counts)| layer.firing_counts = Some(counts));
     weights.counted_tokens = metadata.integer(key::COUNTED_TOKENS)?.filter(|tokens| *tokens > 0);
+    weights.sketches = (!sketches.is_empty()).then(|| read_sketches(&metadata, sketches, &weights)).transpose()?;
     Ok(weights)
+}
+
+fn read_sketches(metadata: &Metadata, mut tensors: Tensors, weights: &Weights) -> Result<Sketches> {
+    let Description { layers, width, neurons, activation, .. } = weights.description;
+    if activation.is_relu() {
+        return Err(damaged(metadata, "a ReLU model has sketches"));
+    }
+    let mut layer_kl = take_floats(metadata, &mut tensors, SKETCH_KL, sketch_kl_length(layers), 0.0)?;
+    let measured = layer_kl.split_off(layers);
+    let read = |layer| {
+        let name = tensor_name(layer, part::SKETCH);
+        let (records, shape) = take_bytes(metadata, &mut tensors, &name)?;
+        if shape != [neurons, 4 * record_words(width)] {
+            return Err(damaged(metadata, format_args!("tensor {name:?} has the shape {shape:?}")));
+        }
+        let input = take_floats(metadata, &mut tensors, &tensor_name(layer, part::SKETCH_INPUT), 2 * width, f32::MIN)?;
+        let columns = shape[1] / CONTAINER.block_bytes();
+        Ok(Sketch {
+            records: Matrix::new(records.map, records.offset, CONTAINER, neurons, columns),
+            input: input.into(),
+        })
+    };
+    let kl = std::array::from_fn(|hot| measured.as_chunks().0[hot]);
+    Ok(Sketches { layers: (0..layers).map(read).collect::<Result<_>>()?, layer_kl, kl })
 }
 
 fn quantisation(metadata: &Metadata) -> Result<Quantisation> {
@@ -111,15 +148,12 @@ fn split_records(metadata: &Metadata, tensors: &mut Tensors, layer: usize, types
     Ok(neurons)
 }
 
-fn take_counts(metadata: &Metadata, tensors: &mut Tensors, layer: usize, neurons: usize) -> Result<Vec<f32>> {
-    let name = tensor_name(layer, part::COUNTS);
-    let counts = tensors.remove(&name).filter(|it| it.format == Ok(Format::F32) && it.shape == [neurons]).map(|it| {
-        let mut counts = vec![0.0; neurons];
-        Matrix::new(it.map, it.offset, Format::F32, 1, neurons).read_row(0, &mut counts);
-        counts
-    });
-    let counts = counts.filter(|counts| counts.iter().all(|count| count.is_finite() && *count >= 0.0));
-    counts.ok_or_else(|| damaged(metadata, format_args!("tensor {name:?} does not hold a count for each neuron")))
+/// Takes a tensor of so many floats, all finite and none below `least`.
+fn take_floats(metadata: &Metadata, tensors: &mut Tensors, name: &str, length: usize, least: f32) -> Result<Vec<f32>> {
+    let tensor = tensors.remove(name).filter(|it| it.format == Ok(Format::F32) && it.shape == [length]);
+    let values = tensor.map(|it| Matrix::new(it.map, it.offset, Format::F32, 1, length).row(0));
+    let values = values.filter(|values| values.iter().all(|value| value.is_finite() && *value >= least));
+    values.ok_or_else(|| damaged(metadata, format_args!("tensor {name:?} does not hold {length} valid numbers")))
 }
 
 /// A model with what it was read from, less anything that an earlier `prepare` added.

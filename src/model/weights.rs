@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::family::{FIRST_POSITION_ROW, Role};
 use super::layer_reader::LayerReader;
 use super::matrix::RowPick;
+use super::sketch::Sketches;
 use super::source::Source;
 use super::{Description, Matrix, Quantisation, checks, from_folder, from_gguf};
 use crate::Result;
@@ -89,6 +90,8 @@ pub(crate) struct Weights {
     pub predictor_threshold: f32,
     /// How many tokens the firing counts cover, if the file says.
     pub counted_tokens: Option<u64>,
+    /// Only in a prepared model whose neurons are never quite off.
+    pub sketches: Option<Sketches>,
 }
 
 impl Weights {
@@ -142,6 +145,7 @@ impl Weights {
             output,
             predictor_threshold: 0.0,
             counted_tokens: None,
+            sketches: None,
         })
     }
 }

@@ -1,11 +1,12 @@
 //! Finds the largest hot set that the budget holds.
 
+use super::fetch::DEFAULT_KL;
 use super::lanes::Mix;
 use super::placement::{HotSet, Rules, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::workspace::{activations, buffers, cache_bytes};
-use super::{ALIGNMENT, GpuMemory, Lane, Layout, Machine, Options, Plan, Tier, Work};
+use super::{ALIGNMENT, CurvePoint, GpuMemory, Lane, Layout, Machine, Options, Plan, Thinning, Tier, Work};
 use crate::error::Size;
 use crate::model::Weights;
 use crate::{Error, Result};
@@ -30,22 +31,14 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
         let reason = format!("this model has learned only {trained} positions: ask for a context of at most that");
         return Err(Error::InvalidInput(reason));
     }
-    let rules = Rules {
-        weights,
-        predictors: !options.exact,
-        mix: Mix { cpu: 1.0, ..Mix::default() },
-        hot_tier: Tier::Host,
-        binding_limit: usize::MAX,
-        buffer_limit: usize::MAX,
-        pinned_limit: 0,
-        slot_bytes: usize::MAX,
-    };
     let ranking = Ranking::new(weights);
+    let mut rules = Rules::for_cpu(weights, !options.exact);
+    (rules.trial, rules.sketches) = (options.trial, weights.sketches.as_ref().filter(|_| options.trial));
     let planner = Planner { rules, ranking: &ranking, machine, options, context, chunk: SMALL_CHUNK.min(context) };
-    let mut plan = match &machine.gpu {
-        Some(memory) => planner.for_gpu(memory)?,
-        None => planner.for_cpu(),
-    };
+    let mut plan = planner.plan(None)?;
+    if let Some(sketches) = weights.sketches.as_ref().filter(|_| !options.exact && !options.trial) {
+        plan = Planner { rules: Rules { sketches: Some(sketches), ..rules }, ..planner }.thinned(plan);
+    }
 
     let needed = plan.summary.host_bytes;
     let budget = options.ram_budget.unwrap_or(less_margin(machine.available_ram));
@@ -65,6 +58,28 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
             .push(format!("the model was trained for {trained} tokens, and may write nonsense past them"));
     }
     Ok(plan)
+}
+
+/// KL against the fetch at a hot ratio, or nothing for a model with no sketches.
+pub(crate) fn kl_curve(weights: &Weights, hot_ratio: f64) -> Vec<CurvePoint> {
+    let Some(sketches) = &weights.sketches else { return Vec::new() };
+    let ranking = Ranking::new(weights);
+    let [exact, sketched] = [None, Some(sketches)].map(|used| {
+        let units = units_at(&Rules { sketches: used, ..Rules::for_cpu(weights, false) }, &ranking, hot_ratio);
+        Thinning::new(weights, sketches, ranking.hot_neurons(units))
+    });
+    sketched.fetch(None, exact.cold_bytes()).curve
+}
+
+/// The hot units when they and the selector take `hot_ratio` of the feed-forward bytes.
+fn units_at(rules: &Rules, ranking: &Ranking, hot_ratio: f64) -> usize {
+    let bytes = |units| -> usize {
+        let layers = rules.weights.layers.iter().zip(ranking.hot_neurons(units)).enumerate();
+        layers.map(|(index, (layer, hot))| neuron_bytes(layer, hot) + rules.sketch_bytes(index, hot)).sum()
+    };
+    let all = ranking.units();
+    let allowed = hot_ratio * bytes(all) as f64 - rules.predictor_bytes() as f64;
+    if hot_ratio >= 1.0 { all } else { greatest(all, |units| bytes(units) as f64 <= allowed) }
 }
 
 fn less_margin(free: u64) -> u64 {
@@ -98,38 +113,76 @@ impl Planner<'_> {
 
     /// Sorting is left until the hot set is final, since it changes no size.
     fn ordered(&self, hot: HotSet) -> HotSet {
-        let orders = hot.neurons.iter().enumerate().map(|(layer, &hot)| self.ranking.order(layer, hot)).collect();
-        HotSet { orders, ..hot }
-    }
-
-    fn units_at(&self, hot_ratio: f64) -> usize {
-        let bytes = |units| -> usize {
-            let hot = self.rules.weights.layers.iter().zip(self.ranking.hot_neurons(units));
-            hot.map(|(layer, neurons)| neuron_bytes(layer, neurons)).sum()
+        // A trial treats any number of the first neurons as hot.
+        let order = |(layer, &hot)| {
+            if self.rules.trial { self.ranking.hottest_first(layer) } else { self.ranking.order(layer, hot) }
         };
-        let all = self.ranking.units();
-        let allowed = hot_ratio * bytes(all) as f64 - self.rules.predictor_bytes() as f64;
-        if hot_ratio >= 1.0 { all } else { greatest(all, |units| bytes(units) as f64 <= allowed) }
+        HotSet { orders: hot.neurons.iter().enumerate().map(order).collect(), ..hot }
     }
 
-    fn for_cpu(&self) -> Plan {
-        let units = self.units_at(self.options.hot_ratio.unwrap_or(0.0));
-        let layout = self.rules.lay_out(&self.ordered(self.hot_set(self.rules.products().len(), units)));
-        let totals = Totals { vram_bytes: 0, vram_budget: 0, context: self.context };
-        let summary = summarise(&self.rules, &layout, self.machine, self.options, &totals);
-        Plan { layout, workspace: Vec::new(), upload_bytes: 0, exchange: false, chunk: self.chunk, summary }
+    /// `exact_bytes` are the cold bytes of a plan with no sketches, if this one has them.
+    fn plan(&self, exact_bytes: Option<usize>) -> Result<Plan> {
+        let (planner, hot, mut draft, vram_budget) = match &self.machine.gpu {
+            Some(memory) => {
+                let budget = self.vram_budget(memory);
+                let planner = self.sized_for(memory, usize::try_from(budget).unwrap_or(usize::MAX))?;
+                let hot = self.ordered(planner.largest_hot_set(memory, budget)?);
+                let draft = planner.draft(memory, &hot);
+                (planner, hot, draft, budget)
+            }
+            None => {
+                let units = units_at(&self.rules, self.ranking, self.options.hot_ratio.unwrap_or(0.0));
+                let hot = self.ordered(self.hot_set(self.rules.products().len(), units));
+                let layout = self.rules.lay_out(&hot);
+                (*self, hot, Draft { layout, workspace: Vec::new(), upload_bytes: 0, vram_bytes: 0 }, 0)
+            }
+        };
+        let fetch = self.rules.sketches.zip(exact_bytes).map(|(sketches, exact_bytes)| {
+            let thinning = Thinning::new(self.rules.weights, sketches, hot.neurons);
+            let fetch = thinning.fetch(self.options.fetch, exact_bytes);
+            draft.layout.choices = thinning.choices(fetch.share * exact_bytes as f64);
+            fetch
+        });
+
+        let Draft { layout, workspace, upload_bytes, vram_bytes } = draft;
+        let totals = Totals { vram_bytes, vram_budget, context: self.context, fetch };
+        let summary = summarise(&planner.rules, &layout, self.machine, self.options, totals);
+        let posts_early = self.machine.rates.and_then(|rates| rates.direct).is_some_and(|direct| direct.posts_early);
+        let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
+        Ok(Plan { layout, workspace, upload_bytes, chunk: planner.chunk, exchange, summary })
     }
 
-    fn for_gpu(&self, memory: &GpuMemory) -> Result<Plan> {
-        let free = memory.free.map(less_margin);
+    /// The plan with sketches, or the `exact` one where they would not help.
+    fn thinned(&self, mut exact: Plan) -> Plan {
+        let exact_bytes = exact.layout.units().filter(|it| !it.is_hot()).map(|it| it.place.bytes).sum();
+        if exact_bytes == 0 || self.options.fetch == Some(1.0) {
+            return exact;
+        }
+        let has_room =
+            |plan: &Plan| self.machine.gpu.is_none() || plan.layout.pieces().all(|it| it.place.tier == Tier::Vram);
+        let reason = match self.plan(Some(exact_bytes)).ok().filter(has_room) {
+            Some(plan) if plan.summary.fetch != Some(1.0) => return plan,
+            Some(plan) => {
+                exact.summary.kl_curve = plan.summary.kl_curve;
+                format!("any skipping would add a KL of {DEFAULT_KL} or more: use --fetch to skip all the same")
+            }
+            None => "the VRAM budget has no room for the sketches: raise it to skip neurons".into(),
+        };
+        exact.summary.notes.push(format!("this run is exact, since {reason}"));
+        exact
+    }
+
+    fn vram_budget(&self, memory: &GpuMemory) -> u64 {
         let guess = if memory.shared_with_cpu { self.machine.available_ram / 2 } else { ASSUMED_VRAM };
-        let budget = self.options.vram_budget.or(free).unwrap_or(guess);
+        self.options.vram_budget.or(memory.free.map(less_margin)).unwrap_or(guess)
+    }
+
+    fn largest_hot_set(&self, memory: &GpuMemory, budget: u64) -> Result<HotSet> {
         let limit = usize::try_from(budget).unwrap_or(usize::MAX);
-        let planner = self.sized_for(memory, limit)?;
-        let needs = |products, units| planner.needs(memory, products, units);
+        let needs = |products, units| self.needs(memory, products, units);
 
         let (all_products, all_units) = (self.rules.products().len(), self.ranking.units());
-        let forced = self.options.hot_ratio.map(|ratio| self.units_at(ratio));
+        let forced = self.options.hot_ratio.map(|ratio| units_at(&self.rules, self.ranking, ratio));
         let (least_units, most_units) = forced.map_or((0, all_units), |units| (units, units));
         // Every token needs the products, so they go cold only once no unit is hot.
         let (products, units) = if needs(all_products, most_units) <= limit {
@@ -142,14 +195,7 @@ impl Planner<'_> {
             let needed = self.least_budget(memory, least_units, most_units) as u64;
             return Err(Error::Budget { memory: "VRAM", needed, budget });
         };
-
-        let hot = self.ordered(self.hot_set(products, units));
-        let Draft { layout, workspace, upload_bytes, vram_bytes } = planner.draft(memory, &hot);
-        let totals = Totals { vram_bytes, vram_budget: budget, context: self.context };
-        let summary = summarise(&planner.rules, &layout, self.machine, self.options, &totals);
-        let posts_early = self.machine.rates.and_then(|rates| rates.direct).is_some_and(|direct| direct.posts_early);
-        let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
-        Ok(Plan { layout, workspace, upload_bytes, chunk: planner.chunk, exchange, summary })
+        Ok(self.hot_set(products, units))
     }
 
     /// In whole MiB. Slots and the chunk follow the budget, so each budget is tried with its own.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Lane, Share};
+use super::{Choice, Lane, Share};
 use crate::format::block::Format;
 use crate::model::{LayerVectors, Matrix};
 
@@ -63,7 +63,7 @@ impl RowLayout {
 pub(crate) struct Piece {
     pub place: Place,
     pub rows: RowLayout,
-    /// Even.
+    /// Even, but in a sketch.
     pub first_row: usize,
 }
 
@@ -155,12 +155,20 @@ pub(crate) struct PredictorLayout {
 }
 
 #[derive(Clone, Debug)]
+pub(crate) struct SketchLayout {
+    /// Of the cold neurons, or in a trial of all. A piece's `first_row` is its first neuron.
+    pub records: Product,
+    pub input: Vector,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct LayerLayout {
     pub vectors: LayerVectors<Vector>,
     /// Q, K and V, stacked.
     pub qkv: Product,
     pub attention_output: Product,
     pub predictor: Option<PredictorLayout>,
+    pub sketch: Option<SketchLayout>,
     /// Hot first.
     pub units: Vec<Units>,
 }
@@ -168,7 +176,16 @@ pub(crate) struct LayerLayout {
 impl LayerLayout {
     pub(crate) fn pieces(&self) -> impl Iterator<Item = &Piece> {
         let predictor = self.predictor.iter().flat_map(|predictor| predictor.reduce.iter().chain(&predictor.expand));
-        self.qkv.iter().chain(&self.attention_output).chain(predictor)
+        self.qkv.iter().chain(&self.attention_output).chain(predictor).chain(self.sketch_pieces())
+    }
+
+    pub(crate) fn sketch_pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.sketch.iter().flat_map(|sketch| &sketch.records)
+    }
+
+    /// Whether a decoded token runs only some of the neurons.
+    pub(crate) fn selects(&self) -> bool {
+        self.predictor.is_some() || self.sketch.is_some()
     }
 }
 
@@ -219,6 +236,8 @@ pub(crate) struct Layout {
     /// All of them, by offset.
     pub vectors: Vec<Vector>,
     pub layers: Vec<LayerLayout>,
+    /// Of each layer, if there are sketches.
+    pub choices: Vec<Choice>,
     pub output_norm: Vector,
     pub output: Product,
 }

@@ -1,6 +1,7 @@
 //! Budgets and placement. Planning is a pure function, and the plan lists every buffer.
 
 mod budget;
+mod fetch;
 mod lanes;
 mod layout;
 mod machine;
@@ -12,10 +13,12 @@ mod summary;
 mod tests;
 mod workspace;
 
-pub(crate) use budget::{DEFAULT_CONTEXT, plan};
+pub(crate) use budget::{DEFAULT_CONTEXT, kl_curve, plan};
+pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
-    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, Slab, Tier, Units, Vector,
+    ALIGNMENT, Band, LayerLayout, Layout, Piece, Place, PredictorLayout, Product, RowLayout, SketchLayout, Slab, Tier,
+    Units, Vector,
 };
 pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
 pub(crate) use options::{DeviceChoice, Lane, MAX_THREADS, Options};

@@ -19,10 +19,12 @@ pub(crate) struct Options {
     /// The share of feed-forward bytes in VRAM, predictors included.
     pub hot_ratio: Option<f64>,
     pub lanes: Option<Vec<Lane>>,
-    /// Leaves the predictors out.
+    /// Leaves the predictors and the sketches out.
     pub exact: bool,
     /// The least probability that selects a neuron.
     pub threshold: Option<f32>,
+    /// What a sketched model reads of the cold bytes that an exact run reads.
+    pub fetch: Option<f64>,
     pub context: Option<usize>,
     pub cache_type: CacheType,
     pub threads: Option<usize>,
@@ -30,14 +32,22 @@ pub(crate) struct Options {
     pub audit: bool,
     /// Keeps what the model's only layer sees and does.
     pub trace: bool,
+    /// Lets batches skip as decoding does, whichever neurons are hot, and hands back their residual stream.
+    pub trial: bool,
 }
 
 impl Options {
+    pub(crate) fn for_trial(&self) -> Self {
+        Self { trial: true, exact: false, fetch: None, threshold: None, ..self.clone() }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let problem = if self.hot_ratio.is_some_and(|ratio| !(0.0..=1.0).contains(&ratio)) {
             "the hot ratio must lie between 0 and 1".into()
         } else if self.threshold.is_some_and(|threshold| !(0.0..=1.0).contains(&threshold)) {
             "the threshold must lie between 0 and 1".into()
+        } else if self.fetch.is_some_and(|fetch| !(0.0..=1.0).contains(&fetch)) {
+            "the share to fetch must lie between 0 and 1".into()
         } else if self.context == Some(0) {
             "the context must hold at least one token".into()
         } else if self.threads.is_some_and(|threads| !(1..=MAX_THREADS).contains(&threads)) {

@@ -7,9 +7,10 @@ use super::lanes::Mix;
 use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
-    ALIGNMENT, Band, LayerLayout, Layout, Parts, Piece, Place, PredictorLayout, Product, RowLayout, Share, Slab, Tier,
-    Units, Vector, WHOLE_SHARE,
+    ALIGNMENT, Band, LayerLayout, Layout, Parts, Piece, Place, PredictorLayout, Product, RowLayout, Share,
+    SketchLayout, Slab, Tier, Units, Vector, WHOLE_SHARE,
 };
+use crate::model::sketch::{Sketch, Sketches};
 use crate::model::{Down, LayerWeights, Matrix, Predictor, Weights};
 
 /// Slabs stop growing here, so that a driver can find room for them and the loader can copy one.
@@ -20,6 +21,10 @@ const SLAB_BYTES: usize = 1 << 30;
 pub(super) struct Rules<'a> {
     pub weights: &'a Weights,
     pub predictors: bool,
+    /// Those that are used.
+    pub sketches: Option<&'a Sketches>,
+    /// Hot neurons are sketched too.
+    pub trial: bool,
     pub mix: Mix,
     /// `Host` on the CPU back end.
     pub hot_tier: Tier,
@@ -65,6 +70,21 @@ pub(super) fn greatest(most: usize, mut fits: impl FnMut(usize) -> bool) -> usiz
 }
 
 impl<'a> Rules<'a> {
+    pub(super) fn for_cpu(weights: &'a Weights, predictors: bool) -> Self {
+        Self {
+            weights,
+            predictors,
+            sketches: None,
+            trial: false,
+            mix: Mix { cpu: 1.0, ..Mix::default() },
+            hot_tier: Tier::Host,
+            binding_limit: usize::MAX,
+            buffer_limit: usize::MAX,
+            pinned_limit: 0,
+            slot_bytes: usize::MAX,
+        }
+    }
+
     fn predictor(&self, layer: &'a LayerWeights) -> Option<&'a Predictor> {
         layer.predictor.as_ref().filter(|_| self.predictors)
     }
@@ -83,6 +103,12 @@ impl<'a> Rules<'a> {
     pub(super) fn predictor_bytes(&self) -> usize {
         let predictors = self.weights.layers.iter().filter_map(|layer| self.predictor(layer));
         predictors.map(|it| matrix_bytes(&it.reduce) + matrix_bytes(&it.expand)).sum()
+    }
+
+    /// For a layer with so many `hot` neurons.
+    pub(super) fn sketch_bytes(&self, layer: usize, hot: usize) -> usize {
+        let records = self.sketches.map(|sketches| &sketches.layers[layer].records);
+        records.map_or(0, |records| (records.rows - hot) * records.format.packed_bytes(records.columns))
     }
 
     /// The largest thing that cannot be cut further.
@@ -109,10 +135,19 @@ impl<'a> Rules<'a> {
             pinned_left: pinned_limit,
             pinned_share: pinned_share.min(1.0),
         };
-        let layers = (0..layers.len()).map(|it| placer.layer(&layers[it], hot.neurons[it], &hot.orders[it])).collect();
+        // Sketches go cold before any product does.
+        let sketch_tier = if cold_products == 0 { self.hot_tier } else { Tier::Host };
+        let place_layer = |index: usize| {
+            let (neurons, order) = (hot.neurons[index], &hot.orders[index]);
+            let sketched = if self.trial { 0 } else { neurons }..description.neurons;
+            let sketch = self.sketches.filter(|_| !sketched.is_empty()).map(|sketches| &sketches.layers[index]);
+            let sketch = sketch.map(|sketch| placer.sketch(sketch, sketched, order, sketch_tier));
+            LayerLayout { sketch, ..placer.layer(&layers[index], neurons, order) }
+        };
+        let layers = (0..layers.len()).map(place_layer).collect();
         let output = placer.product(&[output], &None);
         let output_norm = placer.vector(output_norm.clone());
-        Layout { slabs: placer.slabs, vectors: placer.vectors, layers, output_norm, output }
+        Layout { slabs: placer.slabs, vectors: placer.vectors, layers, choices: Vec::new(), output_norm, output }
     }
 }
 
@@ -172,10 +207,25 @@ impl<'a> Placer<'a> {
                 reduce: self.product(&[&predictor.reduce], &None),
                 expand: self.product(&[&predictor.expand], order),
             }),
+            sketch: None,
             units: self.spans(layer, hot_neurons).into_iter().flat_map(|it| self.units(layer, it, order)).collect(),
         };
         placed.units.iter_mut().for_each(|units| units.gate_bias.clone_from(&gate_bias));
         placed
+    }
+
+    fn sketch(&mut self, sketch: &Sketch, neurons: Range<usize>, order: &Order, tier: Tier) -> SketchLayout {
+        let (format, columns) = (sketch.records.format, sketch.records.columns);
+        let stride = format.packed_bytes(columns);
+        let limit = if tier == self.rules.hot_tier { self.rules.binding_limit } else { self.rules.slot_bytes };
+        let piece = |range: Range<usize>| {
+            let rows = RowLayout { format, rows: range.len(), columns, start: 0, stride };
+            let band =
+                Band { parts: vec![(sketch.records.clone(), 0..columns)], rows: range.clone(), order: order.clone() };
+            Piece { place: self.place(tier, vec![band]), rows, first_row: range.start }
+        };
+        let records = split_evenly(neurons, limit / stride, 1).map(piece).collect();
+        SketchLayout { records, input: self.vector(sketch.input.clone()) }
     }
 
     fn product(&mut self, matrices: &[&Matrix], order: &Order) -> Product {
@@ -219,8 +269,9 @@ impl<'a> Placer<'a> {
         let pinned_units = (cold_units as f64 * self.pinned_share) as usize;
         let pinned_end = hot + pinned_units * unit;
         let direct = (mix.direct / mix.total() * cold_units as f64 / pinned_units.max(1) as f64).min(1.0);
-        // About half of the picked neurons fire, so an entry costs two of its three rows.
-        let lead = (mix.lead_bytes / (neuron_bytes(layer, unit) as f64 * 2.0 / 3.0)) as usize;
+        // With a ReLU about half of the picked neurons fire, so an entry costs two of its three rows.
+        let read = if self.rules.weights.description.activation.is_relu() { 2.0 / 3.0 } else { 1.0 };
+        let lead = (mix.lead_bytes / (neuron_bytes(layer, unit) as f64 * read)) as usize;
         let mut spans = vec![Span { neurons: 0..hot, tier: self.rules.hot_tier, shares: Vec::new() }];
         for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..neurons, 0.0)]
         {

@@ -65,6 +65,10 @@ impl Ranking {
         neurons
     }
 
+    pub(super) fn hottest_first(&self, layer: usize) -> Option<Arc<[u32]>> {
+        self.hottest_first[layer].as_deref().map(Arc::from)
+    }
+
     /// A layer's `hot` neurons, then its cold ones. Each kind keeps the file's order, which loads quickest.
     pub(super) fn order(&self, layer: usize, hot: usize) -> Option<Arc<[u32]>> {
         let mut order = self.hottest_first[layer].clone()?;

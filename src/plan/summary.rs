@@ -2,10 +2,12 @@
 
 use serde::Serialize;
 
+use super::fetch::Fetch;
+use super::lanes::LOST_TRIPS;
 use super::placement::Rules;
 use super::ranking::firing_counts;
 use super::workspace::cache_bytes;
-use super::{Lane, Layout, Machine, Options, Rates, Tier, Units};
+use super::{CurvePoint, Lane, Layout, Machine, Options, Rates, Tier, Units};
 use crate::error::Size;
 use crate::model::LayerWeights;
 
@@ -13,11 +15,12 @@ use crate::model::LayerWeights;
 const VRAM_EFFICIENCY: f64 = 0.85;
 /// What a kernel costs beside its bytes.
 const KERNEL_SECONDS: f64 = 3.5e-6;
-/// What a layer loses by passing through the host, in round trips. Its threads also start and finish unevenly.
-const LAYER_TRIPS: f64 = 1.5;
+/// What the host's lanes lose on top of [`LOST_TRIPS`], in round trips: to mailboxes, and to the staged lane's slices.
+const MAILBOX_TRIPS: f64 = 0.5;
+const SLICE_TRIPS: f64 = 1.0;
 /// A list is taken to be at least this long, so that rounding hides no lane.
 const LEAST_ENTRIES: usize = 256;
-/// Kernels in a layer, without and with a predictor.
+/// Kernels in a layer, without and with a selector.
 const LAYER_KERNELS: [f64; 2] = [9.0, 19.0];
 /// Neurons that a predictor picks for each that fires.
 const PICKS_PER_FIRING: f64 = 1.6;
@@ -32,6 +35,13 @@ pub(crate) struct Summary {
     pub disk_bytes: u64,
     pub hot_ratio: f64,
     pub selector: &'static str,
+    /// With sketches, the share of an exact run's cold bytes that a token reads, and the KL that this should add.
+    pub fetch: Option<f64>,
+    pub expected_kl: Option<f64>,
+    pub kl_curve: Vec<CurvePoint>,
+    /// With sketches, what `fetch` is a share of.
+    #[serde(skip)]
+    pub exact_cold_bytes: Option<usize>,
     pub lanes: Vec<Lane>,
     /// Of the cold bytes, for each of `lanes`.
     pub lane_shares: Vec<f64>,
@@ -52,6 +62,7 @@ pub(super) struct Totals {
     pub vram_bytes: usize,
     pub vram_budget: u64,
     pub context: usize,
+    pub fetch: Option<Fetch>,
 }
 
 pub(super) fn summarise(
@@ -59,7 +70,7 @@ pub(super) fn summarise(
     layout: &Layout,
     machine: &Machine,
     options: &Options,
-    totals: &Totals,
+    totals: Totals,
 ) -> Summary {
     let description = &rules.weights.description;
     let cache = cache_bytes(description, options.cache_type, totals.context).saturating_mul(description.layers);
@@ -72,7 +83,15 @@ pub(super) fn summarise(
         host_bytes: if machine.gpu.is_some() { cold } else { cold.saturating_add(cache) } as u64,
         disk_bytes: 0,
         hot_ratio: hot_ratio(rules, layout),
-        selector: if rules.predictor_bytes() > 0 { "classifier" } else { "all" },
+        selector: match (rules.predictor_bytes(), rules.sketches) {
+            (1.., _) => "classifier",
+            (_, Some(_)) => "sketch",
+            _ => "all",
+        },
+        fetch: totals.fetch.as_ref().map(|fetch| fetch.share),
+        expected_kl: totals.fetch.as_ref().map(|fetch| fetch.kl),
+        exact_cold_bytes: totals.fetch.as_ref().map(|fetch| fetch.exact_bytes),
+        kl_curve: totals.fetch.map(|fetch| fetch.curve).unwrap_or_default(),
         lane_shares: lanes.iter().map(|&lane| reads.cold[lane as usize] / reads.cold.iter().sum::<f64>()).collect(),
         cold_bytes_per_second: (machine.gpu.is_some() && !lanes.is_empty()).then(|| rules.mix.total()),
         lanes,
@@ -91,17 +110,27 @@ pub(super) fn summarise(
 
 fn hot_ratio(rules: &Rules, layout: &Layout) -> f64 {
     let bytes = |hot| layout.units().filter(|it| it.is_hot() == hot).map(|it| it.place.bytes).sum::<usize>();
+    let sketches: usize = layout.layers.iter().flat_map(|it| it.sketch_pieces()).map(|it| it.place.bytes).sum();
     match (bytes(true), bytes(false)) {
         (0, _) => 0.0,
         (_, 0) => 1.0,
-        (hot, cold) => ((hot + rules.predictor_bytes()) as f64 / (hot + cold) as f64).min(0.999),
+        (hot, cold) => ((hot + rules.predictor_bytes() + sketches) as f64 / (hot + cold) as f64).min(0.999),
     }
 }
 
 fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, summary: &Summary) -> Vec<String> {
     let mut notes = Vec::new();
-    if options.threshold.is_some() && summary.selector == "all" {
+    if options.threshold.is_some() && summary.selector != "classifier" {
         notes.push("the threshold has no effect, since no predictor runs".into());
+    }
+    if let Some((fetch, kl)) = summary.fetch.zip(summary.expected_kl) {
+        notes.push(format!(
+            "decoding skips neurons: --fetch {fetch} adds a KL of about {kl:.3}, and --exact turns it off"
+        ));
+    } else if options.fetch.is_some() && rules.weights.sketches.is_none() {
+        let relu = rules.weights.description.activation.is_relu();
+        let reason = if relu { "a ReLU model goes by --threshold" } else { "`emberline prepare` makes them" };
+        notes.push(format!("--fetch has no effect, since the model has no sketches: {reason}"));
     }
     let Some(memory) = &machine.gpu else {
         if options.vram_budget.is_some() || options.lanes.as_ref().is_some_and(|lanes| lanes != &[Lane::Cpu]) {
@@ -151,20 +180,25 @@ impl Reads {
         let all_counts = rules.weights.layers.iter().filter_map(firing_counts).flatten();
         let tokens = f64::from(all_counts.fold(1.0, |most, &count| count.max(most)));
         let tokens = tokens.max(rules.weights.counted_tokens.unwrap_or(0) as f64);
-        for (weights, layer) in rules.weights.layers.iter().zip(&layout.layers) {
+        for (index, (weights, layer)) in rules.weights.layers.iter().zip(&layout.layers).enumerate() {
             let hot_neurons = layer.units.iter().filter(|it| it.is_hot()).map(Units::neurons).sum();
             let [hot_firing, cold_firing] = firing_shares(weights, hot_neurons, tokens);
             for units in &layer.units {
                 let fired = if units.is_hot() { hot_firing } else { cold_firing };
-                let picked = if layer.predictor.is_some() { (PICKS_PER_FIRING * fired).min(1.0) } else { 1.0 };
+                let picked = match layout.choices.get(index).filter(|_| !units.is_hot()) {
+                    Some(choice) => f64::from(choice.picks) / (weights.gate.rows - hot_neurons) as f64,
+                    None if layer.predictor.is_some() => (PICKS_PER_FIRING * fired).min(1.0),
+                    None => 1.0,
+                };
+                let gate_first = units.by_neuron && rules.weights.description.activation.is_relu();
                 let gates = units.gate.bytes() as f64;
                 let rest = (units.up.map_or(0, |up| up.bytes()) + units.down.bytes()) as f64;
-                let gate_first = picked * gates + if units.by_neuron { fired } else { 1.0 } * rest;
-                reads.hot += if units.is_hot() { gate_first } else { 0.0 };
+                let bytes = picked * gates + if gate_first { fired } else { picked } * rest;
+                reads.hot += if units.is_hot() { bytes } else { 0.0 };
                 let entries = ((picked * units.neurons() as f64) as usize).max(LEAST_ENTRIES);
                 for share in &units.shares {
                     let part = share.parts.of(entries).len() as f64 / entries as f64;
-                    reads.cold[share.lane as usize] += gate_first * part;
+                    reads.cold[share.lane as usize] += bytes * part;
                 }
             }
         }
@@ -178,13 +212,19 @@ impl Reads {
         // Cold products use a lane that the units may not.
         let alone = |lane| rates.direct.filter(|_| lane == Lane::Direct).map_or(rates.staged, |direct| direct.alone);
         let rate = |lane| Some(rules.mix.rate(lane)).filter(|&rate| rate > 0.0).unwrap_or(alone(lane));
-        let slowest_lane = Lane::ALL.map(|lane| self.cold[lane as usize] / rate(lane)).into_iter().fold(0.0, f64::max);
-        let overheads = layout.layers.iter().map(|layer| {
-            let round_trip = layer.units.iter().any(|units| units.uses(Lane::Cpu) || units.uses(Lane::Staged));
-            LAYER_KERNELS[usize::from(layer.predictor.is_some())] * KERNEL_SECONDS
-                + f64::from(round_trip) * LAYER_TRIPS * rates.round_trip
-        });
-        self.hot / (VRAM_EFFICIENCY * rates.vram) + slowest_lane + overheads.sum::<f64>()
+        let seconds = |lane: Lane| {
+            let mailboxes = if rules.mix.direct > 0.0 { 0.0 } else { MAILBOX_TRIPS };
+            let trips = match lane {
+                Lane::Direct => 0.0,
+                Lane::Cpu => LOST_TRIPS + mailboxes,
+                Lane::Staged => LOST_TRIPS + mailboxes + SLICE_TRIPS,
+            };
+            let layers = layout.layers.iter().filter(|layer| layer.units.iter().any(|units| units.uses(lane)));
+            self.cold[lane as usize] / rate(lane) + layers.count() as f64 * trips * rates.round_trip
+        };
+        let kernels: f64 = layout.layers.iter().map(|layer| LAYER_KERNELS[usize::from(layer.selects())]).sum();
+        let slowest_lane = Lane::ALL.map(seconds).into_iter().fold(0.0, f64::max);
+        self.hot / (VRAM_EFFICIENCY * rates.vram) + kernels * KERNEL_SECONDS + slowest_lane
     }
 }
 

@@ -1,6 +1,6 @@
 //! Every GPU buffer that is not a slab of weights.
 
-use super::{ALIGNMENT, Lane, Layout, Tier, Vector};
+use super::{ALIGNMENT, Choice, Lane, Layout, Tier, Vector};
 use crate::model::{CacheType, Description, Weights};
 
 /// The most parts that decoding cuts the context into.
@@ -48,6 +48,10 @@ pub(crate) enum Work {
     Values(Side),
     Quants(Side),
     Scales(Side),
+    /// A sketch's input.
+    Rotated,
+    /// A [`Choice`] for each layer.
+    Choices,
     Mask,
     Lists,
     Partials(Bank),
@@ -113,6 +117,7 @@ pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)>
         (Work::Hidden, 4 * chunk * widest(weights, Side::Hidden).max(heads)),
         (Work::Mask, chunk * description.neurons / 8),
     ];
+    buffers.extend(weights.sketches.is_some().then_some((Work::Rotated, chunk * description.width)));
     for side in [Side::Stream, Side::Hidden] {
         let values = widest(weights, side);
         buffers.extend([
@@ -151,6 +156,7 @@ pub(super) fn buffers(
         (Work::Tally(Bank::Cold), tally),
         (Work::Energies, energies),
         (Work::Outbox, logits + shortlist + 2 * tally + energies),
+        (Work::Choices, size_of::<Choice>() * description.layers.next_multiple_of(2)),
         (Work::Lists, lists),
         (Work::CpuSum, row),
         (Work::SumInbox, row),

@@ -36,7 +36,10 @@ pub(crate) fn measure(network: &mut Network, exact: bool, chunks: &Chunks, on_to
         network.set_exact(exact);
         comparison.compare(network, chunk, &expected)?;
     }
-    Ok(comparison.report(chunks))
+    let report = comparison.report(chunks);
+    // A run that was exact from the start would keep more neurons hot, in the room that the sketches take.
+    let planned = network.summary().exact_cold_bytes.map(|bytes| bytes as f64);
+    Ok(Report { exact_cold_bytes_per_token: planned.unwrap_or(report.exact_cold_bytes_per_token), ..report })
 }
 
 /// Compares one model with another. They take turns to be loaded, so that each has the whole budget.

@@ -26,7 +26,7 @@ use crate::cpu::Pool;
 use crate::gpu::kernels::{Kernels, Tokens};
 use crate::gpu::{Gpu, KernelTime, Timer};
 use crate::model::Weights;
-use crate::plan::{Layout, Options, Plan, Work};
+use crate::plan::{Choice, Layout, Options, Plan, Work};
 
 /// Where the time of some passes went.
 #[derive(Default, Serialize)]
@@ -88,9 +88,9 @@ impl OnGpu {
                 tap,
             }
         };
-        let tap = options.trace.then(|| recorder(Tokens::Many, None).new_tap(gpu)).transpose()?;
-        // A trace needs every neuron, even of a single token.
-        let one = if options.trace { Tokens::Many } else { Tokens::One };
+        let tap = (options.trace || options.trial).then(|| recorder(Tokens::Many, None).new_tap(gpu)).transpose()?;
+        // A tap needs a batch, even of a single token.
+        let one = if tap.is_some() { Tokens::Many } else { Tokens::One };
         let [mut token, mut prompt] = [one, Tokens::Many].map(|tokens| recorder(tokens, tap.as_ref()).record());
         let token_scripts = token.scripts.len();
         let all = token.scripts.drain(..).chain(prompt.scripts.drain(..)).collect();
@@ -103,16 +103,26 @@ impl OnGpu {
         });
 
         // A batch fills whole tiles and moves every cold byte. One token of a dense model moves them all too.
-        let streams_all = plan.layout.units().any(|units| !units.is_hot() && !units.by_neuron);
+        let skips = description.activation.is_relu();
+        let streams_all = plan.layout.units().any(|units| !units.is_hot() && !(units.by_neuron && skips));
         let host = HostLanes::new(description, plan);
-        Ok(Self {
+        let on_gpu = Self {
             programs,
             buffers,
             host,
             times: HostTimes::default(),
             tap,
             quicker_one_by_one: if streams_all { 2 } else { 6 },
-        })
+        };
+        on_gpu.set_choices(gpu, &plan.layout.choices).map(|()| on_gpu)
+    }
+
+    pub(super) fn set_choices(&self, gpu: &Gpu, choices: &[Choice]) -> Result<()> {
+        if choices.is_empty() {
+            Ok(())
+        } else {
+            gpu.write(&self.buffers.get(Work::Choices), bytemuck::cast_slice(choices))
+        }
     }
 
     pub(super) fn run(

@@ -81,7 +81,12 @@ impl Player<'_> {
 
     fn post(&self, pass: &Pass) -> Result<()> {
         let Pass { position, tokens, threshold, .. } = *pass;
-        let batch = Batch { position: position as u32, tokens: tokens as u32, threshold, padding: 0 };
+        let batch = Batch {
+            position: position as u32,
+            tokens: tokens as u32,
+            threshold,
+            ignores_sketch: pass.ignores_sketch.into(),
+        };
         let parts = [
             (0, bytemuck::bytes_of(&batch)),
             (BATCH_BYTES, cast_slice(pass.rotations)),
@@ -96,7 +101,7 @@ impl Player<'_> {
 
     fn await_layer(&mut self, layer: usize) -> Result<()> {
         let Self { gpu, buffers, .. } = self;
-        self.host.receive(self.layout.layers[layer].predictor.is_some(), |input, mask| match &buffers.exchange {
+        self.host.receive(self.layout.layers[layer].selects(), |input, mask| match &buffers.exchange {
             Some(exchange) => exchange.take(gpu, input, mask),
             None => buffers.mailbox(Work::LaneOutbox).read(gpu, |bytes| {
                 input.copy_from_slice(&cast_slice(bytes)[..input.len()]);

@@ -5,11 +5,14 @@ use super::program::Tape;
 use super::tap::Tap;
 use crate::cold::Store;
 use crate::engine::forward::{Steps, forward};
-use crate::gpu::kernels::{Attention, Bias, Finish, GpuRows, Input, Kernels, Mask, Source, Tokens, Transform};
+use crate::gpu::kernels::{
+    Attention, Bias, Finish, GpuRows, Input, Kernels, Mask, Sketching, Source, Tokens, Transform,
+};
 use crate::gpu::{Binding, Command};
 use crate::model::Description;
 use crate::plan::{
-    LayerLayout, Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, Units, Vector, Work,
+    LayerLayout, Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, SketchLayout, Units, Vector,
+    Work,
 };
 
 /// The inbox holds the batch, then the rotations of a whole chunk, then the embeddings.
@@ -182,6 +185,24 @@ impl Steps for Recorder<'_> {
         self.multiply("predictor reduce", &predictor.reduce, Side::Stream, Finish::Store(&reduced));
         self.tape.push(self.kernels.prepare(&reduced, &Transform::Relu, &self.buffers.input(Side::Hidden)));
         self.multiply("predictor expand", &predictor.expand, Side::Hidden, Finish::Threshold(&self.mask(0)));
+    }
+
+    fn choose(&mut self, layer: usize, sketch: Option<&SketchLayout>) -> bool {
+        if !self.options.trial && (sketch.is_none() || self.kernels.tokens == Tokens::Many) {
+            return sketch.is_none();
+        }
+        let scores = sketch.map(|sketch| {
+            let [rotated, scores] = [Work::Rotated, Work::Hidden].map(|work| self.buffers.get(work));
+            let work = Sketching { description: self.description, rotated, scores };
+            self.tape.push(self.kernels.sketch_input(&self.stream(), &self.vector(&sketch.input), &work));
+            for piece in &sketch.records {
+                let records = GpuRows { place: self.fetch(piece.place, false), layout: piece.rows };
+                self.tape.push(self.kernels.sketch_scores(&records, piece.first_row, &work));
+            }
+            work.scores
+        });
+        self.tape.push(self.kernels.pick(scores.as_ref(), &self.buffers.get(Work::Choices), layer, &self.mask(0)));
+        true
     }
 
     fn feed_forward(&mut self, layer: usize, units: &[Units], selected: bool) {

@@ -33,13 +33,16 @@ pub(super) struct Tap {
 }
 
 impl Tap {
-    /// `runs` are the neurons that are computed at once.
-    fn new(gpu: &Gpu, plan: &Plan, description: &Description, runs: impl Iterator<Item = Units>) -> Result<Self> {
+    /// `runs` are the neurons that are computed at once. With none, only the last layer's output is copied.
+    fn new(gpu: &Gpu, plan: &Plan, description: &Description, runs: Option<Vec<Units>>) -> Result<Self> {
         let (width, halves) = (description.width, gpu.tuning.matrix_side > 0);
         let input_bytes = width.next_multiple_of(PITCH) * if halves { 2 } else { 4 };
-        let mut parts = vec![(Tapped::Before, 4 * width), (Tapped::Input, input_bytes), (Tapped::After, 4 * width)];
-        parts.extend(halves.then_some((Tapped::InputScale, 4)));
-        parts.extend(runs.map(|run| (activations(&run), 4 * run.neurons().next_multiple_of(PITCH))));
+        let mut parts = vec![(Tapped::After, 4 * width)];
+        if let Some(runs) = runs {
+            parts.extend([(Tapped::Before, 4 * width), (Tapped::Input, input_bytes)]);
+            parts.extend(halves.then_some((Tapped::InputScale, 4)));
+            parts.extend(runs.iter().map(|run| (activations(run), 4 * run.neurons().next_multiple_of(PITCH))));
+        }
         let with_mailbox = |(part, bytes)| Ok((part, Mailbox::for_download(gpu, plan.chunk * bytes)?, bytes));
         Ok(Self { parts: parts.into_iter().map(with_mailbox).collect::<Result<_>>()?, halves })
     }
@@ -58,7 +61,12 @@ fn activations(run: &Units) -> Tapped {
 
 impl Recorder<'_> {
     pub(super) fn new_tap(&self, gpu: &Gpu) -> Result<Tap> {
-        Tap::new(gpu, self.plan, self.description, self.runs(&self.plan.layout.layers[0].units).into_iter())
+        Tap::new(
+            gpu,
+            self.plan,
+            self.description,
+            self.options.trace.then(|| self.runs(&self.plan.layout.layers[0].units)),
+        )
     }
 
     pub(super) fn tap_inputs(&mut self) {
@@ -84,6 +92,14 @@ impl Recorder<'_> {
 }
 
 impl OnGpu {
+    /// Puts the last layer's output in `residual`.
+    pub(in crate::engine) fn read_output(&self, gpu: &Gpu, width: usize, residual: &mut [f32]) -> Result<()> {
+        let tap = self.tap.as_ref().expect("the model was loaded with a tap");
+        tap.read(gpu, &Tapped::After, residual.len() / width, |token, row| {
+            residual[token * width..][..width].copy_from_slice(cast_slice(row));
+        })
+    }
+
     /// Adds the last pass to `trace`, and puts the layer's output in `residual`.
     pub(in crate::engine) fn read_tap(
         &self,
@@ -94,9 +110,7 @@ impl OnGpu {
     ) -> Result<()> {
         let (tap, tokens) = (self.tap.as_ref().expect("the model was loaded for a trace"), residual.len() / width);
         tap.read(gpu, &Tapped::Before, tokens, |_, row| trace.predictor_inputs.extend_from_slice(cast_slice(row)))?;
-        tap.read(gpu, &Tapped::After, tokens, |token, row| {
-            residual[token * width..][..width].copy_from_slice(cast_slice(row));
-        })?;
+        self.read_output(gpu, width, residual)?;
 
         let inputs = grow(&mut trace.inputs, tokens * width);
         tap.read(gpu, &Tapped::Input, tokens, |token, row| {

@@ -2,6 +2,7 @@
 
 mod families;
 mod reference;
+mod sketches;
 
 use super::Network;
 use super::hardware::Hardware;

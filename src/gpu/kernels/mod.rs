@@ -5,6 +5,7 @@ mod finish;
 mod neurons;
 mod prepare;
 mod product;
+mod sketch;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ pub(crate) use finish::{Bias, Finish};
 pub(crate) use neurons::{List, Mask, NeuronRows, NeuronWork};
 pub(crate) use prepare::{Input, Source, Transform};
 pub(crate) use product::GpuRows;
+pub(crate) use sketch::Sketching;
 
 use super::call::Height;
 use super::{Binding, Call, Tuning};
@@ -31,7 +33,7 @@ pub(crate) struct Batch {
     pub position: u32,
     pub tokens: u32,
     pub threshold: f32,
-    pub padding: u32,
+    pub ignores_sketch: u32,
 }
 
 /// Which of the two families of kernels a call belongs to.

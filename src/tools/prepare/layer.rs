@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::clusters::{self, Touched};
-use super::down;
 use super::firings::Firings;
 use super::report::LayerReport;
+use super::{down, sketch};
 use crate::Result;
 use crate::engine::Trace;
 use crate::format::block::Format;
@@ -64,9 +64,10 @@ pub(super) fn fit(model: &Weights, index: usize, trace: &Trace, down_format: For
     let (order, clusters_touched) = clusters::order(&firings, &counts);
 
     let profile = LayerProfile { description, weights, trace, down_norms: &down_norms, order: &order };
-    let report = skew_and_sparsity(&counts, firings.tokens);
+    let mut report = skew_and_sparsity(&counts, firings.tokens);
     let predictor = profile.weights.predictor.clone().filter(|_| !refit);
-    let extras = Vec::new();
+    let extras =
+        if description.activation.is_relu() { Vec::new() } else { sketch::fit(&profile, &firings, &mut report)? };
 
     let bytes = |matrix: &Matrix| matrix.rows * matrix.format.file_bytes(matrix.columns);
     let (Down::ByOutput(original) | Down::ByNeuron(original)) = &weights.down;

@@ -9,7 +9,9 @@ mod firings;
 mod layer;
 pub(crate) mod report;
 mod rounding;
+mod sketch;
 mod texts;
+mod trial;
 
 use std::io::Write;
 use std::path::Path;
@@ -28,9 +30,10 @@ use self::texts::Texts;
 use crate::cpu::default_threads;
 use crate::engine::{ByLayer, Trace};
 use crate::format::block::Format;
+use crate::format::gguf::Element;
 use crate::format::locate::Location;
 use crate::format::prepared::key;
-use crate::model::prepared::Original;
+use crate::model::prepared::{Original, SKETCH_KL, sketch_kl_length};
 use crate::model::{Quantisation, Weights};
 use crate::plan::{Options, Summary};
 use crate::text::{Encode, TextModel};
@@ -62,6 +65,11 @@ pub(crate) enum Step<'a> {
         tokens: usize,
     },
     Layers {
+        done: usize,
+        total: usize,
+    },
+    /// The file is written, and what skipping costs is being measured.
+    Trials {
         done: usize,
         total: usize,
     },
@@ -123,9 +131,23 @@ fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
         on_step(Step::Layers { done: index + 1, total });
         Ok(())
     })?;
+    let has_sketches = !weights.description.activation.is_relu();
+    let kl_slot = has_sketches.then(|| file.add(SKETCH_KL, &[sketch_kl_length(total)], Element::Weight(Format::F32)));
+    let kl_slot = kl_slot.transpose()?;
+    let write_kl = |kl: &[f32]| {
+        let bytes: Vec<_> = kl.iter().flat_map(|kl| kl.to_le_bytes()).collect();
+        kl_slot.iter().try_for_each(|slot| slot.write(0, &bytes)).map_err(|error| destination.error(error))
+    };
+    // The trial needs a file that opens.
+    write_kl(&vec![0.0; sketch_kl_length(total)])?;
     let file_bytes = file.finish(tokens)?;
 
-    reopen(destination.readable_path(), weights)?;
+    let mut prepared = reopen(destination.readable_path(), weights)?;
+    let on_trial = |done, total| on_step(Step::Trials { done, total });
+    trial::run(&mut prepared, &request.options, &texts.held_out, &mut report, &on_trial)?;
+    let measured = prepared.sketches.as_ref().map(|it| [&it.layer_kl, it.kl.as_flattened()].concat());
+    drop(prepared);
+    write_kl(&measured.unwrap_or_default())?;
     destination.commit()?;
     if let Some(mut page) = page {
         page.file.write_all(report.to_html().as_bytes()).map_err(|error| page.error(error))?;

@@ -38,8 +38,12 @@ impl Bench {
     }
 
     pub(super) fn kernels(&self, position: usize, tokens: usize) -> Kernels<'_> {
-        let batch =
-            self.buffer(&[Batch { position: position as u32, tokens: tokens as u32, threshold: 0.0, padding: 0 }]);
+        let batch = self.buffer(&[Batch {
+            position: position as u32,
+            tokens: tokens as u32,
+            threshold: 0.0,
+            ignores_sketch: 0,
+        }]);
         Kernels { tuning: &self.gpu.tuning, tokens: if tokens == 1 { Tokens::One } else { Tokens::Many }, batch }
     }
 

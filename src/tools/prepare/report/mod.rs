@@ -5,6 +5,8 @@ mod page;
 
 use serde::Serialize;
 
+pub(crate) use crate::plan::CurvePoint;
+
 /// Shares are from 0 to 1, and KL divergences are in nats.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Report {
@@ -42,12 +44,6 @@ pub(crate) struct Curve {
     pub hot_ratio: f64,
     /// By rising `fetch`.
     pub points: Vec<CurvePoint>,
-}
-
-#[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct CurvePoint {
-    pub fetch: f64,
-    pub kl: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,125 @@
+//! Fits a layer's sketch: signs that stand in for its gate and up rows, on inputs like those of the calibration text.
+
+mod inputs;
+mod signs;
+#[cfg(test)]
+mod tests;
+
+use rayon::prelude::*;
+
+use self::inputs::Inputs;
+use super::firings::{self, Firings};
+use super::layer::{Extra, LayerProfile};
+use super::report::LayerReport;
+use crate::Result;
+use crate::cpu::{Pool, Rows, Sketcher};
+use crate::format::block::Format;
+use crate::format::gguf::Element;
+use crate::model::prepared::part;
+use crate::model::sketch::{CONTAINER, WORD, pack_figures, record_words, sign_words};
+
+/// Neurons that a thread fits at once.
+const BATCH: usize = 64;
+/// A sketch is reported on for this many tokens, each picking this share of the neurons.
+const ASSESSED_TOKENS: usize = 32;
+const ASSESSED_SHARE: f64 = 0.5;
+
+/// Returns the sketch's tensors, and adds to `report` how well it picks.
+pub(super) fn fit(profile: &LayerProfile, firings: &Firings, report: &mut LayerReport) -> Result<Vec<Extra>> {
+    let (width, neurons) = (profile.description.width, profile.order.len());
+    let inputs = Inputs::new(&profile.trace.inputs, width, 2 * neurons)?;
+    let gate_biases = profile.weights.gate_bias.as_ref().map(|bias| bias.row(0));
+    let mut records = vec![0; neurons * record_words(width)];
+    let batches = records.par_chunks_mut(BATCH * record_words(width)).zip(profile.order.par_chunks(BATCH));
+    batches.for_each_init(signs::Scratch::default, |scratch, (records, neurons)| {
+        fit_batch(profile, &inputs, gate_biases.as_deref(), neurons, scratch, records);
+    });
+
+    let shifts_and_scales = [inputs.means, inputs.scales].concat();
+    assess(profile, firings, &records, &shifts_and_scales, report)?;
+    let little_endian = |words: &[u32]| words.iter().flat_map(|word| word.to_le_bytes()).collect();
+    Ok(vec![
+        Extra {
+            part: part::SKETCH,
+            shape: vec![neurons, 4 * record_words(width)],
+            element: Element::Byte,
+            bytes: little_endian(&records),
+        },
+        Extra {
+            part: part::SKETCH_INPUT,
+            shape: vec![2 * width],
+            element: Element::Weight(Format::F32),
+            bytes: little_endian(bytemuck::cast_slice(&shifts_and_scales)),
+        },
+    ])
+}
+
+fn fit_batch(
+    profile: &LayerProfile,
+    inputs: &Inputs,
+    gate_biases: Option<&[f32]>,
+    neurons: &[u32],
+    scratch: &mut signs::Scratch,
+    records: &mut [u32],
+) {
+    let width = profile.description.width;
+    let mut biases = Vec::new();
+    // Each gate row is followed by its up row. With no `up` that is zeros, and a bias of 1.
+    let fitted = scratch.fit(inputs, 2 * neurons.len(), |index, row| {
+        let neuron = neurons[index / 2] as usize;
+        let (matrix, bias) = match (index % 2, &profile.weights.up) {
+            (0, _) => (Some(&profile.weights.gate), gate_biases.map_or(0.0, |biases| biases[neuron])),
+            (_, up) => (up.as_ref(), f32::from(up.is_none())),
+        };
+        row.fill(0.0);
+        matrix.inspect(|matrix| matrix.read_row(neuron, row));
+        biases.push(bias + inputs.turn_row(row));
+    });
+    for (index, record) in records.chunks_mut(record_words(width)).enumerate() {
+        let (signs, figures) = record.split_at_mut(sign_words(width));
+        for (word, out) in signs.iter_mut().take(2 * width / WORD).enumerate() {
+            *out = fitted.signs[word / 2][2 * index + word % 2];
+        }
+        // What a neuron adds is in proportion to both its up and the length of its `down`.
+        let norm = profile.down_norms[neurons[index] as usize];
+        for (out, values) in figures.iter_mut().zip([&fitted.scales, &biases, &fitted.errors]) {
+            *out = pack_figures([values[2 * index], values[2 * index + 1] * norm]);
+        }
+    }
+}
+
+fn assess(
+    profile: &LayerProfile,
+    firings: &Firings,
+    records: &[u32],
+    shifts_and_scales: &[f32],
+    report: &mut LayerReport,
+) -> Result<()> {
+    let (width, neurons) = (profile.description.width, profile.order.len());
+    let stride = 4 * record_words(width);
+    let records =
+        Rows { bytes: bytemuck::cast_slice(records), format: CONTAINER, columns: stride / 2, rows: neurons, stride };
+    let one_token = |sample: usize| {
+        let token = (2 * sample + 1) * firings.tokens / (2 * ASSESSED_TOKENS);
+        let (mut sketcher, mut scores) = (Sketcher::new(profile.description), vec![0.0; neurons]);
+        sketcher.set_input(&profile.trace.inputs[token * width..][..width], shifts_and_scales);
+        sketcher.score(&Pool::new(1)?, records, &mut scores);
+        sketcher.pick(&mut scores, (ASSESSED_SHARE * neurons as f64) as usize);
+        // Of the neurons, the firings and the energy: what was skipped, and what was picked.
+        let mut sums = [[0.0; 2]; 3];
+        for (&neuron, score) in profile.order.iter().zip(scores) {
+            let fired = firings.words[token / firings::WORD][neuron as usize] >> (token % firings::WORD) & 1;
+            let energy = f64::from(profile.trace.activations[token * neurons + neuron as usize]).powi(2);
+            for (sum, value) in sums.iter_mut().zip([1.0, fired as f64, energy]) {
+                sum[usize::from(score > 0.0)] += value;
+            }
+        }
+        Ok(sums)
+    };
+    let tokens = (0..ASSESSED_TOKENS).into_par_iter().map(one_token).collect::<Result<Vec<_>>>()?;
+    [report.picked, report.recall, report.energy_kept] = [0, 1, 2].map(|kind| {
+        let [skipped, picked] = [0, 1].map(|it| tokens.iter().map(|sums| sums[kind][it]).sum::<f64>());
+        (skipped + picked > 0.0).then(|| picked / (skipped + picked))
+    });
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! Measures what skipping costs, with the finished file on text that nothing was fitted to.
+
+use rayon::prelude::*;
+
+use super::report::{Curve, Report};
+use crate::Result;
+use crate::cpu::{Activations, Pool, Rows, Write, multiply};
+use crate::engine::Network;
+use crate::model::Weights;
+use crate::model::sketch::{HOT_SHARES, PICKED_SHARES};
+use crate::plan::{Choice, Options, Thinning, kl_curve};
+use crate::tools::chunks::log_sum_exp;
+
+/// The tokens that stand for a prompt, and so run exactly.
+const PROMPT: usize = 8;
+/// The tokens that each layer is tried on by itself.
+const LAYER_TOKENS: usize = 160;
+/// What a sketched layer runs when it is tried by itself: so little that its KL stands clear of rounding.
+const LAYER_SHARE: f64 = 0.25;
+const REPORTED_HOT_RATIOS: [f64; 3] = [0.25, 0.5, 0.75];
+/// Tokens whose logits are computed at once.
+const LOGIT_TOKENS: usize = 64;
+
+/// Fills in the KL of `report` and of the model's sketches. `on_trial` gets the trials done and their number.
+pub(super) fn run(
+    weights: &mut Weights,
+    options: &Options,
+    passages: &[Vec<u32>],
+    report: &mut Report,
+    on_trial: &dyn Fn(usize, usize),
+) -> Result<()> {
+    let (layers, neurons) = (weights.description.layers, weights.description.neurons as u32);
+    let [short, long] =
+        [LAYER_TOKENS, usize::MAX].map(|most| join(passages, most.min(weights.description.max_context)));
+    let options = Options { context: Some(long.len()), ..options.for_trial() };
+    let mut bench = Bench::new(weights, &options)?;
+    let total = layers + if weights.sketches.is_some() { HOT_SHARES.len() * PICKED_SHARES.len() } else { 0 };
+    on_trial(0, total);
+
+    let exact = bench.start(&short)?;
+    for (layer, report) in report.layers.iter_mut().enumerate() {
+        let mut choices = vec![Choice { always: neurons, picks: 0 }; layers];
+        choices[layer] = Choice { always: 0, picks: (LAYER_SHARE * f64::from(neurons)) as u32 };
+        report.kl = Some(bench.kl(&short, &choices, &exact)?);
+        on_trial(layer + 1, total);
+    }
+
+    let Some(mut sketches) = weights.sketches.clone() else { return Ok(()) };
+    sketches.layer_kl = report.layers.iter().flat_map(|layer| layer.kl).map(|kl| kl as f32).collect();
+    let (exact, mut kl, mut done) = (bench.start(&long)?, sketches.kl, layers);
+    for (row, hot_share) in kl.iter_mut().zip(HOT_SHARES) {
+        let thinning = Thinning::with_hot_share(weights, &sketches, hot_share);
+        for (kl, picked_share) in row.iter_mut().zip(PICKED_SHARES) {
+            *kl = bench.kl(&long, &thinning.choices(picked_share * thinning.cold_bytes() as f64), &exact)? as f32;
+            done += 1;
+            on_trial(done, total);
+        }
+    }
+    sketches.kl = kl;
+    weights.sketches = Some(sketches);
+    report.curves =
+        REPORTED_HOT_RATIOS.map(|hot_ratio| Curve { hot_ratio, points: kl_curve(weights, hot_ratio) }).into();
+    Ok(())
+}
+
+/// The start of each passage, as one text of at most so many tokens. Only the first keeps its BOS.
+fn join(passages: &[Vec<u32>], most: usize) -> Vec<u32> {
+    let each = most.div_ceil(passages.len());
+    let parts = passages.iter().enumerate().flat_map(|(index, tokens)| tokens.iter().skip(index.min(1)).take(each));
+    parts.copied().take(most).collect()
+}
+
+struct Bench {
+    network: Network,
+    head: Head,
+    exact: Vec<Choice>,
+}
+
+impl Bench {
+    fn new(weights: &Weights, options: &Options) -> Result<Self> {
+        let network = Network::load(weights.clone(), options, &|_, _| ())?;
+        let exact = vec![Choice { always: weights.description.neurons as u32, picks: 0 }; weights.description.layers];
+        Ok(Self { head: Head::new(weights, network.summary().threads)?, network, exact })
+    }
+
+    /// Runs the prompt of a text, and returns the rest's exact log-probabilities.
+    fn start(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let (prompt, rest) = tokens.split_at(PROMPT.min(tokens.len() / 2));
+        self.network.rewind(0);
+        self.network.try_choices(prompt, &self.exact)?;
+        Ok(self.head.log_probabilities(&self.network.try_choices(rest, &self.exact)?))
+    }
+
+    /// The mean over the tokens of the text that was last started.
+    fn kl(&mut self, tokens: &[u32], choices: &[Choice], exact: &[f32]) -> Result<f64> {
+        let prompt = PROMPT.min(tokens.len() / 2);
+        self.network.rewind(prompt);
+        let tested = self.head.log_probabilities(&self.network.try_choices(&tokens[prompt..], choices)?);
+        let vocabulary = self.network.vocabulary();
+        let of_token = |(exact, tested): (&[f32], &[f32])| -> f64 {
+            exact.iter().zip(tested).map(|(exact, tested)| f64::from(exact.exp() * (exact - tested))).sum()
+        };
+        let each: Vec<_> = exact.par_chunks(vocabulary).zip(tested.par_chunks(vocabulary)).map(of_token).collect();
+        Ok((each.iter().sum::<f64>() / each.len() as f64).max(0.0))
+    }
+}
+
+/// The output head on the CPU, since the engine gives only a batch's last logits.
+struct Head {
+    model: Weights,
+    packed: Vec<u8>,
+    pool: Pool,
+}
+
+impl Head {
+    fn new(weights: &Weights, threads: usize) -> Result<Self> {
+        let output = &weights.output;
+        let stride = output.format.packed_bytes(output.columns);
+        let mut packed = vec![0; output.rows * stride];
+        packed.par_chunks_mut(stride).enumerate().for_each(|(row, out)| output.pack_row(row, 0..output.columns, out));
+        Ok(Self { model: weights.clone(), packed, pool: Pool::new(threads)? })
+    }
+
+    /// From `[token][width]` to `[token][vocabulary]`.
+    fn log_probabilities(&self, residual: &[f32]) -> Vec<f32> {
+        let Weights { description, output, output_norm, .. } = &self.model;
+        let (format, columns, rows) = (output.format, output.columns, output.rows);
+        let head = Rows { bytes: &self.packed, format, columns, rows, stride: format.packed_bytes(columns) };
+        let (mut input, mut logits) =
+            (Activations::new(LOGIT_TOKENS, columns), vec![0.0; residual.len() / columns * rows]);
+        for (residual, out) in residual.chunks(LOGIT_TOKENS * columns).zip(logits.chunks_mut(LOGIT_TOKENS * rows)) {
+            input.set_normalised(residual, output_norm, description);
+            multiply(&self.pool, &[head], &input, out, rows, Write::Store);
+        }
+        logits.par_chunks_mut(rows).for_each(|logits| {
+            let log_sum = log_sum_exp(logits) as f32;
+            logits.iter_mut().for_each(|logit| *logit -= log_sum);
+        });
+        logits
+    }
+}
