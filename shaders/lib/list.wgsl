@@ -12,7 +12,7 @@
 
 fn entries_before(part: u32) -> u32 {
     let length = lists[params.list_start];
-    let lead = min(params.share_lead, length / 4u);
+    let lead = min(params.share_lead, length / 2u);
     return select(lead + (length - lead) * part / WHOLE_SHARE, 0u, part == 0u);
 }
 

@@ -12,7 +12,7 @@ use crate::plan::{Parts, RowLayout, Units, WHOLE_SHARE};
 /// What a thread copies before it asks for more.
 const JOB_BYTES: usize = 32 << 10;
 /// Neurons go in at least this many slices, so that one uploads while the next is gathered.
-const LEAST_SLICES: usize = 3;
+const LEAST_SLICES: usize = 2;
 
 /// Fills the start of `out` with `source`, and returns its length. The calling thread runs `meanwhile` first.
 pub(crate) fn stage(

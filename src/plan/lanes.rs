@@ -11,9 +11,9 @@ pub(crate) const WHOLE_SHARE: usize = 4096;
 const GAIN_OVER_DIRECT: f64 = 1.1;
 const GAIN_OVER_HOST: f64 = 1.05;
 
-/// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and a little
-/// more to prepare the input.
-const LOST_TRIPS: f64 = 1.25;
+/// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and the
+/// rest to prepare the input, to fill the threads' pipelines and to add up their sums. That too goes by memory's latency.
+pub(super) const LOST_TRIPS: f64 = 2.75;
 
 /// A lane's part of some units.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub(crate) struct Parts {
     /// Of [`WHOLE_SHARE`].
     pub begin: usize,
     pub end: usize,
-    /// Entries that the first lane gets before the rest are shared, up to a quarter of the list. It is the direct
+    /// Entries that the first lane gets before the rest are shared, up to half of the list. It is the direct
     /// lane, which works on while the others' input and sum travel.
     pub lead: usize,
 }
@@ -37,7 +37,7 @@ impl Parts {
     pub(crate) const WHOLE: Self = Self { begin: 0, end: WHOLE_SHARE, lead: 0 };
 
     pub(crate) fn of(self, length: usize) -> Range<usize> {
-        let lead = self.lead.min(length / 4);
+        let lead = self.lead.min(length / 2);
         let cut = |part| if part == 0 { 0 } else { lead + (length - lead) * part / WHOLE_SHARE };
         cut(self.begin)..cut(self.end)
     }

@@ -190,10 +190,10 @@ fn options_out_of_range_are_refused() {
 #[test]
 fn the_direct_lane_leads_by_what_it_reads_while_the_host_is_idle() {
     let mut machine = server();
-    machine.rates.as_mut().unwrap().round_trip = 1.6e-6;
+    machine.rates.as_mut().unwrap().round_trip = 2e-6 / super::lanes::LOST_TRIPS;
     let layout = plan(&open(RandomModel::powerinfer()), &machine, &at_ratio(0.0)).unwrap().layout;
     let cuts = |length| layout.layers[0].units[0].shares.iter().map(|it| it.parts.of(length)).collect::<Vec<_>>();
     // 100 kB in the lost time, at 544 bytes an entry.
     assert_eq!(cuts(1183), [0..683, 683..1183]);
-    assert_eq!(cuts(8), [0..5, 5..8]);
+    assert_eq!(cuts(8), [0..6, 6..8]);
 }
