@@ -56,6 +56,8 @@ CONVERTED: dict[str, Config] = {
     },
     "llama3": {
         **LLAMA,
+        # The converter looks for it only here.
+        "original_max_position_embeddings": 32,
         "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED},
     },
     "mistral": {"model_type": "mistral", **GATED, "sliding_window": 11},
@@ -72,7 +74,13 @@ CONVERTED: dict[str, Config] = {
         **GATED,
         "head_dim": 24,
         "attention_bias": True,
-        "rope_parameters": {"rope_type": "yarn", "beta_fast": 3.0, "beta_slow": 0.5, "attention_factor": 1.25, **SCALED},
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "beta_fast": 3.0,
+            "beta_slow": 0.5,
+            "attention_factor": 1.25,
+            **SCALED,
+        },
     },
     "falcon-7b": {"model_type": "falcon", "hidden_size": 96, "num_attention_heads": 3, "num_kv_heads": 1},
     "falcon-40b": FALCON_40B,
