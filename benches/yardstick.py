@@ -39,14 +39,20 @@ class Workload:
     name: str
     small_model: str
     shape: str
-    # The small model's quick check on the GSM8K text, by llama.cpp or PowerInfer.
+    # The small model's quick check on the GSM8K text, by llama.cpp, PowerInfer or transformers.
     perplexity: float
+    # The same with no predictor, for rows that are exact.
+    exact_perplexity: float | None = None
+    trial_shape: str = "small"
 
 
 DENSE_7B = Workload("dense-7b", "dense.Q4_0.gguf", "llama2-7b", 7.022)
 KQUANT_7B = Workload("kquant-7b", "dense.Q4_K_M.gguf", "mistral-7b", 6.551)
 DENSE_70B = Workload("dense-70b", "dense.Q4_0.gguf", "llama2-70b", 7.022)
 RELU_70B = Workload("relu-70b", "relu.Q4_0.powerinfer.gguf", "llama2-70b", 4.149)
+FALCON_40B = Workload("falcon-40b", "falcon/falcon.Q4_0.powerinfer.gguf", "falcon-40b", 52.35, 54.09, "small-falcon")
+PLAIN_FALCON_40B = Workload("plain-falcon-40b", "falcon/falcon.Q4_0.gguf", "falcon-40b", 54.19, None, "small-falcon")
+OPT_66B = Workload("opt-66b", "opt/opt.Q4_0.powerinfer.gguf", "opt-66b", 68.87, 69.43, "small-opt")
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,11 @@ class Row:
     peers: tuple[str, ...] = ()
     # Shows that a budget holds. The quick check would take many times as long as the row.
     sizing: bool = False
+    exact: bool = False
 
     def flags(self) -> list[str]:
         budget = ["--vram-budget", f"{self.budget_gib}GiB"] if self.budget_gib else []
-        return budget + (["--lanes", self.lanes] if self.lanes else [])
+        return budget + (["--lanes", self.lanes] if self.lanes else []) + (["--exact"] if self.exact else [])
 
     def context_flags(self) -> list[str]:
         return ["-c", str(self.context)] if self.context else []
@@ -76,6 +83,12 @@ def sizing_rows(workload: Workload, tokens: int) -> list[Row]:
     name = f"sizing-{workload.name}"
     rows = [Row(f"{name}-{gib}", workload, gib, tokens=tokens, sizing=True) for gib in (8, 12, 16, 24)]
     return [*rows, Row(f"{name}-24-long", workload, 24, context=24576, tokens=tokens, sizing=True)]
+
+
+def sparse_and_exact_rows(workload: Workload, context: int | None = None) -> Iterator[Row]:
+    for gib in (16, 22):
+        yield Row(f"{workload.name}-{gib}", workload, gib, context=context, tokens=64)
+        yield Row(f"{workload.name}-{gib}-exact", workload, gib, context=context, tokens=16, exact=True)
 
 
 ALL_LAYERS = ("-ngl 99",)
@@ -93,6 +106,11 @@ ROWS = [
     Row("dense-70b-22", DENSE_70B, 22, tokens=16, peers=IN_22_GIB),
     *(Row(f"dense-70b-22-{it}", DENSE_70B, 22, it, tokens=4, sizing=True) for it in ("staged", "direct", "cpu")),
     *sizing_rows(DENSE_70B, tokens=4),
+    *sparse_and_exact_rows(FALCON_40B),
+    Row("plain-falcon-40b-16", PLAIN_FALCON_40B, 16, tokens=16, peers=("-ngl 42",)),
+    Row("plain-falcon-40b-22", PLAIN_FALCON_40B, 22, tokens=16, peers=("-ngl 58",)),
+    # OPT's cache takes 2.25 MiB a token.
+    *sparse_and_exact_rows(OPT_66B, context=1024),
 ]
 
 
@@ -245,25 +263,27 @@ class Runner:
             raise StepError(f"exit status {process.returncode}, {last_words}")
         return output
 
+    def shape(self, workload: Workload) -> str:
+        return workload.trial_shape if self.options.shape else workload.shape
+
     def folder(self, workload: Workload) -> Path:
-        return Path(self.options.folder, f"{workload.name}.{self.options.shape or workload.shape}")
+        return Path(self.options.folder, f"{workload.name}.{self.shape(workload)}")
 
     def grow(self, workload: Workload) -> Path:
-        folder = self.folder(workload)
-        if not (folder / workload.small_model).exists():
+        folder, small = self.folder(workload), MODELS / workload.small_model
+        if not (folder / small.name).exists():
             # An interrupted file has its full size, so only a finished one may get the final name.
             partial = folder.with_name(f"{folder.name}.partial")
             try:
                 partial.mkdir(parents=True, exist_ok=True)
-                shape, name = self.options.shape or workload.shape, workload.small_model
-                self.run([sys.executable, MODELS / "inflate.py", MODELS / name, shape, partial / name])
+                self.run([sys.executable, MODELS / "inflate.py", small, self.shape(workload), partial / small.name])
                 shutil.rmtree(folder, ignore_errors=True)
                 partial.rename(folder)
             except (OSError, StepError) as error:
                 raise StepError(f"growing {folder}: {error}") from error
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-        return folder / workload.small_model
+        return folder / small.name
 
     def perplexity(self, model: Path, flags: list[str]) -> float:
         key = (str(model), *flags)
@@ -273,17 +293,19 @@ class Runner:
             self.perplexities[key] = float(json.loads(output)["perplexity"])
         return self.perplexities[key]
 
-    def expected_perplexity(self, workload: Workload) -> float:
-        if hashlib.sha256(self.text.read_bytes()).hexdigest() == GSM8K_TEXT_SHA256:
-            return workload.perplexity
-        return self.perplexity(MODELS / workload.small_model, ["--device", "cpu"])
+    def expected_perplexity(self, row: Row) -> float:
+        known = row.workload.exact_perplexity if row.exact else row.workload.perplexity
+        if known and hashlib.sha256(self.text.read_bytes()).hexdigest() == GSM8K_TEXT_SHA256:
+            return known
+        flags = ["--device", "cpu", *(["--exact"] if row.exact else [])]
+        return self.perplexity(MODELS / row.workload.small_model, flags)
 
     def time_emberline(self, model: Path, line: Line) -> None:
         row = line.row
         flags = row.flags() + shlex.split(self.options.flags)
         line.engine = " ".join(["Emberline", *([f"`{shlex.join(flags)}`"] if flags else [])])
         if self.options.check == "all" or (self.options.check == "speed" and not row.sizing):
-            expected, found = self.expected_perplexity(row.workload), self.perplexity(model, flags)
+            expected, found = self.expected_perplexity(row), self.perplexity(model, flags)
             line.check = f"{found:.3f} against {expected:.3f}"
             if not abs(found / expected - 1) <= TOLERANCE:
                 raise StepError(f"off by more than {TOLERANCE:.0%}, so not timed")
@@ -370,7 +392,7 @@ def parse_options() -> argparse.Namespace:
     add("--check", choices=["all", "speed", "none"], default="speed", help="speed, the default, omits sizing rows")
     add("--shape", choices=["small"], help="grow every workload to this shape, for a trial with no GPU")
     add("--folder", type=Path, default=Path("/dev/shm/yardstick"), help="for the grown models (default: %(default)s)")
-    add("--delete", action="store_true", help="delete each grown model after its last row; together they take 88 GB")
+    add("--delete", action="store_true", help="delete each grown model after its last row; together they take 180 GB")
     add("--timeout", type=float, default=240, metavar="SECONDS", help="for one command (default: %(default)s)")
     add("--verbose", action="store_true", help="show what each command wrote to standard error")
     options = parser.parse_intermixed_args()
