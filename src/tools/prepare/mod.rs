@@ -1,6 +1,7 @@
 //! Profiles a model a layer at a time, fits what picks its neurons, and writes a prepared file.
 
 mod calibration;
+mod classifier;
 mod clusters;
 mod destination;
 mod down;
