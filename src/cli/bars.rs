@@ -9,6 +9,7 @@ use crate::engine::{OnProgress, Progress};
 
 const BYTES: &str = "{prefix} [{wide_bar}] {bytes}/{total_bytes}, {eta} left";
 const TOKENS: &str = "{prefix} [{wide_bar}] {human_pos}/{human_len} tokens, {eta} left";
+const QUESTIONS: &str = "{prefix} [{wide_bar}] {human_pos}/{human_len} questions, {eta} left";
 
 /// One bar at a time. It is cleared when its step ends, when another starts, or when the last clone is dropped.
 #[derive(Clone, Default)]
@@ -46,6 +47,10 @@ impl Bars {
             let left = HumanDuration(bar.elapsed().mul_f64((total - done) as f64 / done as f64));
             output::say(format_args!("{label}: {done}/{total} {unit}, {left} left"));
         }
+    }
+
+    pub(super) fn questions(&self, done: usize, total: usize) {
+        self.show("answering", QUESTIONS, done as u64, total as u64);
     }
 
     /// Makes way for other output.

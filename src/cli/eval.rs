@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 use super::bars::Bars;
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
-use super::{Failure, Outcome, input, values};
+use super::{Failure, Outcome, input, tasks, values};
 use crate::Result;
 use crate::engine::{ModelFiles, Network, load_network};
 use crate::model::{Quantisation, Weights};
@@ -44,6 +44,9 @@ pub(super) enum Command {
         #[command(flatten)]
         arguments: Arguments,
     },
+
+    #[command(flatten)]
+    Task(tasks::Command),
 }
 
 #[derive(Args)]
@@ -68,6 +71,7 @@ impl Command {
         match self {
             Self::Perplexity(arguments) => arguments.perplexity(json),
             Self::Kl { against, arguments } => arguments.kl(against, json),
+            Self::Task(command) => command.run(json),
         }
     }
 }

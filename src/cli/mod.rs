@@ -12,6 +12,7 @@ mod plan;
 mod prepare;
 mod report;
 mod run;
+mod tasks;
 mod tokenize;
 mod values;
 
@@ -51,7 +52,7 @@ enum Command {
     Prepare(prepare::Arguments),
     /// Time a prompt, then decoding one token at a time along a text
     Bench(bench::Arguments),
-    /// Measure quality on a text
+    /// Measure quality on a text or a task
     #[command(subcommand)]
     Eval(eval::Command),
     /// Print the tokens of a text

@@ -5,6 +5,7 @@ mod chunks;
 pub(crate) mod kl;
 pub(crate) mod perplexity;
 pub(crate) mod prepare;
+pub(crate) mod tasks;
 
 pub(crate) use chunks::Chunks;
 

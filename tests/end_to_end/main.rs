@@ -7,4 +7,5 @@ mod gpu;
 mod library;
 mod run;
 mod support;
+mod tasks;
 mod tokenize;
