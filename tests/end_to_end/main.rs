@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench_and_plan;
+mod classifiers;
 mod eval;
 mod gpu;
 mod library;

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::clusters::{self, Touched};
 use super::firings::Firings;
+use super::predictors::Predictors;
 use super::report::LayerReport;
 use super::{down, sketch};
 use crate::Result;
@@ -56,7 +57,13 @@ pub(crate) struct Storage {
     pub clusters_touched: Touched,
 }
 
-pub(super) fn fit(model: &Weights, index: usize, trace: &Trace, down_format: Format, refit: bool) -> Result<Fitted> {
+pub(super) fn fit(
+    model: &Weights,
+    index: usize,
+    trace: &Trace,
+    down_format: Format,
+    predictors: &mut Predictors,
+) -> Result<Fitted> {
     let (description, weights) = (&model.description, &model.layers[index]);
     let (down, down_norms) = down::by_neuron(&weights.down, down_format)?;
     let firings = Firings::new(description.activation, &trace.activations, &down_norms);
@@ -65,7 +72,7 @@ pub(super) fn fit(model: &Weights, index: usize, trace: &Trace, down_format: For
 
     let profile = LayerProfile { description, weights, trace, down_norms: &down_norms, order: &order };
     let mut report = skew_and_sparsity(&counts, firings.tokens);
-    let predictor = profile.weights.predictor.clone().filter(|_| !refit);
+    let predictor = predictors.next(&profile, &mut report)?;
     let extras =
         if description.activation.is_relu() { Vec::new() } else { sketch::fit(&profile, &firings, &mut report)? };
 

@@ -8,6 +8,7 @@ mod down;
 mod file;
 mod firings;
 mod layer;
+mod predictors;
 pub(crate) mod report;
 mod rounding;
 mod sketch;
@@ -26,6 +27,7 @@ use self::destination::{Destination, check_output};
 pub(crate) use self::down::DOWN_FORMATS;
 use self::file::PreparedFile;
 pub(crate) use self::layer::Storage;
+use self::predictors::Predictors;
 use self::report::Report;
 use self::texts::Texts;
 use crate::cpu::default_threads;
@@ -112,7 +114,8 @@ fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
     let weights = &original.weights;
     let down_formats = weights.layers.iter().map(|layer| down::format_for(layer, request.down_format));
     let down_formats = down_formats.collect::<Result<Vec<_>>>()?;
-    let texts = cut_text(request, weights, &text_model)?;
+    let mut predictors = Predictors::new(&original, request.refit);
+    let texts = cut_text(request, weights, &text_model, predictors.are_fitted())?;
     let by_layer = ByLayer::new(weights, &request.options, &texts.fitted)?;
 
     let destination = Destination::create(request.output)?;
@@ -125,7 +128,7 @@ fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
             on_step(Step::Started { plan, tokens });
             on_step(Step::Layers { done: 0, total });
         }
-        let fitted = layer::fit(weights, index, trace, down_formats[index], request.refit)?;
+        let fitted = layer::fit(weights, index, trace, down_formats[index], &mut predictors)?;
         file.add_layer(index, &fitted)?;
         report.layers.push(fitted.report);
         storage.push(fitted.storage);
@@ -157,13 +160,12 @@ fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
     Ok(Outcome { report, file_bytes, storage })
 }
 
-fn cut_text(request: &Request, weights: &Weights, text_model: &TextModel) -> Result<Texts> {
+fn cut_text(request: &Request, weights: &Weights, text_model: &TextModel, trains: bool) -> Result<Texts> {
     let (description, tokenizer) = (&weights.description, &text_model.tokenizer);
     let tokens = match request.text {
         Some(text) => tokenizer.encode(text, Encode { add_bos: false, parse_special: false })?,
         None => calibration::tokens(text_model)?,
     };
-    let trains = description.activation.is_relu() && (request.refit || weights.layers[0].predictor.is_none());
     let most = request.tokens.unwrap_or(texts::default_tokens(description, trains));
     let length = request.options.context.unwrap_or(texts::PASSAGE_TOKENS).min(description.max_context);
     Texts::cut(&tokens, tokenizer.bos(), length, most)

@@ -7,7 +7,10 @@ use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
 use super::samples::{Samples, Tokens, energy};
-use super::{Net, RECALL, hidden};
+use super::{Net, RECALL, columns_of, hidden};
+use crate::model::Predictor;
+
+const JUDGED_TOKENS: usize = 1024;
 
 /// Shares from 0 to 1.
 #[derive(Clone, Copy, Debug)]
@@ -46,14 +49,7 @@ impl<'a> Assessor<'a> {
 
     /// With no further margin.
     pub(super) fn scores(&self, net: &Net) -> Scores {
-        let needs = self.needs(net);
-        let firings = self.firings(&needs);
-        let missed = || firings.iter().filter(|(need, _)| *need > 0.0);
-        Scores {
-            picked: share(&needs, |need| need <= 0.0),
-            recall: 1.0 - missed().count() as f64 / firings.len().max(1) as f64,
-            energy_kept: 1.0 - missed().map(|&(_, energy)| f64::from(energy)).sum::<f64>() / needs.ncols() as f64,
-        }
+        scores(&self.needs(net), &self.tokens.activations)
     }
 
     /// `neurons × tokens`: the margin from which each is picked.
@@ -69,18 +65,8 @@ impl<'a> Assessor<'a> {
         needs
     }
 
-    /// The need of each neuron that fires, and its share of the token's energy.
-    fn firings(&self, needs: &Mat<f32>) -> Vec<(f32, f32)> {
-        let of_token = self.tokens.activations.iter().enumerate().flat_map(|(token, &activations)| {
-            let all = energy(activations).max(f32::MIN_POSITIVE);
-            let fired = needs.col_as_slice(token).iter().zip(activations).filter(|(_, value)| **value != 0.0);
-            fired.map(move |(&need, value)| (need, value * value / all))
-        });
-        of_token.collect()
-    }
-
     fn margin_for(&self, needs: &Mat<f32>) -> f32 {
-        let mut firings = self.firings(needs);
+        let mut firings = firings(needs, &self.tokens.activations);
         firings.par_sort_by(|left, right| right.0.total_cmp(&left.0));
         let mut spare = (1.0 - RECALL) * needs.ncols() as f64;
         let first_kept = firings.into_iter().find(|&(_, energy)| {
@@ -89,6 +75,38 @@ impl<'a> Assessor<'a> {
         });
         first_kept.map(|(need, _)| need).filter(|need| need.is_finite()).unwrap_or(0.0)
     }
+}
+
+/// Scores a model's own classifier on some of the recorded tokens.
+pub(crate) fn judge(predictor: &Predictor, threshold: f32, inputs: &[f32], activations: &[f32]) -> Scores {
+    let (width, neurons) = (predictor.reduce.columns, predictor.expand.rows);
+    let step = (inputs.len() / width).div_ceil(JUDGED_TOKENS);
+    let activations: Vec<_> = activations.chunks(neurons).step_by(step).collect();
+    let inputs = Mat::from_fn(width, activations.len(), |row, at| inputs[at * step * width + row]);
+    let logits =
+        columns_of(&predictor.expand).transpose() * hidden(columns_of(&predictor.reduce).as_ref(), inputs.as_ref());
+    scores(&Mat::from_fn(neurons, logits.ncols(), |neuron, token| threshold - logits[(neuron, token)]), &activations)
+}
+
+/// A neuron is picked if its need is not positive.
+fn scores(needs: &Mat<f32>, activations: &[&[f32]]) -> Scores {
+    let firings = firings(needs, activations);
+    let missed = || firings.iter().filter(|(need, _)| *need > 0.0);
+    Scores {
+        picked: share(needs, |need| need <= 0.0),
+        recall: 1.0 - missed().count() as f64 / firings.len().max(1) as f64,
+        energy_kept: 1.0 - missed().map(|&(_, energy)| f64::from(energy)).sum::<f64>() / needs.ncols() as f64,
+    }
+}
+
+/// The need of each neuron that fires, and its share of the token's energy.
+fn firings(needs: &Mat<f32>, activations: &[&[f32]]) -> Vec<(f32, f32)> {
+    let of_token = activations.iter().enumerate().flat_map(|(token, &activations)| {
+        let all = energy(activations).max(f32::MIN_POSITIVE);
+        let fired = needs.col_as_slice(token).iter().zip(activations).filter(|(_, value)| **value != 0.0);
+        fired.map(move |(&need, value)| (need, value * value / all))
+    });
+    of_token.collect()
 }
 
 fn share(values: &Mat<f32>, counts: impl Fn(f32) -> bool) -> f64 {

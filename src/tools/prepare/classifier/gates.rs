@@ -2,8 +2,9 @@
 
 use faer::Mat;
 
+use super::columns_of;
 use super::samples::Samples;
-use crate::model::{Description, LayerWeights};
+use crate::model::{Description, LayerWeights, Norm};
 
 /// Neuron `i` can fire only if `weights[.., i] · input / size(input) + offsets[i]` is positive.
 pub(crate) struct Gates {
@@ -16,16 +17,19 @@ pub(crate) struct Gates {
 
 impl Gates {
     pub(crate) fn of(layer: &LayerWeights, description: &Description) -> Self {
-        let Description { width, neurons, .. } = *description;
-        let mut norm = vec![0.0; width];
-        layer.ffn_norm.read_row(0, &mut norm);
-        let mut weights = Mat::zeros(width, neurons);
-        for neuron in 0..neurons {
+        let (scales, shifts) = layer.vectors.ffn_norm.split_at(description.width);
+        let (mut weights, centred) = (columns_of(&layer.gate), description.norm == Norm::Layer);
+        let mut offsets = vec![0.0; description.neurons];
+        layer.gate_bias.iter().for_each(|bias| bias.read_row(0, &mut offsets));
+        for (neuron, offset) in offsets.iter_mut().enumerate() {
             let row = weights.col_as_slice_mut(neuron);
-            layer.gate.read_row(neuron, row);
-            row.iter_mut().zip(&norm).for_each(|(weight, scale)| *weight *= scale);
+            *offset += row.iter().zip(shifts).map(|(weight, shift)| weight * shift).sum::<f32>();
+            row.iter_mut().zip(scales).for_each(|(weight, scale)| *weight *= scale);
+            // Taking the mean off the weights is the same as taking it off the input.
+            let mean = if centred { row.iter().sum::<f32>() / row.len() as f32 } else { 0.0 };
+            row.iter_mut().for_each(|weight| *weight -= mean);
         }
-        Self { weights, offsets: vec![0.0; neurons], centred: false }
+        Self { weights, offsets, centred }
     }
 
     /// `width × neurons`, over whitened inputs. A classifier has no bias, so the offsets ride on the steady direction.

@@ -18,12 +18,13 @@ use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_uppe
 use faer::{Mat, MatRef, Scale, Side, get_global_parallelism};
 
 use self::assess::Assessor;
-pub(crate) use self::assess::Scores;
+pub(crate) use self::assess::{Scores, judge};
 pub(crate) use self::gates::Gates;
 use self::rounding::Rounded;
 use self::samples::Samples;
 use self::start::Directions;
 use crate::format::block::{Format, GROUP};
+use crate::model::Matrix;
 use crate::{Error, Result};
 
 /// Buys the most rank for the bytes.
@@ -125,6 +126,13 @@ fn store(Net { reduce, expand }: Net, samples: &Samples, assessor: &Assessor) ->
     Ok(Classifier { rank, reduce: reduce.rows, expand: rows, scores: assessor.scores(&net) })
 }
 
+/// A column for each row.
+fn columns_of(matrix: &Matrix) -> Mat<f32> {
+    let mut columns = Mat::zeros(matrix.columns, matrix.rows);
+    (0..matrix.rows).for_each(|row| matrix.read_row(row, columns.col_as_slice_mut(row)));
+    columns
+}
+
 /// `rank × tokens`
 fn hidden(reduce: MatRef<f32>, inputs: MatRef<f32>) -> Mat<f32> {
     let mut hidden = reduce.transpose() * inputs;
@@ -136,7 +144,7 @@ fn hidden(reduce: MatRef<f32>, inputs: MatRef<f32>) -> Mat<f32> {
 fn moment_factor(columns: MatRef<f32>, damping: f32) -> Result<Mat<f32>> {
     let mut moments = columns * columns.transpose() * Scale(1.0 / columns.ncols() as f32);
     // For a row that is always zero.
-    let floor = (1e-4 * moments.diagonal().column_vector().sum() / columns.nrows() as f32).max(1e-12);
+    let floor = 1e-4 * (moments.diagonal().column_vector().sum() / columns.nrows() as f32).max(1.0);
     for index in 0..columns.nrows() {
         moments[(index, index)] += damping * moments[(index, index)] + floor;
     }

@@ -66,7 +66,7 @@ impl<'a> Samples<'a> {
 fn size(input: &[f32], centred: bool) -> f32 {
     let count = input.len() as f32;
     let mean = if centred { input.iter().sum::<f32>() / count } else { 0.0 };
-    (input.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / count).sqrt().max(1e-6)
+    (input.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / count).sqrt().max(1e-4)
 }
 
 /// Of one token. Each token counts alike, since a few, such as a text's first, can have vast activations.

@@ -1,0 +1,62 @@
+//! Gives each layer of a ReLU-family model its classifier: the model's own, or a new one.
+
+use super::classifier::{self, Allowance, FORMAT, Gates, Scores};
+use super::down::in_memory;
+use super::layer::{LayerProfile, input_rows};
+use super::report::LayerReport;
+use crate::Result;
+use crate::model::prepared::Original;
+use crate::model::{Down, Matrix, Predictor};
+
+pub(super) struct Predictors {
+    /// `None` if none are to be fitted.
+    allowance: Option<Allowance>,
+    /// Of the model's own.
+    threshold: f32,
+}
+
+impl Predictors {
+    pub(super) fn new(original: &Original, refit: bool) -> Self {
+        let weights = &original.weights;
+        let wanted = weights.description.activation.is_relu() && (refit || weights.layers[0].predictor.is_none());
+        let allowance = wanted.then(|| Allowance::new(model_bytes(original), weights.layers.len()));
+        Self { allowance, threshold: weights.predictor_threshold }
+    }
+
+    pub(super) fn are_fitted(&self) -> bool {
+        self.allowance.is_some()
+    }
+
+    /// Layers come in their order. Neurons are numbered as in the original model.
+    pub(super) fn next(&mut self, profile: &LayerProfile, report: &mut LayerReport) -> Result<Option<Predictor>> {
+        let LayerProfile { description, weights, trace, .. } = profile;
+        let (inputs, activations) = (&trace.predictor_inputs, &trace.activations);
+        let (predictor, Scores { picked, recall, energy_kept }) = match (&mut self.allowance, &weights.predictor) {
+            (Some(allowance), _) => {
+                let fitted = allowance.fit(Gates::of(weights, description), inputs, activations)?;
+                let matrix = |rows, columns, bytes| in_memory(FORMAT, rows, columns, |out| out.copy_from_slice(bytes));
+                let reduce = matrix(fitted.rank, description.width, &fitted.reduce)?;
+                (Predictor { reduce, expand: matrix(description.neurons, fitted.rank, &fitted.expand)? }, fitted.scores)
+            }
+            (None, Some(own)) => (own.clone(), classifier::judge(own, self.threshold, inputs, activations)),
+            (None, None) => return Ok(None),
+        };
+        report.rank = Some(predictor.reduce.rows);
+        (report.picked, report.recall, report.energy_kept) = (Some(picked), Some(recall), Some(energy_kept));
+        Ok(Some(predictor))
+    }
+}
+
+/// Of its matrices, without any predictors.
+fn model_bytes(Original { weights, tensors, .. }: &Original) -> u64 {
+    let is_tied = tensors.values().any(|it| weights.output.starts(it) && weights.embedding.starts(it));
+    let mut matrices = vec![&weights.output];
+    matrices.extend((!is_tied).then_some(&weights.embedding));
+    for layer in &weights.layers {
+        let (Down::ByOutput(down) | Down::ByNeuron(down)) = &layer.down;
+        matrices.extend([&layer.query, &layer.key, &layer.value, &layer.attention_output, down]);
+        matrices.extend(input_rows(layer).into_iter().flatten());
+    }
+    let bytes = |matrix: &Matrix| (matrix.rows * matrix.format.file_bytes(matrix.columns)) as u64;
+    matrices.into_iter().map(bytes).sum()
+}
