@@ -1,5 +1,8 @@
 // Turns a range of the mask into a list: its length, then the selected neurons in rising order,
-// counted from the start of the range. A second workgroup takes the range that follows.
+// counted from the start of the range. A thread takes one bit. A second row of workgroups takes the
+// range that follows.
+
+#import threads
 
 #if MASKED
 #buffer read mask: array<u32>
@@ -11,54 +14,45 @@
 #param next_list_start
 #param next_neurons
 
-var<workgroup> counts: array<u32, THREADS>;
-
-// The bits of a mask word that lie in the range.
+// The bits of a mask word that lie in the range. The word may lie past its end.
 fn selected_in(word: u32, range: vec2<u32>) -> u32 {
-    let before = range.x - min(range.x, 32u * word);
-    let kept = min(range.y - 32u * word, 32u);
-    let in_range = (0xffffffffu << before) & (0xffffffffu >> (32u - kept));
+    let bounds = min(range - min(range, vec2(32u * word)), vec2(32u));
+    let below = select((vec2(1u) << (bounds % 32u)) - 1u, vec2(0xffffffffu), bounds == vec2(32u));
 #if MASKED
-    return mask[word] & in_range;
+    return mask[min(word, (range.y - 1u) / 32u)] & below.y & ~below.x;
 #else
-    return in_range;
+    return below.y & ~below.x;
 #endif
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
-    let lengths = select(vec2(0u, params.neurons), params.neurons + vec2(0u, params.next_neurons), workgroup.x == 1u);
+fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
+    let id = thread_id(thread);
+    let lengths = select(vec2(0u, params.neurons), params.neurons + vec2(0u, params.next_neurons), workgroup.y == 1u);
     let range = params.first_neuron + lengths;
-    let list_start = select(params.list_start, params.next_list_start, workgroup.x == 1u);
-    let first_word = range.x / 32u;
-    let end_word = (range.y + 31u) / 32u;
-    let span = (end_word - first_word + THREADS - 1u) / THREADS;
-    let begin = first_word + id * span;
-    let end = min(begin + span, end_word);
+    let list_start = select(params.list_start, params.next_list_start, workgroup.y == 1u);
+    let first_word = range.x / 32u + workgroup.x * WORDS;
 
+    // Every workgroup counts the entries before its own: that is quicker than a scan.
+    var earlier = 0u;
+    for (var word = range.x / 32u + id; word < first_word; word += THREADS) {
+        earlier += countOneBits(selected_in(word, range));
+    }
+    var at = 0u;
     var own = 0u;
-    for (var word = begin; word < end; word++) {
-        own += countOneBits(selected_in(word, range));
-    }
+#unroll step WORDS
+    let bits = selected_in(first_word + step, range);
+    at += select(0u, countOneBits(bits), step < id / 32u);
+    own = select(own, bits, step == id / 32u);
+#end
+    at += countOneBits(own & ((1u << (id % 32u)) - 1u)) + u32(reduce(thread, vec4(f32(earlier)), THREADS, SUM).x);
 
-    var through_own = own;
-    for (var distance = 1u; distance < THREADS; distance *= 2u) {
-        counts[id] = through_own;
-        workgroupBarrier();
-        if id >= distance {
-            through_own += counts[id - distance];
-        }
-        workgroupBarrier();
+    let neuron = 32u * first_word + id;
+    let selected = (own >> (id % 32u)) & 1u;
+    if selected == 1u {
+        lists[list_start + 1u + at] = neuron - range.x;
     }
-
-    if id == THREADS - 1u {
-        lists[list_start] = through_own;
-    }
-    var at = list_start + 1u + through_own - own;
-    for (var word = begin; word < end; word++) {
-        for (var bits = selected_in(word, range); bits != 0u; bits &= bits - 1u) {
-            lists[at] = 32u * word + firstTrailingBit(bits) - range.x;
-            at++;
-        }
+    if neuron + 1u == range.y {
+        lists[list_start] = at + selected;
     }
 }

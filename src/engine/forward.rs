@@ -35,11 +35,15 @@ pub(super) struct Scores {
 pub(super) trait Steps {
     /// input = norm(residual)
     fn normalise(&mut self, norm: &Vector);
+    /// As `normalise`, for the input of these units, whose lanes may want it early.
+    fn normalise_for(&mut self, norm: &Vector, _units: &[Units]) {
+        self.normalise(norm);
+    }
     /// attended = attention(rope(head norms(qkv · input + bias))), which also appends to the layer's cache
     fn attend(&mut self, index: usize, layer: &LayerLayout);
     /// residual += product · attended + bias
     fn add_attended(&mut self, product: &Product, bias: Option<&Vector>);
-    /// selected = expand · relu(reduce · residual) ≥ threshold. It overwrites the input and what was attended.
+    /// selected = expand · relu(reduce · residual) ≥ threshold. It overwrites what was attended.
     fn select(&mut self, predictor: &PredictorLayout);
     /// selected = the layer's choice among the sketch's scores for the input, or with none among those selected already.
     /// Says whether anything may be skipped: a batch skips nothing by a sketch, unless in a trial.
@@ -62,12 +66,12 @@ pub(super) fn forward(description: &Description, layout: &Layout, steps: &mut im
         steps.normalise(&vectors.attention_norm);
         steps.attend(index, layer);
         if description.parallel {
-            steps.normalise(&vectors.ffn_norm);
+            steps.normalise_for(&vectors.ffn_norm, &layer.units);
         }
         steps.add_attended(&layer.attention_output, vectors.attention_output_bias.as_ref());
         if !description.parallel {
+            steps.normalise_for(&vectors.ffn_norm, &layer.units);
             layer.predictor.iter().for_each(|predictor| steps.select(predictor));
-            steps.normalise(&vectors.ffn_norm);
         }
         let selected = layer.selects() && steps.choose(index, layer.sketch.as_ref());
         steps.feed_forward(index, &layer.units, selected);

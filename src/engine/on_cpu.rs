@@ -19,7 +19,8 @@ pub(super) struct OnCpu {
     audit: bool,
     caches: Vec<KvCache>,
     input: Activations,
-    attended_input: Activations,
+    /// Of the products that run while `input` must be kept.
+    passing_input: Activations,
     feed_forward: FeedForward,
     /// `[token][query_width + 2 kv_width]`
     qkv: Vec<f32>,
@@ -48,8 +49,8 @@ impl OnCpu {
                         .with_window(description.window(layer))
                 })
                 .collect(),
-            input: Activations::new(chunk, widest(weights, Side::Stream).max(hidden)),
-            attended_input: Activations::new(chunk, description.query_width()),
+            input: Activations::new(chunk, widest(weights, Side::Stream)),
+            passing_input: Activations::new(chunk, hidden),
             feed_forward: FeedForward::new(description, chunk, plan.summary.threads),
             qkv: vec![0.0; chunk * description.qkv_width()],
             attended: vec![0.0; chunk * description.query_width()],
@@ -123,22 +124,22 @@ impl Steps for Run<'_> {
         layer.vectors.qkv_bias.iter().for_each(|bias| add_to_each(qkv, &bias.values));
         layer.vectors.head_norms.iter().for_each(|norms| normalise_heads(qkv, &norms.values, &cpu.description));
         attend(self.weights.pool, &cpu.description, &mut cpu.caches[index], qkv, rotations, *position, attended);
-        cpu.attended_input.set(attended, width, width);
+        cpu.passing_input.set(attended, width, width);
     }
 
     fn add_attended(&mut self, product: &Product, bias: Option<&Vector>) {
-        self.weights.multiply(product, &self.cpu.attended_input, self.pass.residual, Write::Add);
+        self.weights.multiply(product, &self.cpu.passing_input, self.pass.residual, Write::Add);
         bias.into_iter().for_each(|bias| self.add_bias(bias));
     }
 
     fn select(&mut self, predictor: &PredictorLayout) {
         let cpu = &mut *self.cpu;
-        cpu.input.set(self.pass.residual, cpu.description.width, cpu.description.width);
-        let rank = self.weights.multiply(&predictor.reduce, &cpu.input, &mut cpu.hidden, Write::Store);
+        cpu.passing_input.set(self.pass.residual, cpu.description.width, cpu.description.width);
+        let rank = self.weights.multiply(&predictor.reduce, &cpu.passing_input, &mut cpu.hidden, Write::Store);
         let reduced = &mut cpu.hidden[..self.pass.tokens * rank];
         reduced.iter_mut().for_each(|value| *value = crate::model::Activation::Relu.apply(*value));
-        cpu.input.set(reduced, rank, rank);
-        self.weights.multiply(&predictor.expand, &cpu.input, &mut cpu.scores, Write::Store);
+        cpu.passing_input.set(reduced, rank, rank);
+        self.weights.multiply(&predictor.expand, &cpu.passing_input, &mut cpu.scores, Write::Store);
     }
 
     fn choose(&mut self, layer: usize, sketch: Option<&SketchLayout>) -> bool {

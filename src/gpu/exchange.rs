@@ -20,12 +20,14 @@ const NAP: Duration = Duration::from_micros(50);
 pub(crate) struct Exchange {
     shared: SharedWords,
     posted_start: usize,
+    mask_start: usize,
 }
 
 impl Exchange {
     pub(crate) fn new(gpu: &Gpu, width: usize, neurons: usize) -> Result<Self> {
         let posted_start = width.next_multiple_of(ALIGNMENT / 4);
-        Ok(Self { shared: SharedWords::new(gpu, &vec![EMPTY; posted_start + width + neurons / 16])?, posted_start })
+        let mask_start = posted_start + width;
+        Ok(Self { shared: SharedWords::new(gpu, &vec![EMPTY; mask_start + neurons / 16])?, posted_start, mask_start })
     }
 
     pub(crate) fn sum(&self) -> Binding {
@@ -41,27 +43,35 @@ impl Exchange {
         self.shared.words().iter().zip(sum).for_each(|(word, value)| word.store(value.to_bits(), Relaxed));
     }
 
-    /// Waits for all that was posted. `mask` is empty if none was.
-    pub(crate) fn take(&self, gpu: &Gpu, input: &mut [f32], mask: &mut [u32]) -> Result<()> {
-        let (values, halves) = self.shared.words()[self.posted_start..].split_at(input.len());
-        let halves = &halves[..2 * mask.len()];
+    /// Waits until the input has been posted.
+    pub(crate) fn take_input(&self, gpu: &Gpu, input: &mut [f32]) -> Result<()> {
         let start = Instant::now();
-        let read = |word: &AtomicU32| match word.load(Relaxed) {
-            EMPTY => wait_for(word, gpu, start),
-            value => Ok(value),
-        };
-        for (out, word) in input.iter_mut().zip(values) {
-            *out = f32::from_bits(read(word)?);
-        }
-        for (out, pair) in mask.iter_mut().zip(halves.chunks_exact(2)) {
-            *out = read(&pair[0])? | read(&pair[1])? << 16;
+        for (out, word) in input.iter_mut().zip(&self.shared.words()[self.posted_start..]) {
+            *out = f32::from_bits(read(word, gpu, start)?);
         }
         Ok(())
     }
 
-    /// Must follow `take` before the next submission. It is apart so that the lanes can start first.
+    /// As `take_input`, for the mask, which comes later.
+    pub(crate) fn take_mask(&self, gpu: &Gpu, mask: &mut [u32]) -> Result<()> {
+        let (words, start) = (self.shared.words(), Instant::now());
+        for (out, [low, high]) in mask.iter_mut().zip(words[self.mask_start..].as_chunks().0) {
+            *out = read(low, gpu, start)? | read(high, gpu, start)? << 16;
+        }
+        Ok(())
+    }
+
+    /// Must follow those before the next submission. It is apart so that the lanes can start first.
     pub(crate) fn empty(&self) {
         self.shared.words()[self.posted_start..].iter().for_each(|word| word.store(EMPTY, Relaxed));
+    }
+}
+
+#[inline]
+fn read(word: &AtomicU32, gpu: &Gpu, start: Instant) -> Result<u32> {
+    match word.load(Relaxed) {
+        EMPTY => wait_for(word, gpu, start),
+        value => Ok(value),
     }
 }
 

@@ -13,7 +13,7 @@ const GAIN_OVER_HOST: f64 = 1.05;
 
 /// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and the
 /// rest to prepare the input, to fill the threads' pipelines and to add up their sums. That too goes by memory's latency.
-pub(super) const LOST_TRIPS: f64 = 2.75;
+pub(super) const LOST_TRIPS: f64 = 2.0;
 
 /// A lane's part of some units.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -16,7 +16,7 @@ const VRAM_EFFICIENCY: f64 = 0.85;
 /// What a kernel costs beside its bytes.
 const KERNEL_SECONDS: f64 = 3.5e-6;
 /// What the host's lanes lose on top of [`LOST_TRIPS`], in round trips: to mailboxes, and to the staged lane's slices.
-const MAILBOX_TRIPS: f64 = 0.5;
+const MAILBOX_TRIPS: f64 = 1.25;
 const SLICE_TRIPS: f64 = 1.0;
 /// A list is taken to be at least this long, so that rounding hides no lane.
 const LEAST_ENTRIES: usize = 256;

@@ -94,7 +94,9 @@ pub(crate) fn widest(weights: &Weights, side: Side) -> usize {
     let ranks = weights.layers.iter().filter_map(|layer| Some(layer.predictor.as_ref()?.reduce.rows));
     match side {
         Side::Stream => description.width,
-        Side::Hidden => ranks.fold(description.neurons.max(description.query_width()), usize::max),
+        Side::Hidden => {
+            ranks.fold(description.neurons.max(description.query_width()).max(description.width), usize::max)
+        }
     }
     .next_multiple_of(PITCH)
 }

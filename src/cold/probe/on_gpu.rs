@@ -135,13 +135,13 @@ impl<'a> Bench<'a> {
     /// Whether the input, posted before some long `work`, reaches the host long before that ends.
     fn posts_early(&self, mut work: Vec<Command>) -> Result<bool> {
         let Ok(exchange) = Exchange::new(self.gpu, WIDTH, 0) else { return Ok(false) };
-        work.insert(0, self.kernels.post(&self.input, WIDTH, None, &exchange).into());
+        work.insert(0, self.kernels.post_input(&self.input, WIDTH, &exchange).into());
         let (script, mut input, mut early) = (self.link(work)?, vec![0.0; WIDTH], false);
         for _ in 0..TRIALS {
             exchange.empty();
             self.gpu.submit([script.encode(self.gpu, 1, None)])?;
             let start = Instant::now();
-            let taken = exchange.take(self.gpu, &mut input, &mut []);
+            let taken = exchange.take_input(self.gpu, &mut input);
             let arrival = start.elapsed();
             self.gpu.finish()?;
             if taken.is_err() || input != self.layer.input {

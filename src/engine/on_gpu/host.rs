@@ -1,11 +1,15 @@
 //! The host's side of a layer: its copy of the input and the mask, and the lanes that use them.
 
+use bytemuck::cast_slice;
+
+use super::buffers::Buffers;
 use crate::Result;
 use crate::cold::{Fired, Store, run_whole_units};
 use crate::cpu::{Activations, FeedForward, Pool};
 use crate::engine::meter::Meter;
+use crate::gpu::Gpu;
 use crate::model::Description;
-use crate::plan::{Lane, Parts, Plan, Units};
+use crate::plan::{Lane, Parts, Plan, Units, Work};
 
 pub(super) struct HostLanes {
     values: Vec<f32>,
@@ -31,15 +35,24 @@ impl HostLanes {
         }
     }
 
-    /// `read` fills the input, and the mask if the model has one. Without, every neuron stays selected.
-    pub(super) fn receive(
-        &mut self,
-        masked: bool,
-        read: impl FnOnce(&mut [f32], &mut [u32]) -> Result<()>,
-    ) -> Result<()> {
-        read(&mut self.values, if masked { &mut self.mask } else { &mut [] })?;
-        self.input.set(&self.values, self.values.len(), self.values.len());
-        Ok(())
+    /// Takes the input, and the mask if the layer is `masked`. Otherwise every neuron is selected.
+    pub(super) fn receive(&mut self, gpu: &Gpu, buffers: &Buffers, masked: bool) -> Result<()> {
+        let (Self { values, input, mask, .. }, exchange) = (self, buffers.exchange.as_ref());
+        if !masked {
+            mask.fill(u32::MAX);
+        }
+        let mask = if masked { &mut mask[..] } else { &mut [] };
+        match exchange {
+            Some(exchange) => exchange.take_input(gpu, values)?,
+            None => buffers.mailbox(Work::LaneOutbox).read(gpu, |bytes| {
+                let (floats, words) = bytes.split_at(size_of_val(&values[..]));
+                values.copy_from_slice(cast_slice(floats));
+                mask.copy_from_slice(&cast_slice(words)[..mask.len()]);
+            })?,
+        }
+        // Meanwhile the GPU is still selecting.
+        input.set(values, values.len(), values.len());
+        exchange.map_or(Ok(()), |exchange| exchange.take_mask(gpu, mask))
     }
 
     /// Leaves in `fired` those of the staged lane's neurons that fire.
@@ -81,15 +94,24 @@ impl HostLanes {
 
 /// Some `parts` of the list that `compact.wgsl` makes for `units`.
 fn pick<'a>(mask: &[u32], units: &Units, parts: Parts, list: &'a mut Vec<u32>) -> &'a [u32] {
-    let neurons = units.first_neuron as u32..(units.first_neuron + units.neurons()) as u32;
+    let (first, end) = (units.first_neuron, units.first_neuron + units.neurons());
+    let words = (first / 32..end.div_ceil(32)).map(|word| {
+        let below = |neuron: usize| ((1u64 << neuron.saturating_sub(32 * word).min(32)) - 1) as u32;
+        (word, mask[word] & below(end) & !below(first))
+    });
+    let wanted = parts.of(words.clone().map(|(_, bits)| bits.count_ones() as usize).sum());
+    // The threads wait for this, so the words of the other lanes' parts are only counted.
+    let mut skipped = 0;
     list.clear();
-    for word in neurons.start / 32..neurons.end.div_ceil(32) {
-        let mut bits = mask[word as usize];
+    for (word, mut bits) in words {
+        if list.is_empty() && skipped + bits.count_ones() as usize <= wanted.start {
+            skipped += bits.count_ones() as usize;
+            continue;
+        }
         while bits != 0 {
-            let neuron = 32 * word + bits.trailing_zeros();
-            list.extend(neurons.contains(&neuron).then(|| neuron - neurons.start));
+            list.push((32 * word + bits.trailing_zeros() as usize - first) as u32);
             bits &= bits - 1;
         }
     }
-    &list[parts.of(list.len())]
+    &list[wanted.start - skipped..wanted.end - skipped]
 }

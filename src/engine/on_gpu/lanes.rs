@@ -3,7 +3,7 @@
 use super::program::{Stage, Tallied, bank};
 use super::record::Recorder;
 use crate::cold::FiredSlice;
-use crate::gpu::kernels::{Bias, Finish, GpuRows, List, Mask, NeuronRows, NeuronWork, Transform};
+use crate::gpu::kernels::{Bias, Finish, GpuRows, List, Mask, NeuronRows, NeuronWork, Source, Tokens, Transform};
 use crate::gpu::{Binding, Call, Command};
 use crate::plan::{Lane, Parts, Side, Units, Work};
 
@@ -23,6 +23,11 @@ fn list_start(all_units: &[Units], index: usize) -> usize {
     all_units[index].first_neuron + index
 }
 
+/// Whether the host needs the layer's input, to compute neurons or to choose which to stage.
+fn waits_for_host(all_units: &[Units]) -> bool {
+    all_units.iter().any(|units| units.uses(Lane::Cpu) || (units.by_neuron && units.uses(Lane::Staged)))
+}
+
 /// For a profile: gate, up and down.
 fn labels(lane: Option<Lane>) -> [&'static str; 3] {
     match lane {
@@ -30,6 +35,10 @@ fn labels(lane: Option<Lane>) -> [&'static str; 3] {
         Some(Lane::Direct) => ["direct gate", "direct up", "direct down"],
         Some(_) => ["staged gate", "staged up", "staged down"],
     }
+}
+
+fn labelled(calls: [Option<Call>; 3], lane: Option<Lane>) -> impl Iterator<Item = Call> {
+    calls.into_iter().zip(labels(lane)).filter_map(|(call, label)| Some(call?.labelled(label)))
 }
 
 fn rows_at(place: &Binding, units: &Units) -> NeuronRows {
@@ -94,7 +103,7 @@ impl Recorder<'_> {
     pub(super) fn share_among_lanes(&mut self, layer: usize, all_units: &[Units], selected: bool) {
         let listed = all_units.iter().any(|units| units.by_neuron);
         let uses = |lane| all_units.iter().any(|units| units.uses(lane));
-        let waits = uses(Lane::Cpu) || (listed && uses(Lane::Staged));
+        let waits = waits_for_host(all_units);
 
         if listed {
             self.list(all_units, selected);
@@ -128,11 +137,21 @@ impl Recorder<'_> {
         }
     }
 
-    /// Gives the host the layer's input, and its mask if neurons were `selected`.
+    /// With an exchange, the host gets the layer's input as soon as there is one.
+    pub(super) fn post_input(&mut self, all_units: &[Units]) {
+        let exchange = self.buffers.exchange.as_ref().filter(|_| self.kernels.tokens == Tokens::One);
+        if let Some(exchange) = exchange.filter(|_| waits_for_host(all_units)) {
+            self.tape.push(self.kernels.post_input(&self.stream(), self.description.width, exchange).beside_next());
+        }
+    }
+
+    /// Gives the host the layer's mask if neurons were `selected`, and its input if it still lacks that.
     fn post_to_host(&mut self, selected: bool) {
         let (mask, width) = (selected.then(|| self.mask(0)), self.description.width);
         if let Some(exchange) = &self.buffers.exchange {
-            return self.tape.push(self.kernels.post(&self.stream(), width, mask.as_ref(), exchange).beside_next());
+            return mask
+                .iter()
+                .for_each(|mask| self.tape.push(self.kernels.post_mask(mask, width, exchange).beside_next()));
         }
         let mask = mask.map(|mask| (4 * width, mask.bits.slice(0, mask.pitch / 8)));
         for (offset, from) in [(0, self.stream().values.slice(0, 4 * width))].into_iter().chain(mask) {
@@ -159,41 +178,50 @@ impl Recorder<'_> {
     fn run_in_place(&mut self, layer: usize, all_units: &[Units]) {
         let lane = Some(Lane::Direct);
         let (mut hot, mut direct) = (shares(all_units, None), shares(all_units, lane));
-        // The bus would idle while the hot neurons run, so they run beside it where one kernel can do each.
-        if all_units.iter().all(|it| it.by_neuron && self.kernels.takes_whole(it.gate, it.up, it.down)) {
+        // The bus would idle while the hot neurons run, so each of their calls runs beside one of the direct lane's.
+        if all_units.iter().all(|it| it.by_neuron) {
+            let whole = all_units.iter().all(|it| self.kernels.takes_whole(it.gate, it.up, it.down));
             for share in direct.by_ref() {
-                let call = self.whole_neurons(layer, all_units, share, lane).labelled("direct neurons");
-                if let Some(share) = hot.next() {
-                    let beside = self.whole_neurons(layer, all_units, share, None);
-                    self.tape.push(beside.beside_next());
+                let calls = self.neuron_calls(layer, all_units, share, lane, whole);
+                let mut beside =
+                    hot.next().map(|it| self.neuron_calls(layer, all_units, it, None, whole)).into_iter().flatten();
+                for call in calls {
+                    beside.next().into_iter().for_each(|beside| self.tape.push(beside.beside_next()));
+                    self.tape.push(call);
                 }
-                self.tape.push(call);
             }
         }
         for (share, lane) in hot.map(|it| (it, None)).chain(direct.map(|it| (it, lane))) {
             let units = &all_units[share.0];
-            let place = self.fetch(units.place, false);
             if units.by_neuron {
-                let work = self.tallied_work(layer, all_units, share, lane);
-                let calls = self.kernels.listed_neurons(&rows_at(&place, units), &work, &self.hidden(units.neurons()));
-                self.push_labelled(calls, lane);
+                self.neuron_calls(layer, all_units, share, lane, false)
+                    .into_iter()
+                    .for_each(|call| self.tape.push(call));
             } else {
+                let place = self.fetch(units.place, false);
                 self.run_whole(units, &place, None, lane);
             }
         }
     }
 
-    /// Of the gate, up and down rows.
-    fn push_labelled(&mut self, calls: [Option<Call>; 3], lane: Option<Lane>) {
-        for (call, label) in calls.into_iter().zip(labels(lane)) {
-            call.into_iter().for_each(|call| self.tape.push(call.labelled(label)));
-        }
-    }
-
-    fn whole_neurons(&mut self, layer: usize, all_units: &[Units], share: Portion, lane: Option<Lane>) -> Call {
+    /// One call for `whole` neurons, or else one for each of their rows.
+    fn neuron_calls(
+        &mut self,
+        layer: usize,
+        all_units: &[Units],
+        share: Portion,
+        lane: Option<Lane>,
+        whole: bool,
+    ) -> Vec<Call> {
         let units = &all_units[share.0];
         let (place, work) = (self.fetch(units.place, false), self.tallied_work(layer, all_units, share, lane));
-        self.kernels.whole_neurons(&rows_at(&place, units), &work)
+        if whole {
+            return vec![self.kernels.whole_neurons(&rows_at(&place, units), &work).labelled("direct neurons")];
+        }
+        // Calls that write one buffer cannot run at once.
+        let rows = self.buffers.get(if lane.is_none() { Work::Values(Side::Hidden) } else { Work::Hidden });
+        let hidden = Source { rows, ..self.hidden(units.neurons()) };
+        labelled(self.kernels.listed_neurons(&rows_at(&place, units), &work, &hidden), lane).collect()
     }
 
     fn tallied_work(
@@ -246,7 +274,7 @@ impl Recorder<'_> {
                 self.tape.push(Command::Copy { from, to: hidden.rows.clone(), per_token: None });
                 let work = self.work(List { lists: slot, start: 0, parts: Parts::WHOLE, gathered: true }, lane);
                 let calls = self.kernels.after_gates(up.as_ref(), &down, &work, &hidden);
-                self.push_labelled(calls, lane);
+                labelled(calls, lane).for_each(|call| self.tape.push(call));
             }
         }
     }

@@ -104,7 +104,7 @@ impl OnGpu {
 
         // A batch fills whole tiles and moves every cold byte. One token of a dense model moves them all too.
         let skips = description.activation.is_relu();
-        let streams_all = plan.layout.units().any(|units| !units.is_hot() && !(units.by_neuron && skips));
+        let streams_all = plan.layout.units().any(|units| !(units.is_hot() || (units.by_neuron && skips)));
         let host = HostLanes::new(description, plan);
         let on_gpu = Self {
             programs,

@@ -100,14 +100,7 @@ impl Player<'_> {
     }
 
     fn await_layer(&mut self, layer: usize) -> Result<()> {
-        let Self { gpu, buffers, .. } = self;
-        self.host.receive(self.layout.layers[layer].selects(), |input, mask| match &buffers.exchange {
-            Some(exchange) => exchange.take(gpu, input, mask),
-            None => buffers.mailbox(Work::LaneOutbox).read(gpu, |bytes| {
-                input.copy_from_slice(&cast_slice(bytes)[..input.len()]);
-                mask.copy_from_slice(&cast_slice(bytes)[input.len()..][..mask.len()]);
-            }),
-        })
+        self.host.receive(self.gpu, self.buffers, self.layout.layers[layer].selects())
     }
 
     fn gates(&mut self, layer: usize, index: usize, parts: Parts) {

@@ -152,6 +152,11 @@ impl Steps for Recorder<'_> {
         self.tape.push(self.kernels.prepare(&self.residual(), &self.norm(norm), &self.stream()));
     }
 
+    fn normalise_for(&mut self, norm: &Vector, units: &[Units]) {
+        self.normalise(norm);
+        self.post_input(units);
+    }
+
     fn attend(&mut self, index: usize, layer: &LayerLayout) {
         let attention = Attention {
             description: self.description,
@@ -181,8 +186,8 @@ impl Steps for Recorder<'_> {
 
     fn select(&mut self, predictor: &PredictorLayout) {
         let reduced = self.hidden(predictor.expand[0].rows.columns);
-        self.tape.push(self.kernels.prepare(&self.residual(), &Transform::None, &self.stream()));
-        self.multiply("predictor reduce", &predictor.reduce, Side::Stream, Finish::Store(&reduced));
+        self.tape.push(self.kernels.prepare(&self.residual(), &Transform::None, &self.buffers.input(Side::Hidden)));
+        self.multiply("predictor reduce", &predictor.reduce, Side::Hidden, Finish::Store(&reduced));
         self.tape.push(self.kernels.prepare(&reduced, &Transform::Relu, &self.buffers.input(Side::Hidden)));
         self.multiply("predictor expand", &predictor.expand, Side::Hidden, Finish::Threshold(&self.mask(0)));
     }

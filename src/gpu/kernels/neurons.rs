@@ -102,15 +102,28 @@ impl Kernels<'_> {
         {
             call = call.param(names[0], neurons).param(names[1], start);
         }
-        mask.into_iter().fold(call.grid(ranges.len(), Height::Fixed(1)), |call, mask| mask.bind(call))
+        // A range may start anywhere in a word.
+        let bits = ranges.iter().map(|(neurons, _)| neurons + 31).max().unwrap_or(0);
+        let call =
+            call.number("WORDS", FULL_WORKGROUP / 32).grid(bits.div_ceil(FULL_WORKGROUP), Height::Fixed(ranges.len()));
+        mask.into_iter().fold(call, |call, mask| mask.bind(call))
     }
 
-    /// Writes one token's input, and the mask if there is one, where an exchange awaits them.
-    pub(crate) fn post(&self, input: &Input, width: usize, mask: Option<&Mask>, exchange: &Exchange) -> Call {
-        let words = width + mask.map_or(0, |mask| mask.pitch / 16);
-        let call = input.bind(self.call("post", FULL_WORKGROUP), width).number("EMPTY", EMPTY as usize);
-        let call = call.bind("out", &exchange.posted()).param("width", width).param("words", words);
-        mask.into_iter().fold(call.grid(words.div_ceil(FULL_WORKGROUP), Height::Fixed(1)), |call, mask| mask.bind(call))
+    /// Writes one token's input where an exchange awaits it.
+    pub(crate) fn post_input(&self, input: &Input, width: usize, exchange: &Exchange) -> Call {
+        input.bind(self.post(0, width, exchange), width)
+    }
+
+    /// As `post_input`, for the mask that follows it.
+    pub(crate) fn post_mask(&self, mask: &Mask, width: usize, exchange: &Exchange) -> Call {
+        mask.bind(self.post(width, mask.pitch / 16, exchange))
+    }
+
+    fn post(&self, first_word: usize, words: usize, exchange: &Exchange) -> Call {
+        let call = self.call("post", FULL_WORKGROUP).number("EMPTY", EMPTY as usize).bind("out", &exchange.posted());
+        call.param("first_word", first_word)
+            .param("words", words)
+            .grid(words.div_ceil(FULL_WORKGROUP), Height::Fixed(1))
     }
 
     /// Runs the listed neurons for one token, with a call for each of gate, up and down that they have. With a ReLU,
