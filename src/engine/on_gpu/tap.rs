@@ -50,7 +50,6 @@ impl Tap {
     /// Calls `take` with each of the first `tokens` rows of a part.
     fn read(&self, gpu: &Gpu, wanted: &Tapped, tokens: usize, mut take: impl FnMut(usize, &[u8])) -> Result<()> {
         let Some((_, mailbox, bytes)) = self.parts.iter().find(|(part, ..)| part == wanted) else { return Ok(()) };
-        mailbox.claim(gpu.submit([])?);
         mailbox.read(gpu, |all| all.chunks(*bytes).take(tokens).enumerate().for_each(|(token, row)| take(token, row)))
     }
 }
@@ -92,9 +91,11 @@ impl Recorder<'_> {
 }
 
 impl OnGpu {
-    /// Puts the last layer's output in `residual`.
+    /// Claims every part for the host, and puts the last layer's output in `residual`.
     pub(in crate::engine) fn read_output(&self, gpu: &Gpu, width: usize, residual: &mut [f32]) -> Result<()> {
         let tap = self.tap.as_ref().expect("the model was loaded with a tap");
+        let done = gpu.submit([])?;
+        tap.parts.iter().for_each(|(_, mailbox, _)| mailbox.claim(done.clone()));
         tap.read(gpu, &Tapped::After, residual.len() / width, |token, row| {
             residual[token * width..][..width].copy_from_slice(cast_slice(row));
         })
@@ -109,8 +110,8 @@ impl OnGpu {
         trace: &mut Trace,
     ) -> Result<()> {
         let (tap, tokens) = (self.tap.as_ref().expect("the model was loaded for a trace"), residual.len() / width);
-        tap.read(gpu, &Tapped::Before, tokens, |_, row| trace.predictor_inputs.extend_from_slice(cast_slice(row)))?;
         self.read_output(gpu, width, residual)?;
+        tap.read(gpu, &Tapped::Before, tokens, |_, row| trace.predictor_inputs.extend_from_slice(cast_slice(row)))?;
 
         let inputs = grow(&mut trace.inputs, tokens * width);
         tap.read(gpu, &Tapped::Input, tokens, |token, row| {
