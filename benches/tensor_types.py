@@ -54,7 +54,7 @@ class Checker:
         self.source = matrices(options.model)
         self.folder: Path = options.folder / digest(options.model)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.span = ["-f", options.text, "-c", options.context, "--chunks", options.chunks]
+        self.span = ["-f", options.text, "-c", options.context]
 
     def quantised(self, name: str, preset: str, flags: list[str]) -> Path:
         path = self.folder / f"{name}.gguf"
@@ -102,10 +102,12 @@ class Checker:
         remembered = self.folder / f"{key}.txt"
         if not remembered.exists():
             flags = ["-b", self.options.context, "-t", self.options.threads, "--device", "none", "--no-warmup"]
+            # On a busy machine its logger drops the last lines at exit, so it is given a chunk more than is read.
+            flags += ["--chunks", self.options.chunks + 1]
             result = run(self.options.llama / "llama-perplexity", "-m", model, *self.span, *flags)
-            match = re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)
+            match = re.search(rf"\[{self.options.chunks}\]([\d.]+),", result.stdout)
             if not match:
-                sys.exit(f"llama-perplexity gave no estimate: {result.stderr[-500:]}")
+                sys.exit(f"llama-perplexity did not score {self.options.chunks} chunks: {result.stderr[-500:]}")
             remembered.write_text(match[1])
         return float(remembered.read_text())
 
@@ -114,7 +116,8 @@ class Checker:
             self.split() if case == "split" else self.mixture(case) if case in MIXTURES else self.of_type(case)
         )
         expected = self.llama_perplexity(model)
-        result = run(self.options.emberline, "eval", "perplexity", model, *self.span, "--json", *self.options.flags)
+        flags = ["--chunks", self.options.chunks, "--json", *self.options.flags]
+        result = run(self.options.emberline, "eval", "perplexity", model, *self.span, *flags)
         found: float = json.loads(result.stdout)["perplexity"]
         error = found / expected - 1
         passed = abs(error) <= (0.02 if held.keys() & {"Q2_K", "Q3_K"} else 0.01)
@@ -135,7 +138,7 @@ def parse_options() -> argparse.Namespace:
     add("--threads", type=int, default=4, help="for llama.cpp")
     add("--model", type=Path, default=ROOT / "models/yardstick/dense.Q4_K_M.gguf", help="the GGUF to quantise")
     add("--folder", type=Path, default=ROOT / "target/tensor-types", help="default: target/tensor-types")
-    add("--text", type=Path, default=DEFAULT_TEXT, metavar="FILE", help="at least two contexts long")
+    add("--text", type=Path, default=DEFAULT_TEXT, metavar="FILE", help="long enough for a chunk to spare")
     add("--context", type=int, default=256)
     add("--chunks", type=int, default=4)
     options = parser.parse_args()
