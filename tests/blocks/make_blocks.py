@@ -23,7 +23,7 @@ def finite_block(
 ) -> NDArray[np.uint8]:
     """The bits of a NaN depend on the processor, so a block that decodes to one is drawn again."""
     while True:
-        block = rng.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
+        block: NDArray[np.uint8] = rng.integers(0, 256, gguf.GGML_QUANT_SIZES[kind][1], dtype=np.uint8)
         block[: len(start)] = start
         with np.errstate(all="ignore"):
             if np.isfinite(gguf.dequantize(block, kind)).all():
