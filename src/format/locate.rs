@@ -64,6 +64,9 @@ pub(super) struct HubModel {
 
 impl HubModel {
     pub(super) fn parse(text: &str) -> Option<Self> {
+        // As Ollama and a browser's address bar write it.
+        let address = text.strip_prefix("https://").unwrap_or(text);
+        let text = ["hf.co/", "huggingface.co/"].iter().find_map(|host| address.strip_prefix(host)).unwrap_or(text);
         let (repository, quant) = text.split_once(':').map_or((text, None), |(left, right)| (left, Some(right)));
         let (owner, name) = repository.split_once('/')?;
         let is_word = |word: &str| {
@@ -91,8 +94,9 @@ fn interpret(path: &Path) -> Result<Name> {
             if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidFilename) => {}
         Err(error) => return Err(Error::io(path, error)),
     }
-    if let Some(model) = catalogue.get(text.to_ascii_lowercase().as_str()).and_then(|it| HubModel::parse(it)) {
-        return Ok(Name::Hub(model));
+    let (short_name, quant) = text.split_once(':').map_or((text, None), |(name, quant)| (name, Some(quant)));
+    if let Some(model) = catalogue.get(short_name.to_ascii_lowercase().as_str()).and_then(|it| HubModel::parse(it)) {
+        return Ok(Name::Hub(HubModel { quant: quant.map(Into::into).or(model.quant), ..model }));
     }
     let advice = match HubModel::parse(text) {
         Some(model) if model.quant.is_some() => return Ok(Name::Hub(model)),
@@ -151,8 +155,12 @@ mod tests {
         for (name, expected) in [
             (DEFAULT_MODEL, hub("HuggingFaceTB", "SmolLM2-360M-Instruct", None)),
             ("SmolLM2-1.7B", hub("HuggingFaceTB", "SmolLM2-1.7B-Instruct", None)),
+            ("qwen3-8b", hub("Qwen", "Qwen3-8B-GGUF", Some("Q4_K_M"))),
+            ("qwen3-8b:Q8_0", hub("Qwen", "Qwen3-8B-GGUF", Some("Q8_0"))),
             ("org/model-v0.1", hub("org", "model-v0.1", None)),
             ("org/model:Q4_K_M", hub("org", "model", Some("Q4_K_M"))),
+            ("hf.co/org/model:Q8_0", hub("org", "model", Some("Q8_0"))),
+            ("https://huggingface.co/org/model", hub("org", "model", None)),
             ("org/model:model.Q4_0.gguf", hub("org", "model", Some("model.Q4_0.gguf"))),
         ] {
             assert_eq!(interpret(Path::new(name)).unwrap(), expected);

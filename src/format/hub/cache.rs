@@ -1,6 +1,7 @@
 //! One repository in the Hugging Face cache, read without the network.
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::format::json;
@@ -9,11 +10,46 @@ use crate::{Error, Result};
 
 pub(super) struct CachedRepository {
     folder: PathBuf,
+    locks: PathBuf,
 }
 
 impl CachedRepository {
     pub(super) fn new(cache: &Path, model: &HubModel) -> Self {
-        Self { folder: cache.join(format!("models--{}--{}", model.owner, model.name)) }
+        let name = format!("models--{}--{}", model.owner, model.name);
+        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    /// Where a file's content lies, under the name that the hub gives it.
+    pub(super) fn blob(&self, etag: &str) -> PathBuf {
+        self.folder.join("blobs").join(etag)
+    }
+
+    /// Keeps other clients from writing a blob, until the result is dropped.
+    pub(super) fn lock(&self, etag: &str, file: &str) -> io::Result<File> {
+        fs::create_dir_all(&self.locks)?;
+        let lock = File::create(self.locks.join(format!("{etag}.lock")))?;
+        // Some network file systems have no locks. The checksum still catches a clash.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            log::warn!("waiting for another download of {file}");
+            lock.lock()?;
+        }
+        Ok(lock)
+    }
+
+    /// Makes a whole blob appear in a snapshot as `file`.
+    pub(super) fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {
+        let path = self.snapshot(commit).join(file);
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        if path.is_symlink() {
+            fs::remove_file(&path)?;
+        }
+        #[cfg(unix)]
+        if std::os::unix::fs::symlink(format!("{}blobs/{etag}", "../".repeat(file.split('/').count() + 1)), &path)
+            .is_ok()
+        {
+            return Ok(());
+        }
+        fs::rename(self.blob(etag), path)
     }
 
     /// The commit that `main` named when it was last fetched, by any program.

@@ -7,14 +7,23 @@ use crate::format::locate::{HubModel, Location, Needs};
 use crate::format::safetensors::{self, INDEX, SINGLE_FILE, is_plain_file_name};
 use crate::{Error, Result};
 
-const REQUIRED_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL_FILES: [&str; 5] = [
+const CONFIG: &str = "config.json";
+/// The forms that a tokenizer comes in, the best first.
+const TOKENIZERS: [&[&str]; 3] = [&["tokenizer.json"], &["tokenizer.model"], &["vocab.json", "merges.txt"]];
+const OPTIONAL_FILES: [&str; 6] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
-    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ];
+
+/// What llama.cpp and Ollama take when no quant is named.
+const USUAL_QUANT: &str = "Q4_K_M";
+
+/// Words in the names of GGUF files that hold no language model.
+const SIDE_FILES: [&str; 2] = ["mmproj", "imatrix.gguf"];
 
 /// The folder of a PowerInfer model's firing counts.
 const COUNTS: &str = "activation/";
@@ -39,10 +48,12 @@ pub(super) fn gather(
             let is_counts = |file: &&String| {
                 file.strip_prefix(COUNTS).is_some_and(|name| is_plain_file_name(name) && name.ends_with(".pt"))
             };
-            files.iter().filter(is_counts).try_for_each(|file| obtain(file))?;
-            if let Some(first) = PartName::parse(gguf) {
-                first.later_parts().try_for_each(|part| obtain(&part))?;
+            let later_parts: Vec<_> = PartName::parse(gguf).iter().flat_map(PartName::later_parts).collect();
+            if let Some(part) = later_parts.iter().find(|part| !has(part)) {
+                return Err(lacks(&format!("{part}, which is a part of that model: use another quant")));
             }
+            files.iter().filter(is_counts).try_for_each(|file| obtain(file))?;
+            later_parts.iter().try_for_each(|part| obtain(part))?;
         }
         obtain(gguf)?;
         return Ok(Location::Gguf(snapshot.join(gguf)));
@@ -51,10 +62,12 @@ pub(super) fn gather(
     if needs == Needs::Everything && !has_safetensors {
         return Err(lacks("weights as safetensors or GGUF: use a repository that has them"));
     }
-    if let Some(file) = REQUIRED_FILES.into_iter().find(|file| !has(file)) {
+    let tokenizer = TOKENIZERS.into_iter().find(|files| files.iter().all(|file| has(file))).unwrap_or(TOKENIZERS[0]);
+    let required = [&[CONFIG], tokenizer].concat();
+    if let Some(file) = required.iter().find(|file| !has(file)) {
         return Err(lacks(&format!("{file}: use a GGUF conversion of the model")));
     }
-    REQUIRED_FILES.into_iter().chain(OPTIONAL_FILES).filter(|file| has(file)).try_for_each(&obtain)?;
+    required.into_iter().chain(OPTIONAL_FILES).filter(|file| has(file)).try_for_each(&obtain)?;
     match needs {
         Needs::TokenizerOnly => {}
         Needs::Everything if has(SINGLE_FILE) => obtain(SINGLE_FILE)?,
@@ -69,30 +82,47 @@ pub(super) fn gather(
 /// Large models are often split, and kept in a folder for each quant.
 fn starts_a_gguf_model(file: &str) -> bool {
     file.ends_with(".gguf")
+        && !SIDE_FILES.iter().any(|word| file.contains(word))
         && file.split('/').all(is_plain_file_name)
         && PartName::parse(file).is_none_or(|part| part.number == 1)
 }
 
-/// A quant picks the file whose name ends with it, or the file of that very name.
 fn pick_gguf<'a>(model: &HubModel, ggufs: &[&'a str]) -> Result<&'a str> {
-    let is_wanted = |file: &&str| {
-        let Some(quant) = &model.quant else { return true };
-        let file = file.rsplit_once('/').map_or(*file, |(_, name)| name);
-        let (file, quant) = (file.to_ascii_lowercase(), quant.to_ascii_lowercase());
-        let stem = PartName::parse(&file).map_or(file.trim_end_matches(".gguf"), |part| part.stem);
-        let stem = stem.trim_end_matches(".powerinfer");
-        let ends_with_quant =
-            stem.strip_suffix(&quant).is_some_and(|it| it.is_empty() || it.ends_with(['.', '-', '_']));
-        file == quant || ends_with_quant
-    };
     let repository = format!("{}/{}", model.owner, model.name);
-    let (problem, choices) = match ggufs.iter().copied().filter(is_wanted).collect::<Vec<_>>() {
-        wanted if wanted.len() == 1 => return Ok(wanted[0]),
+    let (problem, choices) = match (&model.quant, fitting(ggufs, model.quant.as_deref().unwrap_or(USUAL_QUANT))) {
+        (_, fitting) if fitting.len() == 1 => return Ok(fitting[0]),
+        (None, _) if ggufs.len() == 1 => return Ok(ggufs[0]),
         _ if ggufs.is_empty() => {
             return Err(Error::Download(format!("{repository} has no GGUF files: leave out the colon and the quant")));
         }
-        wanted if wanted.is_empty() => ("no GGUF file of that quant", ggufs.join(", ")),
-        wanted => ("several GGUF files that fit", wanted.join(", ")),
+        (None, _) => ("several GGUF files", ggufs.join(", ")),
+        (_, fitting) if fitting.is_empty() => ("no GGUF file of that quant", ggufs.join(", ")),
+        (_, fitting) => ("several GGUF files that fit", fitting.join(", ")),
     };
     Err(Error::Download(format!("{repository} has {problem}: write {repository}:QUANT or :FILE for one of {choices}")))
+}
+
+/// The file named `quant`, or else those whose paths have it as a word, less any that only add words to another.
+fn fitting<'a>(ggufs: &[&'a str], quant: &str) -> Vec<&'a str> {
+    let is_named = |file: &&str| file.rsplit('/').next().is_some_and(|name| name.eq_ignore_ascii_case(quant));
+    if let Some(file) = ggufs.iter().copied().find(is_named) {
+        return vec![file];
+    }
+    let wanted = words(quant);
+    // An underscore may come before a quant, but after one it starts another quant's name: `Q4_0_4_8`.
+    let fits = |words: &[String]| {
+        let (run, suffix) = (wanted.join("-"), format!("_{}", wanted.join("-")));
+        words.windows(wanted.len()).map(|window| window.join("-")).any(|found| found == run || found.ends_with(&suffix))
+    };
+    let stem = |file: &'a str| PartName::parse(file).map_or(file.trim_end_matches(".gguf"), |part| part.stem);
+    let mut found: Vec<_> = ggufs.iter().map(|&file| (file, words(stem(file)))).filter(|it| fits(&it.1)).collect();
+    // So `m-Q4_K_M` wins over `m-UD-Q4_K_M`, and of one model that is there both whole and split, either will do.
+    found.sort_by_key(|(_, words)| words.len());
+    let is_plainest = |plain: &[String]| found.iter().all(|(_, other)| plain.iter().all(|word| other.contains(word)));
+    let count = if found.first().is_some_and(|(_, words)| is_plainest(words)) { 1 } else { found.len() };
+    found[..count].iter().map(|&(file, _)| file).collect()
+}
+
+fn words(name: &str) -> Vec<String> {
+    name.split(['/', '-', '.']).map(str::to_ascii_lowercase).collect()
 }

@@ -1,22 +1,35 @@
 //! A hub on the loopback interface, with the one repository `org/repo`.
+//!
+//! It follows the hub's documentation: a small file has Git's hash for its ETag; a large one is a redirect to a store
+//! at another address, with its SHA-256 and size in `X-Linked-*`; both take ranges; `X-Error-Code` explains a refusal.
 
-use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use serde_json::json;
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+use super::download::hex;
 
 pub(super) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
-#[derive(Clone, Copy, Debug)]
+/// What can go wrong when a file's content is asked for.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fault {
-    /// The connection closes halfway through a file.
+    /// The connection closes halfway.
     CutShort,
-    /// A file's headers are right, but asking for its content gives an error page.
-    ErrorPage,
+    /// The connection goes silent halfway, and stays open.
+    Stall,
+    /// The whole file comes, whatever range was asked for.
+    IgnoreRange,
+    /// One bit is wrong.
+    Corrupt,
+    /// A page comes in its place, with this status.
+    Page(u16),
 }
 
 #[derive(Default)]
@@ -24,12 +37,15 @@ pub(super) struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// Makes the repository gated: anyone may list it, but its files need this token.
     pub token: Option<&'static str>,
-    pub fault: Option<Fault>,
-    /// Answers every request with a refusal.
-    pub closed: bool,
+    /// One for each of the next requests for content.
+    pub faults: VecDeque<Fault>,
+    /// Answers every request with this status.
+    pub closed: Option<u16>,
     pub requests: usize,
-    /// The files whose content was asked for.
-    pub downloads: Vec<String>,
+    /// The files whose content was asked for, and from which byte.
+    pub downloads: Vec<(String, usize)>,
+    pub store_saw_a_token: bool,
+    stalled: Vec<TcpStream>,
 }
 
 pub(super) struct MockHub {
@@ -42,10 +58,9 @@ impl MockHub {
     pub(super) fn with_files(names: &[&str]) -> Self {
         let files = names.iter().map(|name| (name.to_string(), name.as_bytes().to_vec())).collect();
         let state = Arc::new(Mutex::new(State { files, ..State::default() }));
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let hub = Self { endpoint: format!("http://{}", listener.local_addr().unwrap()), state: state.clone() };
-        thread::spawn(move || listener.incoming().for_each(|stream| _ = stream.and_then(|it| serve(&it, &state))));
-        hub
+        let store = listen(&state, State::answer_as_store);
+        let endpoint = listen(&state, move |state, request| state.answer_as_hub(request, &store));
+        Self { endpoint, state }
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -53,43 +68,139 @@ impl MockHub {
     }
 }
 
-fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
-    let head: Vec<_> = BufReader::new(stream).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
-    let Some((method, rest)) = head.first().and_then(|line| line.split_once(' ')) else { return Ok(()) };
-    let path = rest.trim_end_matches(" HTTP/1.1");
-    let mut state = state.lock().unwrap();
-    state.requests += 1;
-    let is_allowed = state.token.is_none_or(|token| head.contains(&format!("authorization: Bearer {token}")));
-    let name = path.strip_prefix(&format!("/org/repo/resolve/{COMMIT}/")).unwrap_or_default();
-
-    let (status, headers, mut body) = match state.files.get(name) {
-        _ if state.closed => (403, String::new(), Vec::new()),
-        _ if path == "/api/models/org/repo" => {
-            let siblings: Vec<_> = state.files.keys().map(|name| json!({ "rfilename": name })).collect();
-            (200, String::new(), json!({ "id": "org/repo", "sha": COMMIT, "siblings": siblings }).to_string().into())
-        }
-        None => (404, String::new(), Vec::new()),
-        Some(_) if !is_allowed => (401, "x-error-code: GatedRepo\r\n".into(), Vec::new()),
-        Some(_) if method == "GET" && matches!(state.fault, Some(Fault::ErrorPage)) => {
-            (404, String::new(), b"<html>This page is longer than any file</html>".into())
-        }
-        Some(content) => (200, format!("x-repo-commit: {COMMIT}\r\netag: \"{}\"\r\n", etag(content)), content.clone()),
-    };
-    let length = body.len();
-    if method == "HEAD" {
-        body.clear();
-    } else if !name.is_empty() {
-        state.downloads.push(name.into());
-        if matches!(state.fault, Some(Fault::CutShort)) {
-            body.truncate(length / 2);
-        }
+pub(super) fn etag(name: &str, content: &[u8]) -> String {
+    match is_large(name) {
+        true => hex(&Sha256::digest(content)),
+        false => hex(&Sha1::digest([format!("blob {}\0", content.len()).as_bytes(), content].concat())),
     }
-    write!(stream, "HTTP/1.1 {status} \r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n")?;
-    stream.write_all(&body)
 }
 
-pub(super) fn etag(content: &[u8]) -> String {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
+fn is_large(name: &str) -> bool {
+    name.ends_with(".gguf") || name.ends_with(".safetensors")
+}
+
+/// The request line, then the headers.
+struct Request(Vec<String>);
+
+impl Request {
+    fn is_head(&self) -> bool {
+        self.0[0].starts_with("HEAD")
+    }
+
+    fn path(&self) -> &str {
+        self.0[0].split(' ').nth(1).unwrap()
+    }
+
+    fn header(&self, name: &str) -> Option<&str> {
+        self.0.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+}
+
+#[derive(Default)]
+struct Answer {
+    status: u16,
+    headers: Vec<String>,
+    body: Vec<u8>,
+    fault: Option<Fault>,
+}
+
+fn refusal(status: u16, code: &str) -> Answer {
+    Answer { status, headers: vec![format!("x-error-code: {code}")], ..Answer::default() }
+}
+
+fn page(status: u16) -> Answer {
+    Answer {
+        status,
+        body: b"<html>This page is longer than any file of these tests</html>".into(),
+        ..Answer::default()
+    }
+}
+
+impl State {
+    fn answer_as_hub(&mut self, request: &Request, store: &str) -> Answer {
+        self.requests += 1;
+        if let Some(status) = self.closed {
+            return page(status);
+        }
+        let path = request.path();
+        if path.contains("/org/old-name") {
+            let location = format!("location: {}", path.replace("old-name", "repo"));
+            return Answer { status: 307, headers: vec![location], ..Answer::default() };
+        }
+        if path == "/api/models/org/repo" {
+            let siblings: Vec<_> = self.files.keys().map(|name| json!({ "rfilename": name })).collect();
+            let body = json!({ "id": "org/repo", "sha": COMMIT, "siblings": siblings }).to_string().into();
+            return Answer { status: 200, body, ..Answer::default() };
+        }
+        let sent_token = request.header("authorization").and_then(|value| value.strip_prefix("Bearer "));
+        let Some(name) = path.strip_prefix(&format!("/org/repo/resolve/{COMMIT}/")) else {
+            return refusal(if sent_token.is_some() { 404 } else { 401 }, "RepoNotFound");
+        };
+        if self.token.is_some() && self.token != sent_token {
+            return refusal(if sent_token.is_some() { 403 } else { 401 }, "GatedRepo");
+        }
+        let Some(content) = self.files.get(name) else { return refusal(404, "EntryNotFound") };
+        let (etag, size) = (etag(name, content), content.len());
+        if !is_large(name) {
+            return self.content(request, name, &etag);
+        }
+        let headers = [
+            format!("location: {store}/{name}"),
+            format!("x-linked-etag: \"{etag}\""),
+            format!("x-linked-size: {size}"),
+        ];
+        Answer { status: 302, headers: headers.into(), ..Answer::default() }
+    }
+
+    fn answer_as_store(&mut self, request: &Request) -> Answer {
+        self.store_saw_a_token |= request.header("authorization").is_some();
+        self.content(request, &request.path()[1..], &"0".repeat(64))
+    }
+
+    fn content(&mut self, request: &Request, name: &str, etag: &str) -> Answer {
+        let (headers, body) = (vec![format!("etag: \"{etag}\"")], self.files[name].clone());
+        let mut answer = Answer { status: 200, headers, body, fault: None };
+        if request.is_head() {
+            return answer;
+        }
+        let (first, last) = request.header("range").unwrap().trim_start_matches("bytes=").split_once('-').unwrap();
+        let [first, last] = [first, last].map(|number| number.parse::<usize>().unwrap());
+        self.downloads.push((name.into(), first));
+        answer.fault = self.faults.pop_front();
+        match answer.fault {
+            Some(Fault::IgnoreRange) => return answer,
+            Some(Fault::Page(status)) => return page(status),
+            Some(Fault::Corrupt) => answer.body[last] ^= 1,
+            _ => {}
+        }
+        answer.headers.push(format!("content-range: bytes {first}-{last}/{}", answer.body.len()));
+        Answer { status: 206, body: answer.body[first..=last].into(), ..answer }
+    }
+}
+
+/// Returns the server's URL.
+fn listen(state: &Arc<Mutex<State>>, answer: impl Fn(&mut State, &Request) -> Answer + Send + 'static) -> String {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let (url, state) = (format!("http://{}", listener.local_addr().unwrap()), state.clone());
+    let serve = move |mut stream: TcpStream| -> io::Result<()> {
+        let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+        let request = Request(lines.collect());
+        if request.0.is_empty() {
+            return Ok(());
+        }
+        let mut state = state.lock().unwrap();
+        let Answer { status, headers, body, fault } = answer(&mut state, &request);
+        let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+        write!(stream, "HTTP/1.1 {status} \r\n{headers}content-length: {}\r\nconnection: close\r\n\r\n", body.len())?;
+        let sent = match fault {
+            _ if request.is_head() => 0,
+            Some(Fault::CutShort | Fault::Stall) => body.len() / 2,
+            _ => body.len(),
+        };
+        stream.write_all(&body[..sent])?;
+        state.stalled.extend((fault == Some(Fault::Stall)).then_some(stream));
+        Ok(())
+    };
+    thread::spawn(move || listener.incoming().for_each(|stream| _ = stream.and_then(&serve)));
+    url
 }

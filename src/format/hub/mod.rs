@@ -4,15 +4,17 @@
 
 mod cache;
 mod choice;
+mod download;
 #[cfg(test)]
 mod mock;
 mod remote;
 #[cfg(test)]
 mod tests;
 
-use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, panic, thread};
 
 use self::cache::CachedRepository;
 use self::remote::Remote;
@@ -21,20 +23,15 @@ use crate::{Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
-/// The variables that can place the cache, first to last, and the path from each to it.
-const CACHE_VARIABLES: [(&str, &[&str]); 4] = [
-    ("HF_HUB_CACHE", &[]),
-    ("HUGGINGFACE_HUB_CACHE", &[]),
-    ("HF_HOME", &["hub"]),
-    ("XDG_CACHE_HOME", &["huggingface", "hub"]),
-];
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Hub {
     cache: PathBuf,
     offline: bool,
     endpoint: String,
-    /// `None` leaves it to the client, which reads the token that `hf auth login` saves.
     token: Option<String>,
+    /// The longest wait for a connection, or for its next bytes.
+    timeout: Duration,
 }
 
 impl Hub {
@@ -42,27 +39,39 @@ impl Hub {
         Self::from_variables(&env::home_dir().unwrap_or_else(env::temp_dir), |name| env::var_os(name))
     }
 
-    /// Not left to the client, which takes an empty variable for a value and `~` for a folder's name,
-    /// and knows the home folder only by `HOME`, which Windows does not set.
+    /// The variables are those of `huggingface_hub`.
     fn from_variables(home: &Path, variable: impl Fn(&str) -> Option<OsString>) -> Self {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         let text = |name: &str| Some(variable(name)?.to_str()?.trim().to_owned());
-        let (base, below) = CACHE_VARIABLES
-            .into_iter()
-            .find_map(|(name, below)| Some((PathBuf::from(variable(name)?), below)))
-            .unwrap_or((home.into(), &[".cache", "huggingface", "hub"]));
-        let mut cache = base.strip_prefix("~").map_or_else(|_| base.clone(), |rest| home.join(rest));
-        cache.extend(below);
+        let path = |name: &str| {
+            let path = PathBuf::from(variable(name)?);
+            Some(path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest)))
+        };
+        let base = path("HF_HOME").unwrap_or(path("XDG_CACHE_HOME").unwrap_or(home.join(".cache")).join("huggingface"));
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|it| it.parse().ok()).filter(|&it: &f64| it > 0.0);
         let is_on = |value: String| ["1", "true", "yes", "on"].contains(&value.to_ascii_lowercase().as_str());
+        // `hf auth login` saves it.
+        let saved_token = || {
+            let file = path("HF_TOKEN_PATH").unwrap_or(base.join("token"));
+            let is_allowed = !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on);
+            is_allowed.then(|| Some(fs::read_to_string(file).ok()?.trim().to_owned()))?
+        };
         Self {
-            cache,
+            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or(base.join("hub")),
             offline: text("HF_HUB_OFFLINE").is_some_and(is_on),
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
-            token: text("HF_TOKEN"),
+            token: text("HF_TOKEN").or_else(saved_token).filter(|token| !token.is_empty()),
+            timeout: seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or(DEFAULT_TIMEOUT),
         }
     }
 
     pub(super) fn fetch(&self, model: &HubModel, needs: Needs, progress: &Progress) -> Result<Location> {
+        // The client has a runtime, which cannot run on a thread of the caller's runtime.
+        thread::scope(|scope| scope.spawn(|| self.fetch_here(model, needs, progress)).join())
+            .unwrap_or_else(|cause| panic::resume_unwind(cause))
+    }
+
+    fn fetch_here(&self, model: &HubModel, needs: Needs, progress: &Progress) -> Result<Location> {
         let id = format!("{}/{}", model.owner, model.name);
         let cached = CachedRepository::new(&self.cache, model);
         let from_cache = |commit: &str, files: &[String]| {
@@ -95,7 +104,7 @@ impl Hub {
                 return unlisted.and_then(|commit| from_cache(&commit, &cached.files_present(&commit))).ok_or(error);
             }
         };
-        let download = |file: &str| remote.download(&commit, file, progress);
+        let download = |file: &str| download::download(&remote, &cached, &commit, file, progress);
         let location = choice::gather(model, needs, &files, &cached.snapshot(&commit), download)?;
         // A cache that is read-only but complete still serves.
         if let Err(error) = cached.record(&commit, &files) {

@@ -1,125 +1,256 @@
-//! One repository on the hub.
+//! One repository on the hub, over HTTP.
 
 use std::error::Error as _;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::iter;
+use std::ops::Range;
+use std::thread;
 use std::time::Duration;
-use std::{fs, iter, thread};
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
+use reqwest::header::{ACCEPT_ENCODING, RANGE};
+use reqwest::redirect::Policy;
+use reqwest::{Client, Method, Response, StatusCode, Url};
+use serde::Deserialize;
+use tokio::runtime::{self, Runtime};
 
 use super::Hub;
 use super::cache::is_commit;
-use crate::format::locate::{HubModel, Progress};
+use crate::format::locate::HubModel;
 use crate::{Error, Result};
 
-/// The client has no time limits, and a network that drops packets would hold it for many minutes.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRIES: usize = 3;
+const MAX_REDIRECTS: usize = 10;
+/// A repository may have 100,000 files.
+const MAX_LISTING_BYTES: usize = 32 << 20;
+/// Tries in a row that may bring nothing.
+const TRIES: u32 = 3;
 
-pub(super) struct Remote {
-    repository: HFRepositorySync<RepoTypeModel>,
+/// Why a request failed.
+pub(super) enum Fault {
+    /// Another try may work.
+    Passing(Error),
+    Final(Error),
+}
+
+impl From<Fault> for Error {
+    fn from((Fault::Passing(error) | Fault::Final(error)): Fault) -> Self {
+        error
+    }
+}
+
+/// What the hub says of a file.
+pub(super) struct FileFacts {
+    /// The SHA-256 of a large file, or Git's hash of a small one. It is safe as a file's name.
+    pub etag: String,
+    pub size: u64,
+}
+
+pub(super) struct Remote<'a> {
+    hub: &'a Hub,
+    endpoint: Url,
+    client: Client,
+    runtime: Runtime,
     /// `org/repo`.
     id: String,
 }
 
-impl Remote {
-    pub(super) fn new(hub: &Hub, model: &HubModel) -> Result<Self> {
+impl<'a> Remote<'a> {
+    pub(super) fn new(hub: &'a Hub, model: &HubModel) -> Result<Self> {
         let id = format!("{}/{}", model.owner, model.name);
-        let mut builder = HFClient::builder().cache_dir(&hub.cache).endpoint(&hub.endpoint).retry_max_attempts(RETRIES);
-        if let Some(token) = &hub.token {
-            builder = builder.token(token);
-        }
-        let client = builder.build_sync().map_err(|error| explain(&id, &error))?;
-        Ok(Self { repository: client.model(&model.owner, &model.name), id })
+        let failed = |cause: String| Error::Download(format!("cannot download {id}: {cause}"));
+        let endpoint = Url::parse(&hub.endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let endpoint = endpoint.ok_or_else(|| failed("HF_ENDPOINT is not a URL".into()))?;
+        let runtime = runtime::Builder::new_current_thread().enable_all().build();
+        let client = Client::builder()
+            .user_agent(concat!("emberline/", env!("CARGO_PKG_VERSION")))
+            .redirect(Policy::none())
+            .connect_timeout(hub.timeout)
+            .read_timeout(hub.timeout)
+            .build();
+        let runtime = runtime.map_err(|error| failed(error.to_string()))?;
+        Ok(Self { hub, endpoint, client: client.map_err(|error| failed(root_cause(&error)))?, runtime, id })
     }
 
-    /// The newest commit, and its files.
+    /// The newest commit, and its files. It is tried once, since the cache may do instead.
     pub(super) fn list(&self) -> Result<(String, Vec<String>)> {
-        let failed = |cause: &str| Error::Download(format!("cannot download {}: {cause}", self.id));
-        let (sender, receiver) = mpsc::channel();
-        let repository = self.repository.clone();
-        thread::spawn(move || sender.send(repository.info().send()).is_ok());
-        let info = receiver
-            .recv_timeout(LISTING_TIMEOUT)
-            .map_err(|_| failed("the hub does not answer; check the network and HF_ENDPOINT"))?
-            .map_err(|error| explain(&self.id, &error))?;
-        let commit = info.sha.filter(|sha| is_commit(sha)).ok_or_else(|| failed("the hub named no commit"))?;
-        Ok((commit, info.siblings.into_iter().flatten().map(|file| file.rfilename).collect()))
+        #[derive(Deserialize)]
+        struct Listing {
+            sha: String,
+            siblings: Vec<Sibling>,
+        }
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let mut body = Vec::new();
+        let response = self.request(Method::GET, self.url(&format!("api/models/{}", self.id)), None, |_| true)?;
+        let mut keep = |bytes: &[u8]| {
+            body.extend_from_slice(bytes);
+            if body.len() > MAX_LISTING_BYTES { Err(self.not_a_hub()) } else { Ok(()) }
+        };
+        self.read(response, &mut keep)?;
+        match serde_json::from_slice(&body) {
+            Ok(Listing { sha, siblings }) if is_commit(&sha) => {
+                Ok((sha, siblings.into_iter().map(|file| file.rfilename).collect()))
+            }
+            _ => Err(self.not_a_hub().into()),
+        }
     }
 
-    /// Puts `file` into the snapshot of `commit`, unless it is there.
-    pub(super) fn download(&self, commit: &str, file: &str, progress: &Progress) -> Result<()> {
-        let reporter = Arc::new(Reporter { file: file.into(), size: AtomicU64::new(0), progress: progress.clone() });
-        let path = loop {
-            match self.repository.download_file().filename(file).revision(commit).progress(reporter.clone()).send() {
-                Err(HFError::CacheLockTimeout { .. }) => log::warn!("waiting for another download of {file}"),
-                result => break result.map_err(|error| explain(&self.id, &error))?,
-            }
-        };
-        // The client caches whatever body it is sent, even an error page.
-        let expected = reporter.size.load(Ordering::Relaxed);
-        let size = path.metadata().map_err(|error| Error::io(&path, error))?.len();
-        if expected != 0 && size != expected {
-            for path in fs::canonicalize(&path).into_iter().chain([path]) {
-                // Where the cache holds copies and not links, the two are one file.
-                let _ = fs::remove_file(path);
-            }
-            let id = &self.id;
-            return Err(Error::Download(format!("{file} of {id} came with {size} bytes, not {expected}: try again")));
+    pub(super) fn describe(&self, commit: &str, file: &str) -> Result<FileFacts, Fault> {
+        // A redirect describes the file that it leads to, and the store's own ETag is of no use.
+        let (mut etag, mut size) = (None, None);
+        let response = self.request(Method::HEAD, self.file_url(commit, file), None, |response| {
+            etag = etag.take().or_else(|| header(response, "x-linked-etag").map(str::to_owned));
+            size = size.or_else(|| header(response, "x-linked-size")?.parse().ok());
+            etag.is_none() || size.is_none()
+        })?;
+        let etag =
+            etag.as_deref().or(header(&response, "etag")).map(|it| it.trim_start_matches("W/").trim_matches('"'));
+        let is_name = |etag: &&str| !etag.is_empty() && etag.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+        let size = size.or_else(|| header(&response, "content-length")?.parse().ok());
+        let facts = etag.filter(is_name).zip(size).map(|(etag, size)| FileFacts { etag: etag.into(), size });
+        facts.ok_or_else(|| self.not_a_hub())
+    }
+
+    /// Asks for some bytes of a file. Returns where those that come start, which is 0 if the server knows no ranges.
+    pub(super) fn open(&self, commit: &str, file: &str, bytes: Range<u64>) -> Result<(u64, Response), Fault> {
+        let range = format!("bytes={}-{}", bytes.start, bytes.end - 1);
+        let response = self.request(Method::GET, self.file_url(commit, file), Some(&range), |_| true)?;
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            return Ok((0, response));
+        }
+        match header(&response, "content-range") {
+            Some(range) if range.starts_with(&format!("bytes {}-", bytes.start)) => Ok((bytes.start, response)),
+            _ => Err(self.not_a_hub()),
+        }
+    }
+
+    pub(super) fn read(
+        &self,
+        mut response: Response,
+        take: &mut dyn FnMut(&[u8]) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        while let Some(bytes) =
+            self.runtime.block_on(async { response.chunk().await }).map_err(|error| self.unreachable(&error))?
+        {
+            take(&bytes)?;
         }
         Ok(())
     }
-}
 
-struct Reporter {
-    file: String,
-    /// Zero until a download starts.
-    size: AtomicU64,
-    progress: Progress,
-}
-
-impl ProgressHandler for Reporter {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        let done = match event {
-            DownloadEvent::Start { total_bytes, .. } => {
-                self.size.store(*total_bytes, Ordering::Relaxed);
-                0
+    /// Repeats `attempt` after a passing fault, with a pause that grows.
+    pub(super) fn persist<T>(&self, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T> {
+        let mut tries = 1;
+        loop {
+            match attempt() {
+                Ok(result) => return Ok(result),
+                Err(Fault::Passing(error)) if tries < TRIES => log::info!("trying again: {error}"),
+                Err(fault) => return Err(fault.into()),
             }
-            DownloadEvent::Progress { files } if files.is_empty() => return,
-            DownloadEvent::Progress { files } => files[0].bytes_completed,
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => *bytes_completed,
-            DownloadEvent::Complete => u64::MAX,
-        };
-        let size = self.size.load(Ordering::Relaxed);
-        if size != 0 {
-            (self.progress)(&self.file, done.min(size), size);
+            thread::sleep((self.hub.timeout / 30).min(Duration::from_secs(1)) * tries);
+            tries += 1;
         }
+    }
+
+    pub(super) fn failure(&self, cause: &str) -> Error {
+        Error::Download(format!("cannot download {}: {cause}", self.id))
+    }
+
+    fn url(&self, path: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(path.split('/'));
+        }
+        url
+    }
+
+    fn file_url(&self, commit: &str, file: &str) -> Url {
+        self.url(&format!("{}/resolve/{commit}/{file}", self.id))
+    }
+
+    /// Follows each redirect that `follow` agrees to. The token goes to the hub alone.
+    fn request(
+        &self,
+        method: Method,
+        mut url: Url,
+        range: Option<&str>,
+        mut follow: impl FnMut(&Response) -> bool,
+    ) -> Result<Response, Fault> {
+        for _ in 0..MAX_REDIRECTS {
+            let is_hub = url.origin() == self.endpoint.origin();
+            let mut request = self.client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
+            if let Some(token) = self.hub.token.as_ref().filter(|_| is_hub) {
+                request = request.bearer_auth(token);
+            }
+            if let Some(range) = range {
+                request = request.header(RANGE, range);
+            }
+            let response = self.runtime.block_on(async { request.send().await }).map_err(|it| self.unreachable(&it))?;
+            let status = response.status();
+            if !status.is_success() && !status.is_redirection() {
+                return Err(self.refusal(&response, is_hub));
+            }
+            if !follow(&response) || status.is_success() {
+                return Ok(response);
+            }
+            url = header(&response, "location").and_then(|it| url.join(it).ok()).ok_or_else(|| self.not_a_hub())?;
+        }
+        Err(self.not_a_hub())
+    }
+
+    fn refusal(&self, response: &Response, is_hub: bool) -> Fault {
+        let (id, status) = (&self.id, response.status());
+        let reason = header(response, "x-error-message").map(|it| format!(" ({it})")).unwrap_or_default();
+        let message = match (header(response, "x-error-code"), status.as_u16()) {
+            (_, 429) => {
+                return Fault::Passing(self.failure("the hub has had too many requests: wait, or set HF_TOKEN"));
+            }
+            (_, 408 | 500..) => {
+                return Fault::Passing(self.failure(&format!("the answer is {status}: try again later")));
+            }
+            // A link into the store expires, and the next try gets a new one.
+            _ if !is_hub => return Fault::Passing(self.failure(&format!("its store answers {status}: try again"))),
+            (Some("GatedRepo"), _) => {
+                format!(
+                    "{id} is gated: accept its terms at https://huggingface.co/{id}, then set HF_TOKEN to your token"
+                )
+            }
+            (Some("EntryNotFound" | "RevisionNotFound"), _) => {
+                format!("{id} lacks {}, which the model needs: use another repository", response.url().path())
+            }
+            (None, 401) if self.hub.token.is_some() => {
+                format!("the hub refuses your token for {id}{reason}: check the name, and renew or unset HF_TOKEN")
+            }
+            // The hub gives strangers the same answer for a private repository as for none.
+            (_, 401 | 404) => {
+                format!(
+                    "{id} is neither a path here nor a model on the hub: check the name, or set HF_TOKEN if it is private"
+                )
+            }
+            _ => format!("access to {id} was refused with {status}{reason}: check the name and HF_TOKEN"),
+        };
+        Fault::Final(Error::Download(message))
+    }
+
+    fn unreachable(&self, error: &reqwest::Error) -> Fault {
+        if error.is_builder() {
+            return Fault::Final(self.failure("HF_TOKEN holds characters that no token has"));
+        }
+        let cause =
+            if error.is_timeout() { format!("nothing came for {:?}", self.hub.timeout) } else { root_cause(error) };
+        Fault::Passing(self.failure(&format!("{cause}; check the network and HF_ENDPOINT, and try again")))
+    }
+
+    fn not_a_hub(&self) -> Fault {
+        Fault::Final(self.failure("the answer is not the hub's: check the network and HF_ENDPOINT"))
     }
 }
 
-fn explain(id: &str, error: &HFError) -> Error {
-    let not_found = || {
-        format!("{id} is neither a path here nor a model on the hub: check the name, or set HF_TOKEN if it is private")
-    };
-    Error::Download(match error {
-        HFError::AuthRequired { context } | HFError::Forbidden { context }
-            if context.error_code.as_deref() == Some("GatedRepo") =>
-        {
-            format!("{id} is gated: accept its terms at https://huggingface.co/{id}, then set HF_TOKEN to your token")
-        }
-        // The hub gives strangers the same answer for a private repository as for none.
-        HFError::AuthRequired { .. } | HFError::RepoNotFound { .. } => not_found(),
-        HFError::Forbidden { .. } => format!("access to {id} was refused; check the name and HF_TOKEN ({error})"),
-        HFError::Request { source, .. } => {
-            let cause = iter::successors(source.source(), |cause| (*cause).source()).last();
-            let cause = cause.map_or_else(|| source.to_string(), ToString::to_string);
-            format!("cannot download {id} ({cause}): check the network and HF_ENDPOINT, or give the path of a copy")
-        }
-        HFError::Url(cause) => format!("cannot download {id}: HF_ENDPOINT is not a URL ({cause})"),
-        HFError::Io(cause) => format!("cannot store {id} ({cause}): free some space, or set HF_HOME to another folder"),
-        _ => format!("cannot download {id}: {error}"),
-    })
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The outer errors name the URL, which may hold a signature.
+fn root_cause(error: &reqwest::Error) -> String {
+    let cause = iter::successors(error.source(), |&cause| cause.source()).last();
+    cause.map_or_else(|| "the connection failed".into(), ToString::to_string)
 }

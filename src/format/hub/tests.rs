@@ -1,4 +1,5 @@
 use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
 
 use tempfile::TempDir;
@@ -52,7 +53,23 @@ impl Setup {
 
     /// Those since the last call.
     fn downloads(&self) -> Vec<String> {
-        std::mem::take(&mut self.server.state().downloads)
+        self.server.state().downloads.drain(..).map(|(name, _)| name).collect()
+    }
+
+    /// The byte that each of those started from.
+    fn starts(&self) -> Vec<usize> {
+        self.server.state().downloads.drain(..).map(|(_, start)| start).collect()
+    }
+
+    /// Where `file` grows.
+    fn partial(&self, file: &str) -> PathBuf {
+        self.repository().join("blobs").join(etag(file, file.as_bytes()) + ".incomplete")
+    }
+
+    #[track_caller]
+    fn assert_has(&self, file: &str) {
+        assert_eq!(fs::read_to_string(self.snapshot().join(file)).unwrap(), file);
+        assert!(!self.partial(file).exists());
     }
 }
 
@@ -79,8 +96,9 @@ fn a_download_takes_only_what_it_needs_into_the_usual_layout() {
     assert_eq!(setup.downloads(), FOLDER_FILES);
     assert_eq!(fs::read_to_string(setup.repository().join("refs/main")).unwrap(), COMMIT);
     for file in FOLDER_FILES {
-        assert_eq!(fs::read_to_string(setup.snapshot().join(file)).unwrap(), file);
-        assert_eq!(fs::read_to_string(setup.repository().join("blobs").join(etag(file.as_bytes()))).unwrap(), file);
+        setup.assert_has(file);
+        #[cfg(unix)]
+        assert_eq!(fs::read_to_string(setup.partial(file).with_extension("")).unwrap(), file);
     }
     let reports = setup.reports.lock().unwrap();
     let weights: Vec<_> = reports.iter().filter(|it| it.0 == "model.safetensors").map(|it| (it.1, it.2)).collect();
@@ -123,9 +141,9 @@ fn another_clients_download_is_used_offline_and_completed_online() {
     fs::remove_dir_all(setup.repository().join(".emberline")).unwrap();
     fs::remove_file(setup.snapshot().join("tokenizer_config.json")).unwrap();
     assert_eq!(setup.fetch_with("org/repo", Needs::Everything, &[OFFLINE]).unwrap(), location);
-    setup.server.state().closed = true;
+    setup.server.state().closed = Some(403);
     assert_eq!(setup.fetch("org/repo").unwrap(), location);
-    setup.server.state().closed = false;
+    setup.server.state().closed = None;
     assert_eq!(setup.fetch("org/repo").unwrap(), location);
     assert!(setup.snapshot().join("tokenizer_config.json").exists());
 }
@@ -136,9 +154,38 @@ fn a_gated_repository_needs_the_token() {
     setup.server.state().token = Some("right");
     let message = setup.refusal("org/repo", &[("HF_TOKEN", "wrong")]);
     assert!(message.contains("gated") && message.contains("HF_TOKEN") && !message.contains("wrong"), "{message}");
+    assert!(setup.refusal("org/repo", &[]).contains("accept its terms at https://huggingface.co/org/repo"));
     // A token that was pasted from a file often ends in a newline.
     setup.fetch_with("org/repo", Needs::Everything, &[("HF_TOKEN", "right\n")]).unwrap();
     assert_eq!(setup.downloads(), FOLDER_FILES);
+    assert!(!setup.server.state().store_saw_a_token);
+}
+
+#[test]
+fn a_saved_token_is_used_unless_that_is_turned_off() {
+    let setup = Setup::new(&["m.gguf"]);
+    setup.server.state().token = Some("right");
+    fs::write(setup.home.path().join("token"), "right\n").unwrap();
+    assert!(setup.refusal("org/repo", &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).contains("gated"));
+    setup.fetch("org/repo").unwrap();
+}
+
+#[test]
+fn a_repository_that_was_renamed_is_followed() {
+    let setup = Setup::new(&FOLDER_FILES);
+    setup.server.state().token = Some("right");
+    setup.fetch_with("org/old-name", Needs::Everything, &[("HF_TOKEN", "right")]).unwrap();
+    assert_eq!(setup.downloads(), FOLDER_FILES);
+}
+
+#[test]
+fn a_tokenizer_comes_in_the_best_form_that_there_is() {
+    let forms = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"];
+    for (first, expected) in [(0, &forms[..1]), (1, &forms[1..2]), (2, &forms[2..])] {
+        let setup = Setup::new(&[&forms[first..], &["config.json"]].concat());
+        setup.fetch_with("org/repo", Needs::TokenizerOnly, &[]).unwrap();
+        assert_eq!(setup.downloads()[1..], *expected);
+    }
 }
 
 #[test]
@@ -173,12 +220,31 @@ fn a_quant_picks_one_gguf_model() {
     }
     assert!(setup.refusal("org/repo:Q8_0", &[]).ends_with("one of a.Q8_0.gguf, b.Q8_0.gguf"));
     assert!(setup.refusal("org/repo:Q5_0", &[]).contains("no GGUF file of that quant"));
-    assert!(setup.refusal("org/repo", &[]).contains("org/repo:QUANT"));
+    assert!(Setup::new(&singles[1..]).refusal("org/repo", &[]).contains("org/repo:QUANT"));
+    assert!(Setup::new(&parts[1..]).refusal("org/repo", &[]).contains("has no Q6_K/m-Q6_K-00002-of-00002.gguf"));
 
     fs::remove_dir_all(setup.repository().join(".emberline")).unwrap();
     setup.fetch_with("org/repo:Q6_K", Needs::Everything, &[OFFLINE]).unwrap();
     fs::remove_file(setup.snapshot().join(parts[0])).unwrap();
     assert!(setup.refusal("org/repo:Q6_K", &[OFFLINE]).contains("not wholly"));
+}
+
+#[test]
+fn the_plainest_file_of_a_quant_is_picked() {
+    for (quant, files) in [
+        ("", ["m-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf"]),
+        ("", ["m-Q8_0.gguf", "mmproj-F16.gguf", "m.imatrix.gguf"]),
+        (":F16", ["m-f16.gguf", "mmproj-f16.gguf", "m-bf16.gguf"]),
+        (":Q4_0", ["m_Q4_0.gguf", "m_Q4_0_4_8.gguf", "m_IQ4_0.gguf"]),
+        (":Q4_K_M", ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf"]),
+        (":UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf", "m-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf"]),
+        (":Q6_K", ["Q6_K/m.gguf", "Q6_K_L/m.gguf", "Q8_0/m.gguf"]),
+    ] {
+        let setup = Setup::new(&files);
+        setup.fetch(&format!("org/repo{quant}")).unwrap();
+        setup.assert_has(files[0]);
+        assert_eq!(setup.downloads(), files[..1]);
+    }
 }
 
 #[test]
@@ -189,22 +255,85 @@ fn a_powerinfer_model_comes_with_its_counts() {
     assert_eq!(setup.downloads(), files);
 }
 
+/// Sixteen bytes, which come from the store.
+const LARGE: &str = "01234567890.gguf";
+/// It comes from the hub itself.
+const SMALL: &str = "activation/0.pt";
+
 #[test]
-fn a_failed_download_is_not_cached() {
-    for fault in [Fault::CutShort, Fault::ErrorPage] {
-        let setup = Setup::new(&["m.gguf"]);
-        setup.server.state().fault = Some(fault);
-        assert!(matches!(setup.fetch("org/repo"), Err(Error::Download(_))), "{fault:?}");
-        setup.server.state().fault = None;
-        setup.fetch("org/repo").unwrap();
-        assert_eq!(fs::read_to_string(setup.snapshot().join("m.gguf")).unwrap(), "m.gguf");
+fn a_broken_download_goes_on_from_where_it_stopped() {
+    use Fault::*;
+    for (faults, starts) in [
+        (&[CutShort, CutShort, CutShort][..], &[0, 8, 12, 14][..]),
+        (&[CutShort, Page(503), IgnoreRange], &[0, 8, 8]),
+        (&[Stall], &[0, 8]),
+    ] {
+        let setup = Setup::new(&[LARGE]);
+        setup.server.state().faults.extend(faults);
+        setup.fetch_with("org/repo", Needs::Everything, &[("HF_HUB_DOWNLOAD_TIMEOUT", "3")]).unwrap();
+        setup.assert_has(LARGE);
+        assert_eq!(setup.starts(), starts, "{faults:?}");
     }
+}
+
+#[test]
+fn half_a_file_never_passes_for_whole_and_the_next_run_resumes_it() {
+    for is_damaged_meanwhile in [false, true] {
+        let setup = Setup::new(&[LARGE]);
+        setup.server.state().faults.extend([Fault::CutShort, Fault::Page(503), Fault::Page(503), Fault::Page(503)]);
+        assert!(setup.refusal("org/repo", &[("HF_HUB_DOWNLOAD_TIMEOUT", "5")]).contains("try again later"));
+        assert!(setup.refusal("org/repo", &[OFFLINE]).contains("not wholly"));
+        assert_eq!(fs::read_to_string(setup.partial(LARGE)).unwrap(), LARGE[..8]);
+        setup.starts();
+        if is_damaged_meanwhile {
+            fs::write(setup.partial(LARGE), [0; 8]).unwrap();
+        }
+        setup.fetch("org/repo").unwrap();
+        setup.assert_has(LARGE);
+        assert_eq!(setup.starts(), if is_damaged_meanwhile { &[8, 0][..] } else { &[8] });
+    }
+}
+
+#[test]
+fn a_file_that_comes_wrong_is_not_kept() {
+    for (file, fault) in [(LARGE, Fault::Corrupt), (SMALL, Fault::Corrupt), (LARGE, Fault::Page(200))] {
+        let setup = Setup::new(&[LARGE, file]);
+        setup.server.state().faults.push_back(fault);
+        assert!(setup.refusal("org/repo", &[]).contains(&format!("{file} came with the wrong size or checksum")));
+        assert!(!setup.snapshot().join(file).exists() && !setup.partial(file).exists());
+        setup.fetch("org/repo").unwrap();
+        setup.assert_has(file);
+    }
+}
+
+#[test]
+fn a_hub_that_never_answers_is_given_up() {
+    let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let endpoint = format!("http://{}", silent.local_addr().unwrap());
+    let message =
+        Setup::new(&[]).refusal("org/repo", &[("HF_ENDPOINT", &endpoint), ("HF_HUB_DOWNLOAD_TIMEOUT", "0.05")]);
+    assert!(message.contains("nothing came for 50ms"), "{message}");
+}
+
+#[test]
+fn two_downloads_at_once_fetch_a_file_once() {
+    let setup = Setup::new(&[LARGE]);
+    thread::scope(|scope| [(); 2].map(|()| scope.spawn(|| setup.fetch("org/repo").unwrap())).map(drop));
+    setup.assert_has(LARGE);
+    assert_eq!(setup.downloads(), [LARGE]);
 }
 
 #[test]
 fn each_failure_names_its_way_out() {
     let setup = Setup::new(&FOLDER_FILES);
-    assert!(setup.refusal("org/typo", &[]).contains("check the name"));
+    for token in ["", "any"] {
+        assert!(setup.refusal("org/typo", &[("HF_TOKEN", token)]).contains("nor a model on the hub: check the name"));
+    }
+    for (status, expected) in [(200, "not the hub's"), (401, "refuses your token"), (429, "too many"), (503, "later")] {
+        setup.server.state().closed = Some(status);
+        assert!(setup.refusal("org/repo", &[("HF_TOKEN", "any")]).contains(expected), "{status}");
+    }
+    setup.server.state().closed = None;
     assert!(setup.refusal("org/repo:Q4_0", &[]).contains("leave out the colon"));
     assert!(setup.refusal("org/repo", &[("HF_ENDPOINT", "no scheme")]).contains("HF_ENDPOINT is not a URL"));
     let file = setup.home.path().join("file");
