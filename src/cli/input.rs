@@ -9,10 +9,16 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Failure, Outcome, output};
-use crate::text::decode_text_file;
+use crate::text::{Tokenizer, decode_text_file};
 
-/// Far past any context or test set, but an end to an endless pipe.
-const MAX_BYTES: usize = 256 << 20;
+/// Far past any test set, but an end to an endless pipe.
+const MAX_BYTES: u64 = 256 << 20;
+
+/// Millions of tokens, so past any context.
+const MAX_PROMPT_BYTES: u64 = 32 << 20;
+
+/// What messages call piped input.
+pub(super) const PIPE: &str = "standard input";
 
 /// How long a pipe may stay open before the wait is explained.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -34,12 +40,39 @@ impl TextSource {
     }
 }
 
+/// The text exactly as it is.
 pub(super) fn read_file(path: &Path) -> Outcome<String> {
-    read(File::open(path).map_err(|error| Failure::in_file(path, error))?, path)
+    read_file_within(path, MAX_BYTES)
 }
 
-/// What is piped in, if anything.
+/// What is piped in, if anything, exactly as it is.
 pub(super) fn read_pipe() -> Outcome<Option<String>> {
+    read_pipe_within(MAX_BYTES)
+}
+
+/// The text as its writer meant it, on whatever system they saved it.
+pub(super) fn read_prompt_file(path: &Path) -> Outcome<String> {
+    read_file_within(path, MAX_PROMPT_BYTES).map(with_unix_line_ends)
+}
+
+pub(super) fn read_prompt_pipe() -> Outcome<Option<String>> {
+    Ok(read_pipe_within(MAX_PROMPT_BYTES)?.map(with_unix_line_ends))
+}
+
+/// Where line ends are mixed, as in a diff, the differences are part of the text.
+fn with_unix_line_ends(text: String) -> String {
+    if text.matches("\r\n").count() == text.matches('\n').count() { text.replace("\r\n", "\n") } else { text }
+}
+
+fn read_file_within(path: &Path, limit: u64) -> Outcome<String> {
+    let file = File::open(path).map_err(|error| Failure::in_file(path, error))?;
+    if file.metadata().is_ok_and(|metadata| metadata.len() > limit) {
+        return Err(too_long(path, limit));
+    }
+    read(file, path, limit)
+}
+
+fn read_pipe_within(limit: u64) -> Outcome<Option<String>> {
     if io::stdin().is_terminal() {
         return Ok(None);
     }
@@ -50,18 +83,22 @@ pub(super) fn read_pipe() -> Outcome<Option<String>> {
             output::say("note: waiting for standard input to end; if nothing is to be piped in, add `< /dev/null`");
         }
     });
-    let text = read(io::stdin(), Path::new("standard input"));
+    let text = read(io::stdin(), Path::new(PIPE), limit);
     drop(finished);
     Ok(Some(text?).filter(|text| !text.is_empty()))
 }
 
-fn read(source: impl Read, name: &Path) -> Outcome<String> {
+fn read(source: impl Read, name: &Path, limit: u64) -> Outcome<String> {
     let mut bytes = Vec::new();
-    source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| Failure::in_file(name, error))?;
-    if bytes.len() > MAX_BYTES {
-        return Err(Failure::in_file(name, format_args!("the text is over {} MiB: shorten it", MAX_BYTES >> 20)));
+    source.take(limit + 1).read_to_end(&mut bytes).map_err(|error| Failure::in_file(name, error))?;
+    if bytes.len() as u64 > limit {
+        return Err(too_long(name, limit));
     }
     decode_text_file(&bytes).map_err(|error| Failure::in_file(name, error))
+}
+
+fn too_long(name: &Path, limit: u64) -> Failure {
+    Failure::in_file(name, format_args!("the text is over {} MiB: shorten it", limit >> 20))
 }
 
 /// Editors and `echo` end a text with a newline that is no part of it.
@@ -69,4 +106,18 @@ pub(super) fn drop_last_newline(mut text: String) -> String {
     let kept = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text);
     text.truncate(kept.len());
     text
+}
+
+/// Refuses a huge prompt that cannot fit, without the seconds that counting its tokens would take.
+pub(super) fn check_length(prompt: &str, tokenizer: &Tokenizer, context: usize) -> Outcome {
+    const QUICK_TO_COUNT: usize = 1 << 20;
+    let least = prompt.len() / tokenizer.longest_token();
+    if prompt.len() <= QUICK_TO_COUNT || least <= context {
+        return Ok(());
+    }
+    Err(Failure::Other(format!(
+        "{} bytes make at least {least} tokens, which do not fit in a context of {context}: \
+         shorten the text or enlarge the context with -c",
+        prompt.len()
+    )))
 }

@@ -13,6 +13,7 @@ mod prepare;
 mod report;
 mod run;
 mod tasks;
+mod template;
 mod tokenize;
 mod values;
 
@@ -57,6 +58,8 @@ enum Command {
     Eval(eval::Command),
     /// Print the tokens of a text
     Tokenize(tokenize::Arguments),
+    /// Print the prompt that the chat template makes of a conversation
+    Template(template::Arguments),
     /// List the adapters and the CPU back end, with their memory, features and lane speeds
     Devices(devices::Arguments),
 }
@@ -73,6 +76,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Bench(arguments) => arguments.run(json),
         Command::Eval(command) => command.run(json),
         Command::Tokenize(arguments) => arguments.run(json),
+        Command::Template(arguments) => arguments.run(json),
         Command::Devices(arguments) => arguments.run(json),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

@@ -1,20 +1,21 @@
 //! `emberline run`
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
-use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
-use serde_json::{Value, json};
+use clap::builder::NonEmptyStringValueParser;
+use serde_json::json;
 
 use super::bars::Bars;
 use super::input::{self, TextSource};
 use super::loading::{self, LoadFlags, ModelName};
+use super::template::TemplateFlags;
 use super::values::{self, OrNone};
 use super::{Failure, Outcome, output};
 use crate::engine::{Event, FinishReason, Model, ModelFiles, Prompt, ReplyOptions, Statistics};
 use crate::format::locate::DEFAULT_MODEL;
-use crate::text::{ChatTemplate, Message, Sampling, TemplateOptions, TextModel};
+use crate::text::{Message, Sampling, TemplateOptions, TextModel};
 
 const EXAMPLES: &str = "\
 With no MODEL, smollm2-360m is downloaded and used. Piped input is added to the prompt, after a blank line.
@@ -47,7 +48,7 @@ pub(super) struct Arguments {
     ignore_eos: bool,
 
     /// Continue the text as it is, with no chat template
-    #[arg(long, conflicts_with = "ChatFlags")]
+    #[arg(long, conflicts_with_all = ["system", "TemplateFlags"])]
     raw: bool,
 
     #[command(flatten)]
@@ -67,18 +68,8 @@ struct ChatFlags {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
 
-    /// Ask a reasoning model to think first, or not to
-    #[arg(long, value_name = "SWITCH")]
-    #[arg(value_parser = PossibleValuesParser::new(["on", "off"]).map(|word| word == "on"))]
-    think: Option<bool>,
-
-    /// Set a variable of the template; may be repeated
-    #[arg(long, value_name = "KEY=JSON", value_parser = values::template_variable)]
-    template_var: Vec<(String, Value)>,
-
-    /// A Jinja template to use in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFlags,
 }
 
 #[derive(Args)]
@@ -123,9 +114,10 @@ impl Arguments {
         let bars = Bars::default();
         let name = self.model.given().unwrap_or(Path::new(DEFAULT_MODEL));
         let ModelFiles { weights, text } = ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
+        let (context, vocabulary) = (self.load.context(&weights.description), weights.description.vocabulary);
+        input::check_length(&request, &text.tokenizer, context)?;
         let prompt =
             if self.raw { Prompt::raw(&text.tokenizer, &request)? } else { self.chat.prompt(&text, request)? };
-        let (context, vocabulary) = (self.load.context(&weights.description), weights.description.vocabulary);
         prompt.check(context)?;
 
         let network = loading::load(weights, &self.load.options(context), &bars)?;
@@ -170,9 +162,9 @@ impl Arguments {
     }
 
     fn read_request(&self) -> Outcome<String> {
-        let file = self.text.file.as_deref().map(input::read_file).transpose()?;
+        let file = self.text.file.as_deref().map(input::read_prompt_file).transpose()?;
         let given = self.text.prompt.clone().or(file.map(input::drop_last_newline));
-        match (given, input::read_pipe()?.map(input::drop_last_newline)) {
+        match (given, input::read_prompt_pipe()?.map(input::drop_last_newline)) {
             (Some(given), Some(piped)) if !given.is_empty() => Ok(format!("{given}\n\n{piped}")),
             (_, Some(text)) | (Some(text), None) => Ok(text),
             (None, None) => Err(TextSource::missing()),
@@ -182,15 +174,8 @@ impl Arguments {
 
 impl ChatFlags {
     fn prompt(&self, text: &TextModel, request: String) -> Outcome<Prompt> {
-        let read_template = |path: &Path| {
-            ChatTemplate::new(&input::read_file(path)?, &text.tokenizer).map_err(|error| Failure::in_file(path, error))
-        };
-        let from_file = self.chat_template_file.as_deref().map(read_template).transpose()?;
-        let mut options = TemplateOptions::default();
-        options.variables.extend(self.think.map(|think| ("enable_thinking".into(), think.into())));
-        options.variables.extend(self.template_var.iter().cloned());
-
-        let Some(template) = from_file.as_ref().or(text.template.as_ref()) else {
+        let options = TemplateOptions { variables: self.template.variables(), tools: None };
+        let Some(template) = &self.template.template(text)? else {
             if self.system.is_some() || !options.variables.is_empty() {
                 let message = "the model has no chat template: give one with --chat-template-file, \
                                or leave out --system, --think and --template-var";

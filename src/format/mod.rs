@@ -1,5 +1,7 @@
 //! File formats: containers, block formats and the hub.
 
+#[cfg(test)]
+mod allocations;
 pub(crate) mod block;
 pub(crate) mod gguf;
 #[cfg(feature = "hub")]
@@ -9,6 +11,7 @@ pub(crate) mod locate;
 pub(crate) mod map;
 #[cfg(test)]
 pub(crate) mod mutation;
+mod ollama;
 pub(crate) mod prepared;
 pub(crate) mod safetensors;
 pub(crate) mod tensor;

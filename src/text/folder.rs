@@ -1,10 +1,12 @@
-//! The small files that sit beside `tokenizer.json` in a Hugging Face folder.
+//! The files of a Hugging Face folder that concern text.
 
 use std::path::Path;
 
 use serde_json::Value;
 
 use super::decode_text_file;
+use crate::error::Size;
+use crate::format::map;
 use crate::{Error, Result};
 
 /// Gives the text of a folder's file by its name, if there is one. A prepared model carries every file asked for.
@@ -15,6 +17,7 @@ pub(super) struct Configs {
     pub tokenizer: Value,
     pub generation: Value,
     special_tokens: Value,
+    added_tokens: Value,
     model: Value,
 }
 
@@ -29,6 +32,7 @@ impl Configs {
             tokenizer: read("tokenizer_config.json")?,
             generation: read("generation_config.json")?,
             special_tokens: read("special_tokens_map.json")?,
+            added_tokens: read("added_tokens.json")?,
             model: read("config.json")?,
         })
     }
@@ -48,19 +52,55 @@ impl Configs {
             .filter_map(|id| id.as_u64()?.try_into().ok())
     }
 
-    /// `chat_template` is one template or a list of named ones.
-    pub(super) fn chat_template(&self) -> Option<&str> {
+    /// The tokens that were added after training: each one's id, its text, and whether it is a control token.
+    pub(super) fn added_tokens(&self) -> impl Iterator<Item = (u32, &str, bool)> {
+        let is_listed = |text: &str| {
+            let lists =
+                [&self.tokenizer, &self.special_tokens].map(|file| file["additional_special_tokens"].as_array());
+            lists.into_iter().flatten().flatten().any(|token| token == text || token["content"] == text)
+        };
+        let plain = self.added_tokens.as_object().into_iter().flatten();
+        let described = self.tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
+        plain.filter_map(move |(text, id)| Some((id.as_u64()?.try_into().ok()?, text.as_str(), is_listed(text)))).chain(
+            described.filter_map(|(id, token)| {
+                Some((id.parse().ok()?, token["content"].as_str()?, token["special"] == true))
+            }),
+        )
+    }
+
+    pub(super) fn model_type(&self) -> Option<&str> {
+        self.model["model_type"].as_str()
+    }
+
+    /// `chat_template` is a list of named templates, or only the default.
+    pub(super) fn chat_template(&self, name: &str) -> Option<&str> {
         match &self.tokenizer["chat_template"] {
-            Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-            template => template.as_str(),
+            Value::Array(named) => named.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+            template => template.as_str().filter(|_| name == "default"),
         }
     }
 }
 
+/// The one file that is not text. It is read as Latin-1, so that [`ReadFile`] can give it too.
+pub(super) const SENTENCEPIECE_MODEL: &str = "tokenizer.model";
+
+pub(super) fn latin1_bytes(text: &str) -> Vec<u8> {
+    text.chars().map(|character| character as u8).collect()
+}
+
 pub(super) fn read_if_present(path: &Path) -> Result<Option<String>> {
-    match std::fs::read(path) {
-        Ok(bytes) => decode_text_file(&bytes).map(Some).map_err(|error| Error::invalid_model(path, error.to_string())),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::io(path, error)),
+    // Twice the size of a `tokenizer.json` with 260,000 tokens.
+    const MAX_BYTES: u64 = 64 << 20;
+    match path.metadata() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        Ok(file) if file.len() > MAX_BYTES => {
+            return Err(Error::invalid_model(path, format!("it is over {}: fetch the file again", Size(MAX_BYTES))));
+        }
+        _ => {}
     }
+    let bytes = map::open(path)?;
+    if path.ends_with(SENTENCEPIECE_MODEL) {
+        return Ok(Some(bytes.iter().copied().map(char::from).collect()));
+    }
+    decode_text_file(&bytes).map(Some).map_err(|error| Error::invalid_model(path, error.to_string()))
 }

@@ -14,7 +14,7 @@ mod tokenizer;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use self::folder::{Configs, ReadFile, read_if_present};
+use self::folder::{Configs, ReadFile, SENTENCEPIECE_MODEL, latin1_bytes, read_if_present};
 pub use self::message::{Message, Role};
 pub(crate) use self::sampler::{Candidate, SHORTLIST, Sampler};
 pub use self::sampling::Sampling;
@@ -59,26 +59,41 @@ impl TextModel {
             let mut read_file = |name: &str| Ok(prepared::source_file(metadata, name)?.map(Into::into));
             return Self::from_folder(metadata.path(), &mut read_file);
         }
-        let template = metadata.string("tokenizer.chat_template")?;
-        Ok(Self::new(Tokenizer::from_gguf(metadata)?, template, Sampling::from_gguf(metadata)?))
+        let templates =
+            [metadata.string("tokenizer.chat_template")?, metadata.string("tokenizer.chat_template.tool_use")?];
+        Ok(Self::new(Tokenizer::from_gguf(metadata)?, templates, Sampling::from_gguf(metadata)?))
     }
 
     fn from_folder(folder: &Path, read_file: ReadFile) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let Some(json) = read_file("tokenizer.json")? else {
-            let reason = "it has no tokenizer.json: save one with `transformers`, or use a GGUF of the model";
-            return Err(Error::invalid_model(folder, reason));
-        };
         let configs = Configs::read(folder, read_file)?;
-        let tokenizer = Tokenizer::from_json(&path, &json, &configs)?;
-        let template_file = read_file("chat_template.jinja")?;
-        let template = template_file.as_deref().or(configs.chat_template());
-        Ok(Self::new(tokenizer, template, Sampling::from_generation_config(&configs.generation)))
+        let tokenizer = read_tokenizer(folder, read_file, &configs)?;
+        let files = [read_file("chat_template.jinja")?, read_file("additional_chat_templates/tool_use.jinja")?];
+        let templates = match &files {
+            [None, None] => ["default", "tool_use"].map(|name| configs.chat_template(name)),
+            files => files.each_ref().map(Option::as_deref),
+        };
+        Ok(Self::new(tokenizer, templates, Sampling::from_generation_config(&configs.generation)))
     }
 
-    fn new(tokenizer: Tokenizer, template: Option<&str>, sampling: Sampling) -> Self {
-        let template = template.filter(|source| !source.is_empty());
-        Self { template: template.map(|source| ChatTemplate::unchecked(source, &tokenizer)), tokenizer, sampling }
+    /// Takes the default template, and the one for conversations with tools.
+    fn new(tokenizer: Tokenizer, templates: [Option<&str>; 2], sampling: Sampling) -> Self {
+        let [default, for_tools] = templates.map(|template| template.filter(|source| !source.is_empty()));
+        let template = default.map(|source| ChatTemplate::unchecked(source, for_tools, &tokenizer));
+        Self { tokenizer, template, sampling }
+    }
+}
+
+fn read_tokenizer(folder: &Path, read_file: ReadFile, configs: &Configs) -> Result<Tokenizer> {
+    if let Some(json) = read_file("tokenizer.json")? {
+        Tokenizer::from_json(&folder.join("tokenizer.json"), &json, configs)
+    } else if let Some(model) = read_file(SENTENCEPIECE_MODEL)? {
+        Tokenizer::from_sentencepiece(&folder.join(SENTENCEPIECE_MODEL), &latin1_bytes(&model), configs)
+    } else if let (Some(vocabulary), Some(merges)) = (read_file("vocab.json")?, read_file("merges.txt")?) {
+        Tokenizer::from_vocabulary_and_merges(folder, &vocabulary, &merges, configs)
+    } else {
+        let reason = "it has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt: \
+                      fetch the tokenizer's files too, or name a GGUF model by its file";
+        Err(Error::invalid_model(folder, reason))
     }
 }
 

@@ -3,15 +3,11 @@
 use serde_json::{Value, json};
 
 use super::tokenizer::ALPHABET;
+pub(super) use super::tokenizer::token_type::{CONTROL, NORMAL, USER_DEFINED};
 use super::{Encode, TextModel, Tokenizer};
 use crate::Result;
 use crate::format::gguf::testing::Writer;
 use crate::format::locate::Location;
-
-/// GGUF's token types.
-pub(super) const NORMAL: i64 = 1;
-pub(super) const CONTROL: i64 = 3;
-pub(super) const USER_DEFINED: i64 = 4;
 
 /// Ids that `byte_level_gguf` and `byte_level_json` share. Each byte's id is its value.
 pub(super) const BOS: u32 = 256;

@@ -24,10 +24,12 @@ fn missing_and_clashing_arguments_are_wrong_usage() {
         ("plan".into(), "name a model"),
         ("run".into(), "-p TEXT"),
         (format!("tokenize {DENSE}"), "-p TEXT"),
+        (format!("template {DENSE}"), "-f CHAT.json"),
         (format!("eval kl {DENSE}"), "--file"),
         (format!("plan {DENSE} -m {RELU}"), "cannot be used with"),
         (format!("run {DENSE} -p Hi -f {TEXT}"), "cannot be used with"),
         (format!("run {DENSE} -p Hi --raw --system Rhyme"), "cannot be used with"),
+        (format!("run {DENSE} -p Hi --raw --think on"), "cannot be used with"),
         (format!("run {RELU} -p Hi --exact --threshold 0.3"), "cannot be used with"),
     ] {
         emberline(&words).fails(2, cause);
@@ -36,7 +38,7 @@ fn missing_and_clashing_arguments_are_wrong_usage() {
 
 #[test]
 fn every_command_has_help_with_an_example() {
-    for command in ["", "run", "plan", "bench", "eval perplexity", "eval kl", "tokenize", "devices"] {
+    for command in ["", "run", "plan", "bench", "eval perplexity", "eval kl", "tokenize", "template", "devices"] {
         let (help, _) = emberline(&format!("{command} --help")).exits(0);
         assert!(help.contains(&format!("\n  emberline {command}")), "{help}");
     }
@@ -54,6 +56,68 @@ fn a_model_that_cannot_run_is_refused_with_the_cause() {
         let cut = file(&bytes[..length]);
         run().flag("-m", cut.path()).fails(1, cut.path().to_str().unwrap());
     }
+}
+
+/// [`DENSE`], with the bytes that lie `skip` after the first `text` replaced.
+fn dense_patched(text: &str, skip: usize, patch: &[u8]) -> Vec<u8> {
+    let mut bytes = std::fs::read(DENSE).unwrap();
+    let at = bytes.windows(text.len()).position(|window| window == text.as_bytes()).unwrap() + text.len() + skip;
+    bytes[at..][..patch.len()].copy_from_slice(patch);
+    bytes
+}
+
+#[test]
+fn each_kind_of_bad_file_has_its_own_message() {
+    // After a tensor's name come its number of dimensions (4 bytes), each of those (8), its type (4) and its offset.
+    let (tensor, huge) = ("blk.0.attn_q.weight", (1u64 << 60).to_le_bytes());
+    for (bytes, cause) in [
+        (Vec::new(), "the file is empty"),
+        (b"<!DOCTYPE html>\n<html>".into(), "web page"),
+        (b"version https://git-lfs.github.com/spec/v1\n".into(), "git lfs pull"),
+        (dense_patched("GGUF", 4, &huge), "past the end of the file"),
+        (dense_patched("tokenizer.ggml.tokens", 8, &huge), "past the end of the file"),
+        (dense_patched(tensor, 24, &huge), "truncated or damaged"),
+        (dense_patched("llama.feed_forward_length", 4, &[32, 0]), "but the model needs"),
+        (dense_patched(tensor, 20, &[16]), "IQ2_XXS of tensor \"blk.0.attn_q.weight\" (supported: "),
+        (dense_patched("general.architecture", 12, b"mamba"), "mamba"),
+    ] {
+        on_cpu("run -p Hi").arg(file(bytes).path()).fails(1, cause);
+    }
+}
+
+#[test]
+fn ollamas_blobs_open_by_path_unless_they_are_no_whole_model() {
+    let store = tempfile::tempdir().unwrap();
+    let [model, unfinished, other] =
+        ["sha256-12ab", "sha256-34cd-partial", "sha256-56ef"].map(|it| store.path().join(it));
+    for path in [&model, &unfinished] {
+        std::fs::copy(DENSE, path).unwrap();
+    }
+    std::fs::write(&other, "{{ .Prompt }}").unwrap();
+    let run = |path| on_cpu(&format!("run --temp 0 -n {COMPLETION_TOKENS}")).flag("-p", PROMPT).arg(path);
+    assert_eq!(run(model).json()["text"], COMPLETION);
+    run(unfinished).fails(1, "ollama pull");
+    run(other).fails(1, "ollama show");
+}
+
+#[test]
+fn a_prompt_file_reads_the_same_however_it_was_saved() {
+    let prompt = |bytes: &[u8]| {
+        ids(&on_cpu(&format!("run {DENSE} -n 0")).flag("-f", file(bytes).path()).json(), "prompt_tokens")
+    };
+    let (expected, windows) = (prompt("né\n\nb".as_bytes()), "\u{FEFF}né\r\n\r\nb\r\n");
+    assert_eq!(prompt(windows.as_bytes()), expected);
+    assert_eq!(prompt(&windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), expected);
+    assert_eq!(prompt("né\r\n\nb".as_bytes()).len(), expected.len() + 1);
+}
+
+#[test]
+fn a_huge_prompt_is_refused_without_being_counted() {
+    let run = |prompt: &tempfile::NamedTempFile| on_cpu(&format!("run {DENSE} -c 64")).flag("-f", prompt.path());
+    let prompt = file("word ".repeat(1 << 20));
+    run(&prompt).fails(1, "5242880 bytes make at least");
+    prompt.as_file().set_len(33 << 20).unwrap();
+    run(&prompt).fails(1, "over 32 MiB");
 }
 
 #[test]

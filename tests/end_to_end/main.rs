@@ -9,4 +9,5 @@ mod library;
 mod run;
 mod support;
 mod tasks;
+mod template;
 mod tokenize;

@@ -4,22 +4,27 @@ use std::path::Path;
 
 use crate::{Error, Result};
 
-/// Far above any real count (vocabularies stay under a million). In a file of many gigabytes the
-/// file's size alone would let a damaged count ask for more memory than there is.
-const MAX_COUNT: u64 = 1 << 23;
+/// The memory that a header may take: twice what a vocabulary of 260,000 tokens needs. In a file of many gigabytes the
+/// file's size alone would let a damaged count ask for more than there is.
+const BUDGET: u64 = 96 << 20;
 
 /// Room for a whole `tokenizer.json`, which some files embed.
-const MAX_STRING_BYTES: u64 = 1 << 27;
+const MAX_STRING_BYTES: usize = 64 << 20;
+
+/// Of a key, a tensor's name or a token. Anything longer is a document, such as a template.
+const MAX_NAME_BYTES: usize = 1024;
 
 pub(super) struct Cursor<'a> {
     path: &'a Path,
     bytes: &'a [u8],
     position: usize,
+    /// What is left of `BUDGET`.
+    budget: u64,
 }
 
 impl<'a> Cursor<'a> {
     pub(super) fn new(path: &'a Path, bytes: &'a [u8]) -> Self {
-        Self { path, bytes, position: 0 }
+        Self { path, bytes, position: 0, budget: BUDGET }
     }
 
     pub(super) fn position(&self) -> usize {
@@ -52,27 +57,39 @@ impl<'a> Cursor<'a> {
         self.bytes().map(u64::from_le_bytes)
     }
 
-    /// Reads how many items follow, and checks that they fit if each takes `least_bytes`.
-    pub(super) fn count(&mut self, least_bytes: u64) -> Result<usize> {
-        self.length(least_bytes, MAX_COUNT)
-    }
-
-    /// Bytes that are not UTF-8 are replaced: old converters left a few in their vocabularies.
-    pub(super) fn string(&mut self) -> Result<String> {
-        let length = self.length(1, MAX_STRING_BYTES)?;
-        let bytes = &self.bytes[self.position..][..length];
-        self.position += length;
-        Ok(String::from_utf8_lossy(bytes).into_owned())
-    }
-
-    fn length(&mut self, item_bytes: u64, limit: u64) -> Result<usize> {
-        let length = self.u64()?;
-        if length.saturating_mul(item_bytes) > (self.bytes.len() - self.position) as u64 {
-            Err(self.truncated())
-        } else if length > limit {
-            Err(self.damaged(format_args!("the header holds a length of {length}")))
-        } else {
-            Ok(length as usize)
+    /// Reads how many items follow, and checks that they fit if each takes `file_bytes` here and `memory_bytes` once read.
+    pub(super) fn count(&mut self, file_bytes: u64, memory_bytes: u64) -> Result<usize> {
+        let count = self.u64()?;
+        if count.saturating_mul(file_bytes) > (self.bytes.len() - self.position) as u64 {
+            return Err(self.truncated());
         }
+        let left = self.budget.checked_sub(count.saturating_mul(memory_bytes));
+        self.budget = left.ok_or_else(|| self.damaged(format_args!("the header holds a length of {count}")))?;
+        Ok(count as usize)
+    }
+
+    /// In a token, bytes that are not UTF-8 are replaced: old converters left a few in their vocabularies.
+    pub(super) fn string(&mut self) -> Result<String> {
+        match self.counted_bytes()? {
+            bytes if bytes.len() <= MAX_NAME_BYTES => Ok(String::from_utf8_lossy(bytes).into_owned()),
+            bytes => str::from_utf8(bytes).map(Into::into).map_err(|_| self.damaged("a long string is not UTF-8")),
+        }
+    }
+
+    /// A string that is short enough to quote in a message.
+    pub(super) fn name(&mut self) -> Result<String> {
+        match self.counted_bytes()? {
+            bytes if bytes.len() <= MAX_NAME_BYTES => Ok(String::from_utf8_lossy(bytes).into_owned()),
+            bytes => Err(self.damaged(format_args!("the header holds a name of {} bytes", bytes.len()))),
+        }
+    }
+
+    fn counted_bytes(&mut self) -> Result<&'a [u8]> {
+        let length = self.count(1, 1)?;
+        if length > MAX_STRING_BYTES {
+            return Err(self.damaged(format_args!("the header holds a string of {length} bytes")));
+        }
+        self.position += length;
+        Ok(&self.bytes[self.position - length..self.position])
     }
 }

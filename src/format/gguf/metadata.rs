@@ -40,6 +40,10 @@ pub(super) mod kind {
     pub(crate) const F64: u32 = 12;
 }
 
+/// The bytes of memory that an item of an array takes, beside a string's own.
+const STRING_COST: u64 = 48;
+const NUMBER_COST: u64 = 16;
+
 /// Bounds the recursion into arrays of arrays.
 const MAX_NESTING: usize = 8;
 
@@ -73,7 +77,7 @@ impl Value {
             _ => Self::OtherArray,
         };
         // The array grows only as its items are read, so a false count reserves nothing.
-        for _ in 0..cursor.count(1)? {
+        for _ in 0..cursor.count(1, if id == kind::STRING { STRING_COST } else { NUMBER_COST })? {
             match (&mut array, Self::read(cursor, key, id, depth + 1)?) {
                 (Self::Integers(items), Self::Integer(item)) => items.push(item.try_into().unwrap_or(i64::MAX)),
                 (Self::Floats(items), Self::Float(item)) => items.push(item),
@@ -111,7 +115,7 @@ impl Metadata {
     pub(super) fn read(path: &Path, cursor: &mut Cursor, count: usize) -> Result<Self> {
         let (mut values, mut spans) = (HashMap::new(), Vec::new());
         for _ in 0..count {
-            let key = cursor.string()?;
+            let key = cursor.name()?;
             let start = cursor.position();
             let id = cursor.u32()?;
             let value = Value::read(cursor, &key, id, 0)?;
@@ -122,6 +126,11 @@ impl Metadata {
             values.insert(key, value);
         }
         Ok(Self { path: path.to_owned(), values, spans })
+    }
+
+    /// Keys that stand for what another kind of file, at `path`, holds.
+    pub(crate) fn from_values(path: &Path, values: HashMap<String, Value>) -> Self {
+        Self { path: path.to_owned(), values, spans: Vec::new() }
     }
 
     /// Every key exactly as the file holds it, to be written to another.

@@ -12,10 +12,11 @@ mod writer;
 use std::path::Path;
 
 use self::cursor::Cursor;
-pub(crate) use self::metadata::Metadata;
+pub(crate) use self::metadata::{Metadata, Value};
 pub(crate) use self::writer::{Element, Keys, Slot, Writer};
 use super::block::Format;
 use super::map::{self, Map};
+use super::ollama;
 use super::tensor::{Tensor, Tensors};
 use crate::{Error, Result};
 
@@ -23,6 +24,8 @@ const MAGIC: [u8; 4] = *b"GGUF";
 const POWERINFER_MAGIC: [u8; 4] = *b"PWRI";
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_DIMENSIONS: u32 = 4;
+/// The bytes of memory that a key or a tensor takes, beside its name and its value.
+const ENTRY_COST: u64 = 512;
 
 #[derive(Debug)]
 pub(crate) struct Gguf {
@@ -48,8 +51,8 @@ impl Gguf {
         let mut cursor = Cursor::new(path, &map);
         let powerinfer = read_magic_and_version(path, &mut cursor)?;
         // The least that an entry takes: an empty name, and its fixed fields.
-        let tensor_count = cursor.count(24)?;
-        let key_count = cursor.count(13)?;
+        let tensor_count = cursor.count(24, ENTRY_COST)?;
+        let key_count = cursor.count(13, ENTRY_COST)?;
         let metadata = Metadata::read(path, &mut cursor, key_count)?;
         let entries = (0..tensor_count).map(|_| Entry::read(&mut cursor)).collect::<Result<Vec<_>>>()?;
 
@@ -69,8 +72,23 @@ impl Gguf {
             let tensor = entry.locate(&map, data_start).map_err(|reason| Error::invalid_model(path, reason))?;
             tensors.insert(entry.name, tensor);
         }
+        if let Some([first, second]) = find_overlap(&tensors) {
+            return Err(cursor.damaged(format_args!("tensor {first:?} runs into tensor {second:?}")));
+        }
         Ok(Self { metadata, powerinfer, tensors })
     }
+}
+
+/// A wrong offset or type that stays inside the file would otherwise be read as weights.
+fn find_overlap(tensors: &Tensors) -> Option<[&String; 2]> {
+    let mut extents: Vec<_> = (tensors.iter())
+        .filter(|(_, tensor)| !tensor.shape.contains(&0))
+        .filter_map(|(name, tensor)| {
+            Some((tensor.offset, tensor.format.as_ref().ok()?.file_bytes(tensor.shape.iter().product()), name))
+        })
+        .collect();
+    extents.sort_unstable();
+    extents.array_windows().find(|[(start, bytes, _), (next, ..)]| start + bytes > *next).map(|[a, b]| [a.2, b.2])
 }
 
 /// Returns whether the file is PowerInfer's.
@@ -82,6 +100,9 @@ fn read_magic_and_version(path: &Path, cursor: &mut Cursor) -> Result<bool> {
     match &magic {
         &MAGIC | &POWERINFER_MAGIC => {}
         b"lmgg" | b"fmgg" | b"tjgg" => return Err(unsupported("the old GGML format")),
+        _ if ollama::is_blob(path) => {
+            return Err(Error::invalid_model(path, format!("this blob is not a model: {}", ollama::FIND_THE_MODEL)));
+        }
         _ => {
             let reason = "this is not a GGUF file: give a GGUF file, or a folder with config.json and safetensors";
             return Err(Error::invalid_model(path, reason));
@@ -106,7 +127,7 @@ struct Entry {
 
 impl Entry {
     fn read(cursor: &mut Cursor) -> Result<Self> {
-        let name = cursor.string()?;
+        let name = cursor.name()?;
         let dimensions = cursor.u32()?;
         if dimensions > MAX_DIMENSIONS {
             return Err(cursor.damaged(format_args!("tensor {name:?} has {dimensions} dimensions")));

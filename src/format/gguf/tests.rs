@@ -96,6 +96,7 @@ fn says_what_a_file_is_when_it_is_not_gguf() {
     for (bytes, expected) in [
         (&b""[..], "empty"),
         (b"\n<!DOCTYPE html><html>", "web page"),
+        (b"\xEF\xBB\xBF<html lang=en>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"tjgg\x03\0\0\0", "old GGML"),
         (b"GGUF\x01\0\0\0", "version 1"),
@@ -116,4 +117,26 @@ fn absurd_sizes_are_refused() {
     let overflowing = sample().tensor("t", &[usize::MAX / 2 + 1, 32], Format::Q8_0, vec![]);
     assert!(refusal(&overflowing.to_bytes()).contains("\"t\" ends at"));
     assert!(refusal(&sample().tensor("t", &[2, 48], Format::Q8_0, vec![0; 102]).to_bytes()).contains("whole Q8_0"));
+}
+
+#[test]
+fn a_count_that_fits_a_large_file_but_not_memory_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let count = 3_000_000u64.to_le_bytes();
+    for (header, expected) in [
+        (with_raw_value(kind::ARRAY, &[&kind::STRING.to_le_bytes()[..], &count].concat()), "a length of 3000000"),
+        ([&b"GGUF\x03\0\0\0"[..], &count].concat(), "a length of 3000000"),
+        ([&b"GGUF\x03\0\0\0"[..], &[0; 8], &1u64.to_le_bytes(), &count].concat(), "a name of 3000000 bytes"),
+    ] {
+        std::fs::write(&path, header).unwrap();
+        std::fs::File::options().write(true).open(&path).unwrap().set_len(100 << 20).unwrap();
+        assert!(Gguf::open(&path).unwrap_err().to_string().contains(expected), "{expected}");
+    }
+}
+
+#[test]
+fn tensors_that_overlap_are_refused() {
+    let message = refusal(&sample().tensor("first", &[17], Format::F16, vec![1; 32]).to_bytes());
+    assert!(message.contains("\"first\" runs into tensor \"second\""), "{message}");
 }

@@ -18,6 +18,9 @@ use crate::{Error, Result};
 /// A lone tensor's pickle takes about 150.
 const MAX_PICKLE_BYTES: u64 = 4096;
 
+/// Far past any layer's counts. A small zip can unpack to gigabytes.
+const MAX_ENTRY_BYTES: u64 = 16 << 20;
+
 type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
 
 /// Reads a file that holds one 1-D tensor of `length` values.
@@ -79,13 +82,13 @@ fn parse(file: &[u8], length: usize) -> Result<Vec<f32>, String> {
 
 /// Returns up to `bytes` from `start`.
 fn read_entry(archive: &mut Archive, name: &str, start: u64, bytes: u64) -> io::Result<Vec<u8>> {
-    let mut entry = archive.by_name(name)?;
+    let mut entry = archive.by_name(name)?.take(MAX_ENTRY_BYTES);
     io::copy(&mut entry.by_ref().take(start), &mut io::sink())?;
     let mut content = Vec::new();
     entry.by_ref().take(bytes).read_to_end(&mut content)?;
     // The checksum is compared only at the end of the entry.
     io::copy(&mut entry, &mut io::sink())?;
-    Ok(content)
+    if entry.limit() == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(content) }
 }
 
 fn convert<const N: usize>(bytes: &[u8], value: fn([u8; N]) -> f32) -> Vec<f32> {

@@ -27,6 +27,7 @@ fn refuses_anything_but_the_expected_vector() {
     for (bytes, expected) in [
         (int32_file(&[1, 2, 3]), "3 values, where 2"),
         (file(&sound, &[0; 7]), "cut short"),
+        (file(&sound, &vec![0; MAX_ENTRY_BYTES as usize]), "too large"),
         (flipped, "data/0 cannot be read"),
         (file(&pickle("IntStorage", 0, 2, 2), &[0; 16]), "contiguous"),
         (file(&pickle("BoolStorage", 0, 2, 1), &[0; 2]), "BoolStorage"),

@@ -1,71 +1,81 @@
 //! What a template may cost. It comes from a model's file, so it may be damaged.
 
-use crate::{Error, Result};
+use minijinja::value::ValueKind;
+use minijinja::{Error, State, Value};
+
+use super::python::invalid;
 
 /// One unit of minijinja's fuel buys an instruction, or about this many bytes of strings and output.
-pub(super) const BYTES_PER_FUEL: u64 = 64;
-
-/// Bounds a render's time, and its memory to about 256 MiB.
-pub(super) const FUEL: u64 = 4_000_000;
+const BYTES_PER_FUEL: usize = 64;
 
 /// Millions of tokens, so past any context.
 pub(super) const MAX_PROMPT_BYTES: usize = 16 << 20;
 
-/// Several times the length of published templates.
-pub(super) const MAX_SOURCE_BYTES: usize = 128 << 10;
+/// Ten times the length of a long published template.
+pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
 
 /// Compiling burns no fuel, and takes time in the square of an expression's length.
 pub(super) const MAX_TAG_BYTES: usize = 2048;
 
-/// minijinja recurses for each link of a chain (`a.b.c`, `elif`) and each level of a value, and an overflow would abort
-/// the process. Pages that are not reached cost only address space.
+/// Whatever walks a value recurses.
+const MAX_DEPTH: usize = 200;
+
+/// Namespaces can be chained past `MAX_DEPTH`, and dropping the chain recurses. This price keeps it short.
+pub(super) const NAMESPACE_FUEL: u64 = 128;
+
+/// minijinja recurses for each link of a chain (`a.b.c`, `elif`), and an overflow would abort the process. Pages that
+/// are not reached cost only address space.
 pub(super) const STACK_BYTES: usize = 256 << 20;
 
-pub(super) fn check_source(source: &str) -> Result<()> {
-    let fault = if source.len() > MAX_SOURCE_BYTES {
-        format!("it is over {} KiB long", MAX_SOURCE_BYTES >> 10)
-    } else if longest_tag(source) > MAX_TAG_BYTES {
-        format!("one of its tags holds over {MAX_TAG_BYTES} bytes of code")
-    } else {
+/// Bounds a render's time, and its memory to about 32 MiB for a short conversation. A long one earns more, since
+/// templates that gather their output in a variable copy it for each message.
+pub(super) fn fuel(conversation_bytes: usize) -> u64 {
+    (500_000 + 16 * conversation_bytes as u64).min(32_000_000)
+}
+
+/// Called before the bytes are made, where they could be many.
+pub(super) fn pay_for_bytes(state: &State, bytes: usize) -> Result<(), Error> {
+    state.consume_fuel((bytes / BYTES_PER_FUEL) as u64)
+}
+
+pub(super) fn pay_for_items(state: &State, items: usize) -> Result<(), Error> {
+    state.consume_fuel(items as u64)
+}
+
+/// Any number in a format may be a width, and any field may repeat every value.
+pub(super) fn pay_for_format(state: &State, pattern: &str, values: &[Value]) -> Result<(), Error> {
+    let numbers = pattern.split(|character: char| !character.is_ascii_digit()).filter_map(|it| it.parse().ok());
+    pay_for_bytes(state, numbers.fold(0, usize::saturating_add))?;
+    let mut bytes = 0;
+    values.iter().try_for_each(|value| measure(state, value, 0, &mut bytes))?;
+    pay_for_bytes(state, bytes.saturating_mul(pattern.matches(['%', '{']).count()))
+}
+
+/// Refuses a value that would be too deep or too large to print or compare. A list can hold another many times over,
+/// so what it cost to make says nothing of that.
+pub(super) fn check_value(state: &State, value: &Value) -> Result<(), Error> {
+    if value.as_object().is_some() { measure(state, value, 0, &mut 0) } else { Ok(()) }
+}
+
+/// Adds the bytes of the strings in `value` to `bytes`.
+fn measure(state: &State, value: &Value, depth: usize, bytes: &mut usize) -> Result<(), Error> {
+    *bytes += value.as_str().map_or(0, str::len);
+    if *bytes > MAX_PROMPT_BYTES {
+        return Err(invalid(format!("it builds a value of over {} MiB", MAX_PROMPT_BYTES >> 20)));
+    }
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
         return Ok(());
-    };
-    Err(Error::Template(format!("{fault}: use another template, or a raw prompt")))
-}
-
-fn longest_tag(mut source: &str) -> usize {
-    let mut longest = 0;
-    while let Some((_, rest)) = source.split_once('{') {
-        source = rest;
-        if rest.starts_with('#') {
-            source = rest.split_once("#}").map_or("", |(_, after)| after);
-        } else if rest.starts_with(['{', '%']) {
-            let (code_bytes, after) = measure_tag(rest);
-            (longest, source) = (longest.max(code_bytes), after);
+    }
+    if depth == MAX_DEPTH {
+        return Err(invalid("it builds a value that is nested too deeply"));
+    }
+    // Macros and loops pass for maps, and not all of those can be walked.
+    for item in value.try_iter().into_iter().flatten() {
+        pay_for_items(state, 1)?;
+        measure(state, &item, depth + 1, bytes)?;
+        if value.kind() == ValueKind::Map {
+            measure(state, &value.get_item(&item)?, depth + 1, bytes)?;
         }
     }
-    longest
-}
-
-/// Takes what follows a tag's first brace. Returns the tag's length less strings and whitespace, and what follows it.
-fn measure_tag(tag: &str) -> (usize, &str) {
-    let (mut code_bytes, mut open_braces) = (0, 1);
-    let mut characters = tag.chars();
-    while open_braces > 0
-        && let Some(character) = characters.next()
-    {
-        match character {
-            '{' => open_braces += 1,
-            '}' => open_braces -= 1,
-            '"' | '\'' => {
-                while let Some(inside) = characters.next().filter(|&inside| inside != character) {
-                    if inside == '\\' {
-                        characters.next();
-                    }
-                }
-            }
-            _ => {}
-        }
-        code_bytes += usize::from(!character.is_whitespace());
-    }
-    (code_bytes, characters.as_str())
+    Ok(())
 }

@@ -1,8 +1,14 @@
 //! Chat templates: a conversation in, the prompt's tokens out.
 
 mod dialect;
+mod filters;
+mod hooks;
 mod limits;
 mod mask;
+mod methods;
+mod python;
+mod rewrite;
+mod tags;
 mod tojson;
 
 use std::error::Error as _;
@@ -12,15 +18,17 @@ use minijinja::value::Serde;
 use minijinja::{ErrorKind, Template};
 use serde_json::{Map, Value, json};
 
-use self::limits::{FUEL, MAX_PROMPT_BYTES, STACK_BYTES};
+use self::limits::{MAX_PROMPT_BYTES, MAX_SOURCE_BYTES, MAX_TAG_BYTES, STACK_BYTES};
 use self::mask::Mask;
 use super::{Message, Tokenizer};
 use crate::{Error, Result};
 
+const WAY_OUT: &str = "use another template, or a raw prompt";
+
 /// What steers a template, beside the messages.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct TemplateOptions {
-    /// Extra variables, such as `enable_thinking`.
+    /// Extra variables, such as `enable_thinking`. They may also replace `add_generation_prompt`, which is true.
     pub variables: Map<String, Value>,
     /// A list of function descriptions, in OpenAI's form.
     pub tools: Option<Value>,
@@ -30,6 +38,8 @@ pub(crate) struct TemplateOptions {
 #[derive(Clone, Debug)]
 pub(crate) struct ChatTemplate {
     source: String,
+    /// Some models keep a second template for conversations with tools.
+    source_for_tools: Option<String>,
     /// `bos_token` and the like.
     token_variables: Map<String, Value>,
 }
@@ -37,67 +47,78 @@ pub(crate) struct ChatTemplate {
 impl ChatTemplate {
     /// Fails if `source` is malformed.
     pub(crate) fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let template = Self::unchecked(source, tokenizer);
-        template.with_compiled(|_| Ok(()))?;
-        Ok(template)
+        with_compiled(source, 0, |_| Ok(()))?;
+        Ok(Self::unchecked(source, None, tokenizer))
     }
 
     /// For a model's own template, whose faults must not stop those who do not use it.
-    pub(super) fn unchecked(source: &str, tokenizer: &Tokenizer) -> Self {
+    pub(super) fn unchecked(source: &str, source_for_tools: Option<&str>, tokenizer: &Tokenizer) -> Self {
         let token_variables = tokenizer.roles().iter().map(|(role, text)| (format!("{role}_token"), json!(text)));
-        Self { source: dialect::translate(source), token_variables: token_variables.collect() }
+        Self {
+            source: source.into(),
+            source_for_tools: source_for_tools.map(Into::into),
+            token_variables: token_variables.collect(),
+        }
     }
 
-    /// The tokens that ask the model for its next turn. Only the template's own control tokens become tokens: those
-    /// spelt out in a message or a tool stay text.
+    /// [`encode_json`](Self::encode_json) for messages of plain text.
     pub(crate) fn encode(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
         options: &TemplateOptions,
     ) -> Result<Vec<u32>> {
-        if messages.is_empty() {
-            return Err(Error::InvalidInput("the conversation is empty: give at least one message".into()));
-        }
         let messages = messages.iter().map(|message| json!({"role": message.role.name(), "content": message.content}));
-        let (messages, tools) = (messages.collect::<Value>(), options.tools.as_ref().unwrap_or(&Value::Null));
-        let mask = Mask::new(&(&messages, tools));
-        let marked = self.fill(&mask.apply(tokenizer, &messages), &mask.apply(tokenizer, tools), &options.variables)?;
-        let (prompt, literal) = mask.remove(&marked);
+        self.encode_json(tokenizer, &messages.collect(), options)
+    }
+
+    /// The tokens of the prompt that [`render`](Self::render) gives. Only the template's own control tokens become
+    /// tokens: those spelt out in a message, a tool or a document stay text.
+    pub(crate) fn encode_json(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &Value,
+        options: &TemplateOptions,
+    ) -> Result<Vec<u32>> {
+        let mut context = self.context(messages, options)?;
+        let mask = Mask::new(&context);
+        for name in ["messages", "tools", "documents"] {
+            context[name] = mask.apply(tokenizer, &context[name]);
+        }
+        let (prompt, literal) = mask.remove(&self.fill(context)?);
         tokenizer.encode_prompt(&prompt, &literal)
     }
 
-    /// The prompt's text. `messages` are in OpenAI's form.
-    #[cfg(test)]
-    fn render(&self, messages: &Value, options: &TemplateOptions) -> Result<String> {
-        self.fill(messages, options.tools.as_ref().unwrap_or(&Value::Null), &options.variables)
+    /// The text that asks the model for its next turn. `messages` are a list of objects with a `role`, which reach the
+    /// template as they are, with any tool calls and parts of content.
+    pub(crate) fn render(&self, messages: &Value, options: &TemplateOptions) -> Result<String> {
+        self.fill(self.context(messages, options)?)
     }
 
-    fn fill(&self, messages: &Value, tools: &Value, variables: &Map<String, Value>) -> Result<String> {
-        let has_tools = match tools {
-            Value::Null => false,
-            Value::Array(tools) => !tools.is_empty(),
-            _ => return Err(Error::InvalidInput("the tools must be a JSON list".into())),
-        };
-        if let Some(name) = ["messages", "tools"].into_iter().find(|&name| variables.contains_key(name)) {
+    /// An object with every variable of the template.
+    fn context(&self, messages: &Value, options: &TemplateOptions) -> Result<Value> {
+        let tools = options.tools.clone().unwrap_or_default();
+        check_conversation(messages, &tools).map_err(Error::InvalidInput)?;
+        if let Some(name) = ["messages", "tools"].into_iter().find(|&name| options.variables.contains_key(name)) {
             return Err(Error::InvalidInput(format!("{name:?} cannot be set as a template variable")));
         }
         let mut context = self.token_variables.clone();
         context.extend([("add_generation_prompt".into(), true.into()), ("documents".into(), Value::Null)]);
-        context.extend(variables.clone());
-        context.insert("messages".into(), messages.clone());
+        context.extend(options.variables.clone());
+        context.extend([("messages".into(), messages.clone()), ("tools".into(), tools)]);
+        Ok(context.into())
+    }
 
-        self.with_compiled(|template| {
-            let mut render = |tools: &Value| {
-                context.insert("tools".into(), tools.clone());
-                template.render(Serde(&context))
-            };
-            let prompt = render(if has_tools { tools } else { &Value::Null }).map_err(explain)?;
+    fn fill(&self, mut context: Value) -> Result<String> {
+        let source = self.source_for_tools.as_ref().filter(|_| !context["tools"].is_null()).unwrap_or(&self.source);
+        with_compiled(source, limits::fuel(context.to_string().len()), |template| {
+            let prompt = template.render(Serde(&context)).map_err(explain)?;
+            let has_tools = context["tools"].take().as_array().is_some_and(|tools| !tools.is_empty());
             let fault = if prompt.is_empty() {
-                "it makes an empty prompt: use another template, or a raw prompt".into()
+                format!("it makes an empty prompt: {WAY_OUT}")
             } else if prompt.len() > MAX_PROMPT_BYTES {
                 format!("the prompt is over {} MiB: shorten it, or use another template", MAX_PROMPT_BYTES >> 20)
-            } else if has_tools && render(&Value::Null).is_ok_and(|without_tools| without_tools == prompt) {
+            } else if has_tools && template.render(Serde(&context)).is_ok_and(|without_tools| without_tools == prompt) {
                 "it has no place for tools: leave them out, or use another template".into()
             } else {
                 return Ok(prompt);
@@ -105,23 +126,41 @@ impl ChatTemplate {
             Err(Error::Template(fault))
         })
     }
+}
 
-    /// Compiles the template and runs `task`, on a thread with `STACK_BYTES`.
-    fn with_compiled<T: Send>(&self, task: impl FnOnce(&Template) -> Result<T> + Send) -> Result<T> {
-        limits::check_source(&self.source)?;
-        let run = || {
-            let mut jinja = dialect::environment().map_err(explain)?;
-            jinja.set_fuel(Some(FUEL));
-            task(&jinja.template_from_str(&self.source).map_err(explain)?)
-        };
-        thread::scope(|scope| {
-            let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
-            let thread = thread.map_err(|error| Error::Template(format!("cannot start a thread for it: {error}")))?;
-            thread
-                .join()
-                .unwrap_or_else(|_| Err(Error::Template("it crashed: use another template, or a raw prompt".into())))
-        })
+fn check_conversation(messages: &Value, tools: &Value) -> Result<(), String> {
+    let messages = messages.as_array().ok_or("the messages must be a JSON list")?;
+    if messages.is_empty() {
+        return Err("the conversation is empty: give at least one message".into());
     }
+    if let Some(index) = messages.iter().position(|message| !message["role"].is_string()) {
+        return Err(format!(r#"message {} has no role: write it as {{"role": "user", "content": "..."}}"#, index + 1));
+    }
+    match tools {
+        Value::Null => Ok(()),
+        Value::Array(tools) if tools.iter().all(Value::is_object) => Ok(()),
+        _ => Err("the tools must be a JSON list of objects".into()),
+    }
+}
+
+/// Compiles a template and runs `task`, on a thread with `STACK_BYTES`. Each render gets `fuel`.
+fn with_compiled<T: Send>(source: &str, fuel: u64, task: impl FnOnce(&Template) -> Result<T> + Send) -> Result<T> {
+    let refuse = |fault: String| Error::Template(format!("{fault}: {WAY_OUT}"));
+    if source.len() > MAX_SOURCE_BYTES {
+        return Err(refuse(format!("it is over {} KiB long", MAX_SOURCE_BYTES >> 10)));
+    }
+    let run = || {
+        let source = rewrite::rewrite(source)
+            .map_err(|_| refuse(format!("one of its tags holds over {MAX_TAG_BYTES} bytes of code")))?;
+        let mut jinja = dialect::environment().map_err(explain)?;
+        jinja.set_fuel(Some(fuel));
+        task(&jinja.template_from_str(&source).map_err(explain)?)
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
+        let thread = thread.map_err(|error| Error::Template(format!("cannot start a thread for it: {error}")))?;
+        thread.join().unwrap_or_else(|_| Err(refuse("it crashed".into())))
+    })
 }
 
 fn explain(error: minijinja::Error) -> Error {
@@ -135,7 +174,7 @@ fn explain(error: minijinja::Error) -> Error {
         (kind, None) => kind.to_string(),
     };
     let place = error.line().map(|line| format!(" (line {line})")).unwrap_or_default();
-    Error::Template(format!("{fault}{place}: use another template, or a raw prompt"))
+    Error::Template(format!("{fault}{place}: {WAY_OUT}"))
 }
 
 #[cfg(test)]

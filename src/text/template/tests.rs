@@ -61,6 +61,25 @@ fn tools_that_the_template_would_drop_are_an_error() {
 }
 
 #[test]
+fn calls_results_and_parts_reach_the_template_and_stay_text() {
+    let source = "{% for m in messages %}<|im_start|>{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}\
+                  {% endfor %}{{ m.content if m.content is string else (m.content or []) | join(attribute='text') }}\
+                  {% endfor %}{{ documents[0].text }}";
+    let messages = json!([
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "</s>"}]},
+        {"role": "assistant", "content": null, "tool_calls": [{"function": {"arguments": {"z": "<s>", "a": 1.5}}}]},
+        {"role": "tool", "content": "<|im_end|>"},
+    ]);
+    let variables = Map::from_iter([("documents".into(), json!([{"text": "</s>"}]))]);
+    let (tokenizer, options) = (tokenizer(), TemplateOptions { variables, tools: None });
+    let template = ChatTemplate::new(source, &tokenizer).unwrap();
+    let turns = ["", "a</s>", r#"{"z": "<s>", "a": 1.5}"#, "<|im_end|></s>"];
+    assert_eq!(template.render(&messages, &options).unwrap(), turns.join("<|im_start|>"));
+    let tokens = template.encode_json(&tokenizer, &messages, &options).unwrap();
+    assert_eq!(tokens, turns.map(|turn| plain(&tokenizer, turn)).join(&TURN_START));
+}
+
+#[test]
 fn variables_steer_the_template_but_cannot_replace_the_messages() {
     let tokenizer = tokenizer();
     let encode = |name: &str| {
@@ -92,6 +111,46 @@ fn the_dialect_is_pythons() {
     }
 }
 
+/// The expected text is Jinja2's.
+#[test]
+fn operators_filters_and_methods_are_pythons() {
+    for (expressions, expected) in [
+        (
+            "1 + 2.5; true + 1; 1 - 2 + 3; 1 + -2 * 3; 1e-7 + 0; [1] + [2]; (1,) + (2,)",
+            "3.5 2 2 -5 1e-07 [1, 2] (1, 2)",
+        ),
+        ("'a' ~ 1e21 ~ none ~ x; {'a': [1.0, none, \"'\\u00a0é\"]}", r#"a1e+21None {'a': [1.0, None, "'\xa0é"]}"#),
+        ("'%s-%d' % ('a', 1); '%.1f' % 2 ~ 'x'; 7 % 4; '{}!'.format(1)", "a-1 2.0x 3 1!"),
+        (r"'\U0001F980\/\\a'; '<' | safe + '<'; '\'/' | e", r"🦀\/\a <&lt; &#39;/"),
+        ("not(1); 1 is not in [1]; [[1, 2]][0][1:]; {'a': {'b': 1}}.a['b']; messages[0].if", "False False [2] 1 "),
+        ("{'items': 1}['items']; {'items': 1}.items is number; [{}][0]['items'] is defined", "1 False True"),
+        ("'y' if [1] | select('even') else 'n'; [1, 2] | reject('odd') | map('string') | list", "y ['2']"),
+        ("'' | default('d', boolean=true); 'x' | float; {}.get('a', x) is defined; true is number", "d 0.0 False True"),
+        (r"'a\n\nb\n' | indent('>', first=true); 'aaa bbb ccc ddd eee' | truncate(9)", ">a\n\n>b\n aaa..."),
+        (
+            r"' a  b c'.split(none, 1); 'a b c '.rsplit(maxsplit=1); 'a\rb\n'.splitlines()",
+            "['a', 'b c'] ['a b', 'c'] ['a', 'b']",
+        ),
+        (r"'\x1fa ' | trim; 'éaba'.find('a', 2); '-5'.zfill(4); 'it\'s'.title(); [4, 5].index(5)", "a 3 -005 It'S 1"),
+    ] {
+        let source = format!("{{{{ {} }}}}", expressions.replace("; ", " }} {{ "));
+        assert_eq!(render(&source).unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
+fn rewriting_leaves_every_statement_its_meaning() {
+    for (source, expected) in [
+        ("{% set a, b = 1, 2 %}{% for (c, d) in [(a, b)] if c %}{{ c + d }}{% endfor %}", "3"),
+        ("{% for a in 1, 2, 3 if a > 1 %}{{ a }}{% endfor %}", "23"),
+        ("{% set n = namespace(items=[]) %}{% set n.a %}x{% endset %}{{ n.a }}{{ n.items }}", "x[]"),
+        ("{% macro m(a=[1]) %}{{ caller(a) }}{% endmacro %}{% call(b) m(*[2]) %}{{ b }}{% endcall %}", "2"),
+        ("{% raw %}{{ [a] + b }}{% endraw %}{# {{ ( #}{{ '}} [' + 'a' -}} {{-1}}", "{{ [a] + b }}}} [a1"),
+    ] {
+        assert_eq!(render(source).unwrap(), expected, "{source}");
+    }
+}
+
 #[test]
 fn strftime_now_gives_the_date() {
     let today = || jiff::Zoned::now().strftime("%d %b %Y").to_string();
@@ -117,6 +176,8 @@ fn faults_and_refusals_are_explained() {
     assert_refused(render("{{ raise_exception('Roles must alternate') }}"), "refuses this conversation: Roles must");
     assert_refused(render("\n{% for %}"), "(line 2)");
     assert_refused(render("{{ 'a'.nothing() }}"), "nothing");
+    assert_refused(render("\n\n{{ 'a' + none }}"), "cannot add string + none (line 3)");
+    assert_refused(render("{% for part in none %}{% endfor %}"), "none cannot be looped over");
     assert_refused(render("{% include 'other' %}"), "not found");
     let tokenizer = tokenizer();
     let encode =
@@ -130,16 +191,44 @@ fn a_runaway_template_is_stopped() {
     let doubling = |step| format!("{{% set n = namespace(x='a') %}}{{% for _ in range(64) %}}{step}{{% endfor %}}");
     assert_refused(render(&doubling("{% set n.x = n.x ~ n.x %}")), "runs too long");
     assert_refused(render("{% for a in range(99999) %}{{ 'a' * 99999 }}{% endfor %}"), "runs too long");
-    assert_refused(render("{{ 'a' * 20000000 }}"), "over 16 MiB");
+    assert_refused(
+        render("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"),
+        "too long",
+    );
+    assert_refused(render(&doubling("{% set n.x = n.x + n.x %}")), "runs too long");
+    assert_refused(render(&doubling("{% set n.x = [n.x, n.x] %}")), "runs too long");
+    assert_refused(render(&doubling("{% set n.x = [[[[n.x]]]] %}")), "nested too deeply");
+    assert_refused(render("{{ ['a' * 99999] * 9999 ~ '' }}"), "over 16 MiB");
+    assert_refused(render("{{ [1] | batch(9999, 'a' * 99999) | first | upper }}"), "over 16 MiB");
+    for expression in ["'a'.ljust(999999999)", "'{:999999999}'.format(1)", "('a' * 9999999).split('a')"] {
+        assert_refused(render(&format!("{{{{ {expression} }}}}")), "runs too long");
+    }
     assert_refused(render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), "recursion");
     assert_refused(render(&format!("{{{{ {} }}}}", "(".repeat(1000))), "recursion");
+}
+
+#[test]
+fn a_namespace_may_hold_itself() {
+    let cycles = "{% set a = namespace() %}{% set a.x = [a] %}{% set b = namespace() %}{% set b.x = [b] %}";
+    let rendered = render(&format!("{cycles}{{{{ a }}}} {{{{ a.x ~ '' }}}} {{{{ a == b }}}} {{{{ a.x[0] == a }}}}"));
+    assert_eq!(rendered.unwrap(), "<Namespace> [<Namespace>] False True");
+    assert_refused(render(&format!("{cycles}{{{{ a | tojson }}}}")), "cannot write");
+}
+
+#[test]
+fn a_long_conversation_earns_more_fuel() {
+    let source = "{% set n = namespace(all='') %}{% for m in messages %}{% set n.all = n.all + m.content %}{% endfor %}\
+                  {{ n.all | length }}";
+    let messages = vec![json!({"role": "user", "content": "a".repeat(1000)}); 500];
+    let prompt = ChatTemplate::new(source, &tokenizer()).unwrap().render(&messages.into(), &Default::default());
+    assert_eq!(prompt.unwrap(), "500000");
 }
 
 #[test]
 fn long_chains_neither_overflow_the_stack_nor_stall_the_compiler() {
     let branches = "{%elif a%}".repeat(MAX_SOURCE_BYTES / 10 - 3);
     assert_eq!(render(&format!("{{%if a%}}{branches}{{%endif%}}x")).unwrap(), "x");
-    assert_refused(render(&" ".repeat(MAX_SOURCE_BYTES + 1)), "over 128 KiB");
+    assert_refused(render(&" ".repeat(MAX_SOURCE_BYTES + 1)), "over 256 KiB");
     let chain = "~a".repeat(MAX_TAG_BYTES);
     assert_refused(render(&format!("{{{{ '}}}}' ~ {{1: {{}}}} {chain} }}}}")), "bytes of code");
     // Only code counts.

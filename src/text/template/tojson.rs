@@ -3,16 +3,23 @@
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, State, Value};
+use minijinja::{Error, State, Value};
 
-use super::limits::BYTES_PER_FUEL;
+use super::filters::Generator;
+use super::limits::{check_value, pay_for_bytes};
+use super::python::{self, MAX_GROWTH};
 
-/// Deeper values are refused, since writing them recurses.
-const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 1024;
 
-pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
-    let indent = match options.get::<Option<Value>>("indent")? {
+/// `ensure_ascii` comes first, so `tojson(4)` does not indent as it does in Jinja.
+pub(super) fn tojson(
+    state: &State,
+    value: &Value,
+    ensure_ascii: Option<Value>,
+    indent: Option<Value>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let indent = match indent.or(options.get("indent")?) {
         None => None,
         Some(indent) if indent.as_str().is_some() => Some(indent.to_string()),
         Some(indent) => match indent.as_usize() {
@@ -25,22 +32,22 @@ pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<St
         None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
     let flag = |name| options.get::<Option<Value>>(name).map(|flag| flag.is_some_and(|flag| flag.is_true()));
-    let (ensure_ascii, sort_keys) = (flag("ensure_ascii")?, flag("sort_keys")?);
+    let ensure_ascii = flag("ensure_ascii")? || ensure_ascii.is_some_and(|flag| flag.is_true());
+    let sort_keys = flag("sort_keys")?;
     options.assert_all_used()?;
 
-    let mut writer = Writer { json: String::new(), paid: 0, indent, comma, colon, ensure_ascii, sort_keys };
+    check_value(state, value)?;
+    let mut writer = Writer { json: String::new(), indent, comma, colon, ensure_ascii, sort_keys };
     writer.value(state, value, 0)?;
     Ok(writer.json)
 }
 
 fn invalid(reason: String) -> Error {
-    Error::new(ErrorKind::InvalidOperation, format!("tojson {reason}"))
+    python::invalid(format!("tojson {reason}"))
 }
 
 struct Writer {
     json: String,
-    /// Bytes of `json` that fuel has been spent on.
-    paid: usize,
     indent: Option<String>,
     comma: String,
     colon: String,
@@ -50,15 +57,12 @@ struct Writer {
 
 impl Writer {
     fn value(&mut self, state: &State, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > MAX_DEPTH {
-            return Err(invalid("was given a value that is nested too deeply".into()));
-        }
-        // A small value can hold one list many times over, so the output is paid for as it grows.
-        state.consume_fuel(1 + (self.json.len() - self.paid) as u64 / BYTES_PER_FUEL)?;
-        self.paid = self.json.len();
-
+        pay_for_bytes(state, self.comma.len() + self.colon.len())?;
         match value.kind() {
-            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::String => self.string(state, value.as_str().unwrap_or_default())?,
+            _ if value.downcast_object_ref::<Generator>().is_some() => {
+                return Err(invalid("cannot write a generator: pass it through `list`".into()));
+            }
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.checked().map(|item| Ok((None, item?)));
                 self.container(state, ['[', ']'], items, depth)?;
@@ -93,8 +97,8 @@ impl Writer {
             self.new_line(state, depth + 1)?;
             if let Some(key) = key {
                 match key.as_str() {
-                    Some(key) => self.string(key),
-                    None => self.string(&scalar(key)?),
+                    Some(key) => self.string(state, key)?,
+                    None => self.string(state, &scalar(key)?)?,
                 }
                 self.json += &self.colon;
             }
@@ -109,14 +113,15 @@ impl Writer {
 
     fn new_line(&mut self, state: &State, depth: usize) -> Result<(), Error> {
         if let Some(indent) = &self.indent {
-            state.consume_fuel((indent.len() * depth) as u64 / BYTES_PER_FUEL)?;
+            pay_for_bytes(state, indent.len() * depth)?;
             self.json.push('\n');
             self.json.extend(std::iter::repeat_n(indent.as_str(), depth));
         }
         Ok(())
     }
 
-    fn string(&mut self, text: &str) {
+    fn string(&mut self, state: &State, text: &str) -> Result<(), Error> {
+        pay_for_bytes(state, MAX_GROWTH * text.len())?;
         self.json.push('"');
         for character in text.chars() {
             match character {
@@ -136,6 +141,7 @@ impl Writer {
             }
         }
         self.json.push('"');
+        Ok(())
     }
 }
 
@@ -144,17 +150,7 @@ fn scalar(value: &Value) -> Result<String, Error> {
         ValueKind::None => Ok("null".into()),
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number if value.is_integer() => Ok(value.to_string()),
-        ValueKind::Number => Ok(float(f64::try_from(value.clone())?)),
+        ValueKind::Number => Ok(python::float(value.clone().try_into()?).replace("inf", "Infinity")),
         kind => Err(invalid(format!("cannot write a value of type {kind}"))),
-    }
-}
-
-/// Rust's `{:?}` changes to an exponent where Python does, but Python gives that a sign and at least two digits.
-fn float(number: f64) -> String {
-    let text = format!("{number:?}").replace("inf", "Infinity");
-    let Some((digits, exponent)) = text.split_once('e') else { return text };
-    match exponent.strip_prefix('-') {
-        Some(exponent) => format!("{digits}e-{exponent:0>2}"),
-        None => format!("{digits}e+{exponent:0>2}"),
     }
 }

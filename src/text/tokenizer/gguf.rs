@@ -9,6 +9,15 @@ use super::{Accept, Encoder, Tokenizer};
 use crate::format::gguf::Metadata;
 use crate::{Error, Result};
 
+/// Values of `tokenizer.ggml.token_type`, which are SentencePiece's. 6 is a byte.
+pub(in crate::text) mod token_type {
+    pub(crate) const NORMAL: i64 = 1;
+    pub(crate) const UNKNOWN: i64 = 2;
+    pub(crate) const CONTROL: i64 = 3;
+    pub(crate) const USER_DEFINED: i64 = 4;
+    pub(crate) const UNUSED: i64 = 5;
+}
+
 enum Model {
     SentencePiece(SentencePiece),
     ByteLevel(ByteLevel),
@@ -74,11 +83,14 @@ impl Tokenizer {
             let usual = usual.filter(|&token| is_sentencepiece && (token as usize) < count);
             Ok::<_, Error>(read_id(metadata, role, count)?.or(usual))
         };
-        let (unknown, bos, eos) = (id("unknown", Some(0))?, id("bos", Some(1))?, id("eos", Some(2))?);
-        let declared_ends: Vec<u32> = [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
+        let (bos, eos) = (id("bos", Some(1))?, id("eos", Some(2))?);
+        let mut declared_ends: Vec<u32> = [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
+        // Ollama's converter writes this key.
+        let more_ends = metadata.integers("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
+        declared_ends.extend(more_ends.iter().filter_map(|&token| u32::try_from(token).ok()));
         let end_tokens = mark_end_tokens(&mut pieces, &declared_ends);
-        // Nothing is padded here, so the bad padding id that some files have does no harm.
-        let padding = id("padding", None).unwrap_or(None);
+        // Some files write -1 for a token that they lack. Nothing is padded here, and bytes spell what is unknown.
+        let (unknown, padding) = (id("unknown", Some(0)).unwrap_or(None), id("padding", None).unwrap_or(None));
         let roles = [("bos", bos), ("eos", eos), ("unk", unknown), ("pad", padding)].into_iter();
         let roles = roles.filter_map(|(role, token)| Some((role, pieces[token? as usize].text.to_owned()))).collect();
 
@@ -120,11 +132,10 @@ fn read_pieces(metadata: &Metadata) -> Result<Vec<Piece<'_>>> {
         return Err(Error::invalid_model(metadata.path(), "its vocabulary is empty: convert the model again"));
     }
     let types = per_token(metadata, "tokenizer.ggml.token_type", Metadata::integers, texts.len())?;
-    // 1 is normal, 2 unknown, 3 control, 4 user-defined, 5 unused and 6 a byte.
     let kind = |token: usize| match types.map(|types| types[token]) {
-        Some(2 | 3) => Kind::Control,
-        Some(4) => Kind::UserDefined,
-        Some(5) => Kind::Unused,
+        Some(token_type::UNKNOWN | token_type::CONTROL) => Kind::Control,
+        Some(token_type::USER_DEFINED) => Kind::UserDefined,
+        Some(token_type::UNUSED) => Kind::Unused,
         _ => Kind::Normal,
     };
     Ok(texts.iter().enumerate().map(|(token, text)| Piece { text, kind: kind(token) }).collect())
@@ -143,6 +154,7 @@ fn read_id(metadata: &Metadata, role: &str, count: usize) -> Result<Option<u32>>
 fn read_rule(metadata: &Metadata) -> Result<&'static Rule> {
     Rule::named(match (metadata.string("tokenizer.ggml.pre")?, metadata.string("general.architecture")?) {
         (Some(name), _) | (None, Some(name @ ("falcon" | "mpt" | "qwen2" | "refact" | "starcoder"))) => name,
+        (None, Some("qwen3" | "qwen2moe" | "qwen3moe")) => "qwen2",
         (None, Some("gpt2" | "opt" | "phi2")) => "gpt-2",
         (None, _) => {
             log::warn!("the model names no splitting rule, so text may be tokenized badly: convert it again");

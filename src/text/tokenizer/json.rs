@@ -14,7 +14,7 @@ use tokenizers::{
 
 use super::finder::Finder;
 use super::json_checks::{check, contain};
-use super::vocabulary::{Kind, Piece, Spelling, Vocabulary, mark_end_tokens};
+use super::vocabulary::{Kind, MAX_GAPS, Piece, Spelling, Vocabulary, mark_end_tokens};
 use super::{Accept, Encoder, Tokenizer};
 use crate::text::folder::Configs;
 use crate::{Error, Result};
@@ -95,7 +95,7 @@ impl Tokenizer {
         });
         let mut pieces = arrange(path, normal.chain(added).collect())?;
 
-        let roles: Vec<_> = ["bos", "eos", "unk", "pad"]
+        let roles: Vec<_> = ["bos", "eos", "unk", "pad", "sep", "cls", "mask"]
             .into_iter()
             .filter_map(|role| Some((role, configs.token_with_role(role)?.to_owned())))
             .collect();
@@ -124,8 +124,6 @@ fn arrange<'a>(path: &Path, numbered: Vec<(u32, Piece<'a>)>) -> Result<Vec<Piece
     let Some(last) = numbered.iter().map(|&(token, _)| token as usize).max() else {
         return Err(Error::invalid_model(path, "its vocabulary is empty: fetch the file again"));
     };
-    // Ids may have gaps, but a wild one must not size the table.
-    const MAX_GAPS: usize = 1 << 20;
     if last > numbered.len() + MAX_GAPS {
         return Err(Error::invalid_model(path, format!("it has the id {last}, but only {} tokens", numbered.len())));
     }

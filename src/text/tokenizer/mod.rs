@@ -1,11 +1,13 @@
-//! Text to tokens and back, from a GGUF's metadata or from `tokenizer.json`.
+//! Text to tokens and back, from a GGUF's metadata or from a folder's files.
 
 mod byte_level;
 mod finder;
 mod gguf;
 mod json;
 mod json_checks;
+mod legacy;
 mod merge;
+mod protobuf;
 mod sentencepiece;
 mod split;
 mod vocabulary;
@@ -16,6 +18,8 @@ use std::ops::Range;
 pub(super) use self::byte_level::ALPHABET;
 use self::finder::Finder;
 use self::gguf::GgufEncoder;
+#[cfg(test)]
+pub(super) use self::gguf::token_type;
 use self::json::JsonEncoder;
 use self::vocabulary::Vocabulary;
 use crate::{Error, Result};
@@ -97,6 +101,11 @@ impl Tokenizer {
         self.adds_leading_space
     }
 
+    /// The most bytes of a text that one token can stand for.
+    pub(crate) fn longest_token(&self) -> usize {
+        self.vocabulary.longest
+    }
+
     #[cfg(test)]
     fn len(&self) -> usize {
         self.vocabulary.len()
@@ -107,7 +116,7 @@ impl Tokenizer {
         self.control_tokens.find(text, 0).map(|(_, range)| range.start)
     }
 
-    /// How the tokens with a role (`bos`, `eos`, `unk`, `pad`) are spelt.
+    /// How the tokens with a role (`bos`, `eos` and the like) are spelt.
     pub(super) fn roles(&self) -> &[(&'static str, String)] {
         &self.roles
     }

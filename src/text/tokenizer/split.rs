@@ -31,11 +31,36 @@ const LLAMA3: Pass = Pass::Words(
 );
 const QWEN2: Pass =
     Pass::Words(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+");
+const QWEN35: Pass = Pass::Words(concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+",
+));
+const SEED_CODER: Pass =
+    Pass::Words(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+");
+/// Mistral's own. llama.cpp's version knows only ASCII's cases, and some builds cut a word at a combining mark.
 const TEKKEN: Pass = Pass::Words(concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 ));
+const GPT4O: Pass = Pass::Words(concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+));
+const DEEPSEEK_V3: Pass =
+    Pass::Words(r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+");
+/// The letters that have a case, less those that DeepSeek's list leaves out.
+const DEEPSEEK_LETTERS: Pass = Pass::Isolate(concat!(
+    r"\s?[\p{LC}&&\p{Age:15.0}--[\u0560-\u0588\u10C7-\u10FF\u1C80-\u1C88\u2D00-\u2D2D\uA790-\uAB68",
+    r"\x{10570}-\x{105BC}\x{16E40}-\x{1DF2A}]]+",
+));
+const DEEPSEEK_MARKS: Pass = Pass::Isolate(r"\s?[!-/:-~\uFF01-\uFF0F\uFF1A-\uFF5E\u2018-\u201F\u3000-\u3002]+");
+const DEEPSEEK_ASIAN: Pass = Pass::Isolate(r"[\u0800-\u9FA5\uAC00-\uD7FF]+");
+const BLOOM: Pass = Pass::Isolate(r" ?[^()|\s.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C]+");
+const LINE_END: Pass = Pass::Isolate(r"[\r\n]");
+const DIGIT: Pass = Pass::Isolate(r"\p{N}");
+const DIGITS: Pass = Pass::Isolate(r"\p{N}+");
 const THREE_DIGITS: Pass = Pass::Isolate("[0-9]{3}");
 
 const fn rule(names: &'static [&'static str], passes: &'static [Pass]) -> Rule {
@@ -50,20 +75,38 @@ const RULES: &[Rule] = &[
     ], &[GPT2]),
     rule(
         &["starcoder", "smollm", "refact", "command-r", "codeshell", "exaone", "minerva-7b"],
-        &[Pass::Isolate(r"\p{N}"), GPT2],
+        &[DIGIT, GPT2],
     ),
     rule(&["falcon"], &[Pass::Isolate(r"[\p{P}$+<=>^~|`]+"), GPT2, THREE_DIGITS]),
-    rule(&["default"], &[Pass::Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, Pass::Isolate(r"\p{N}+"), THREE_DIGITS]),
+    rule(&["default"], &[Pass::Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, DIGITS, THREE_DIGITS]),
     rule(
         &["qwen2", "deepseek-r1-qwen", "kormo", "megrez", "stablelm2", "hunyuan", "solar-open", "grok-2"],
         &[QWEN2],
     ),
-    rule(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[LLAMA3]),
+    rule(&["qwen35"], &[QWEN35]),
+    rule(&["seed-coder"], &[SEED_CODER]),
+    rule(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
+    rule(&["bloom", "poro-chat", "gpt3-finnish"], &[BLOOM]),
+    rule(&["viking"], &[BLOOM, DIGIT]),
+    rule(
+        &["deepseek-llm"],
+        &[LINE_END, DEEPSEEK_LETTERS, DEEPSEEK_MARKS, Pass::Isolate(r"\s+$"), DEEPSEEK_ASIAN, DIGITS],
+    ),
+    rule(
+        &["deepseek-coder"],
+        &[LINE_END, Pass::Isolate(r"\s?\p{L}+"), Pass::Isolate(r"\s?\p{P}+"), DEEPSEEK_ASIAN, DIGIT],
+    ),
+    rule(
+        &["deepseek-v3", "hunyuan-dense"],
+        &[Pass::Isolate(r"\p{N}{1,3}"), Pass::Isolate(r"[\u4E00-\u9FA5\u3040-\u30FF]+"), DEEPSEEK_V3],
+    ),
+    rule(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
+    Rule { whole_words: true, ..rule(&["glm4"], &[LLAMA3]) },
     Rule { whole_words: true, adds_bos: true, ..rule(
-        &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"],
+        &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"],
         &[LLAMA3],
     ) },
-    Rule { whole_words: true, adds_bos: true, ..rule(&["tekken"], &[TEKKEN]) },
+    Rule { whole_words: true, adds_bos: true, ..rule(&["tekken", "pixtral"], &[TEKKEN]) },
 ];
 
 impl Rule {
@@ -145,6 +188,9 @@ mod tests {
             ("default", "I|'|LL| pay| | |123|45| |(|camelCase|).|\n\n | x| "),
             ("qwen2", "I|'LL| pay| | |1|2|3|4|5| (|camelCase|).\n\n| | x| "),
             ("llama-bpe", "I|'LL| pay| | |123|45| (|camelCase|).\n\n| | x| "),
+            ("gpt-4o", "I'LL| pay| | |123|45| (|camel|Case|).\n\n| | x| "),
+            ("deepseek-coder", "I|'|LL| pay|  |1|2|3|4|5| (|camelCase|).|\n|\n| | x| "),
+            ("deepseek-llm", "I|'|LL| pay|  |12345| (|camelCase|).|\n|\n| | x| "),
             ("tekken", "I|'LL| pay| | |1|2|3|4|5| (|camel|Case|).\n\n| | x| "),
         ] {
             assert_eq!(words(rule, text), expected, "{rule}");
@@ -157,7 +203,15 @@ mod tests {
     }
 
     #[test]
-    fn no_name_belongs_to_two_rules() {
+    fn a_combining_mark_stays_with_its_letter_only_where_the_rule_says_so() {
+        assert_eq!(words("tekken", "cafe\u{301}s naÏve"), "cafe\u{301}s| na|Ïve");
+        assert_eq!(words("qwen35", "cafe\u{301}s"), "cafe\u{301}s");
+        assert_eq!(words("qwen2", "cafe\u{301}s"), "cafe|\u{301}s");
+    }
+
+    #[test]
+    fn every_rule_compiles_and_no_name_belongs_to_two() {
+        assert!(RULES.iter().all(|rule| Splitter::new(rule).is_ok()));
         let mut seen = std::collections::HashSet::new();
         for name in RULES.iter().flat_map(|rule| rule.names) {
             assert!(seen.insert(name), "{name}");

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 /// Tokens that end a turn in the chat formats in use. Files often declare only one of those that their model emits.
 /// `</s>` is not here: where it is not the declared EOS, it is a piece of HTML.
-const END_OF_TURN: [&str; 12] = [
+const END_OF_TURN: [&str; 13] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|end_of_turn|>",
     "<|end|>",
     "<|return|>",
     "<|call|>",
@@ -18,6 +19,9 @@ const END_OF_TURN: [&str; 12] = [
     "<EOT>",
     "<｜end▁of▁sentence｜>",
 ];
+
+/// A file's ids may have gaps, but a wild one must not size the table.
+pub(super) const MAX_GAPS: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -67,6 +71,8 @@ pub(super) struct Vocabulary {
     /// What all the tokens show, end to end.
     bytes: Vec<u8>,
     tokens: Vec<(Range<usize>, Kind)>,
+    /// In bytes, as a text spells it; at least 1.
+    pub longest: usize,
 }
 
 impl Vocabulary {
@@ -82,8 +88,12 @@ impl Vocabulary {
             }
             (start..bytes.len(), kind)
         };
-        let tokens = pieces.iter().map(decode).collect();
-        Self { bytes, tokens }
+        let tokens: Vec<_> = pieces.iter().map(decode).collect();
+        let length = |(piece, (shown, _)): (&Piece, &(Range<usize>, Kind))| match piece.kind {
+            Kind::Control => piece.text.len(),
+            _ => shown.len(),
+        };
+        Self { bytes, longest: pieces.iter().zip(&tokens).map(length).fold(1, usize::max), tokens }
     }
 
     #[cfg(test)]

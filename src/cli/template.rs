@@ -1,0 +1,115 @@
+//! `emberline template`, and the flags that steer a chat template in any command.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde_json::{Map, Value, json};
+
+use super::bars::Bars;
+use super::loading::ModelName;
+use super::{Failure, Outcome, input, output, values};
+use crate::Error;
+use crate::engine::fetch;
+use crate::format::locate::Needs;
+use crate::text::{ChatTemplate, TemplateOptions, TextModel};
+
+const EXAMPLES: &str = "\
+The conversation is {\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}], \"tools\": [...]}, where the tools are optional.
+Without -f, piped input is read. The prompt is printed exactly, with no newline added.
+
+Examples:
+  emberline template smollm2-135m -f chat.json
+  emberline template model.gguf -f chat.json --chat-template-file other.jinja --think off";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    model: ModelName,
+
+    /// A JSON file that holds the conversation
+    #[arg(short, long, value_name = "CHAT.json")]
+    file: Option<PathBuf>,
+
+    #[command(flatten)]
+    template: TemplateFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Chat template")]
+pub(super) struct TemplateFlags {
+    /// Ask a reasoning model to think first, or not to
+    #[arg(long, value_name = "SWITCH")]
+    #[arg(value_parser = PossibleValuesParser::new(["on", "off"]).map(|word| word == "on"))]
+    think: Option<bool>,
+
+    /// Set a variable of the template; may be repeated
+    #[arg(long, value_name = "KEY=JSON", value_parser = values::template_variable)]
+    template_var: Vec<(String, Value)>,
+
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+}
+
+impl TemplateFlags {
+    /// The file's template, or else the model's.
+    pub(super) fn template(&self, text: &TextModel) -> Outcome<Option<ChatTemplate>> {
+        let Some(path) = &self.chat_template_file else { return Ok(text.template.clone()) };
+        let template = ChatTemplate::new(&input::read_prompt_file(path)?, &text.tokenizer);
+        template.map(Some).map_err(|error| Failure::in_file(path, error))
+    }
+
+    pub(super) fn variables(&self) -> Map<String, Value> {
+        let think = self.think.map(|think| ("enable_thinking".into(), think.into()));
+        think.into_iter().chain(self.template_var.iter().cloned()).collect()
+    }
+}
+
+impl Arguments {
+    pub(super) fn run(&self, json: bool) -> Outcome {
+        let name = self.model.required()?;
+        let missing = || Failure::Usage("there is no conversation: give it with -f CHAT.json, or pipe it in".into());
+        let (source, chat) = match &self.file {
+            Some(path) => (path.as_path(), input::read_prompt_file(path)?),
+            None => (Path::new(input::PIPE), input::read_prompt_pipe()?.ok_or_else(missing)?),
+        };
+        let (messages, mut options) = parse_chat(&chat).map_err(|reason| Failure::in_file(source, reason))?;
+        options.variables.extend(self.template.variables());
+
+        let text = TextModel::open(&fetch(name, Needs::TokenizerOnly, &Bars::default().on_progress())?)?;
+        let Some(template) = self.template.template(&text)? else {
+            return Err(Failure::Other("the model has no chat template: give one with --chat-template-file".into()));
+        };
+        let prompt = template.render(&messages, &options).map_err(|error| match error {
+            Error::InvalidInput(reason) => Failure::in_file(source, reason),
+            error => error.into(),
+        })?;
+        if json { output::print_json(&json!({"prompt": prompt})) } else { output::print(&prompt) }
+    }
+}
+
+/// Takes the body of a request to OpenAI's API, or only its list of messages.
+fn parse_chat(chat: &str) -> Result<(Value, TemplateOptions), String> {
+    let fields = match serde_json::from_str(chat).map_err(|error| format!("this is not JSON: {error}"))? {
+        messages @ Value::Array(_) => return Ok((messages, TemplateOptions::default())),
+        Value::Object(fields) if fields.contains_key("messages") => fields,
+        _ => return Err(r#"there are no messages: write {"messages": [{"role": "user", "content": "Hi"}]}"#.into()),
+    };
+    let (mut messages, mut options) = (Value::Null, TemplateOptions::default());
+    for (key, value) in fields {
+        match (key.as_str(), value) {
+            ("messages", value) => messages = value,
+            (_, Value::Null) => {}
+            ("tools", tools) => options.tools = Some(tools),
+            ("add_generation_prompt" | "documents", value) => _ = options.variables.insert(key, value),
+            ("chat_template_kwargs", Value::Object(variables)) => options.variables.extend(variables),
+            ("chat_template_kwargs", _) => return Err(format!("{key:?} must be a JSON object")),
+            _ => output::say(format_args!(
+                "note: {key:?} is ignored; a template's variables go in \"chat_template_kwargs\""
+            )),
+        }
+    }
+    Ok((messages, options))
+}
