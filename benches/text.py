@@ -1,0 +1,286 @@
+#!/usr/bin/env python3
+"""Check a built `emberline`'s tokenizers and chat templates against other people's code, on the files in DATA.
+
+  cases      vocab/NAME.gguf (or .gguf.xz) gives the ids in NAME.out for the texts in NAME.inp: llama.cpp's own tests
+  random     the same files give the ids of `llama-tokenize` for seeded Unicode text; needs --llama
+  folders    tokenizers/NAME/tokenizer.json gives the ids of `tokenizers` for that text
+  templates  templates/NAME.jinja renders each of a set of conversations as `transformers` does, or both refuse it
+  scaling    with each vocabulary, 10 MB of text takes at most 15 times the CPU time of 1 MB; runs only when named
+
+Needs transformers and tokenizers. Prints a Markdown table, and exits with 1 on any mismatch.
+"""
+
+import argparse
+import json
+import lzma
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+from yardstick import ROOT, print_cells
+
+CHECKS = ("cases", "random", "folders", "templates")
+MAX_RATIO = 15
+CASE_SEPARATOR = "\n__ggml_vocab_test__\n"
+# Any model will do for a template from a file, but it names the special tokens.
+MODEL = ROOT / "models/yardstick/dense.Q4_0.gguf"
+SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+FRAGMENTS = (
+    *(" ", " ", " ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", " \n", "'s", "'T", "'ll", "'RE", "...", "://", "/"),
+    *("the", "Hello", "camelCase", "HTTPServer", "naïve", "Привет", "你好", "7", "42", "2024", "1234567", "3.14"),
+)
+# Latin with its marks, Greek and Cyrillic, Arabic, Devanagari, Thai, spaces and signs, CJK, Hangul, wide forms, emoji.
+BLOCKS = (
+    *((0x21, 0x7E), (0x21, 0x7E), (0xA0, 0x17F), (0x300, 0x36F), (0x3A3, 0x4FF), (0x621, 0x669), (0x900, 0x97F)),
+    *((0xE01, 0xE3A), (0x2000, 0x205F), (0x2150, 0x2189), (0x3000, 0x303F), (0x3041, 0x3096), (0x4E00, 0x4FFF)),
+    *((0xAC00, 0xACFF), (0xFF01, 0xFF5E), (0x1F600, 0x1F64F)),
+)
+
+Chat = dict[str, Any]
+
+
+def say(role: str, content: object, **more: object) -> Chat:
+    return {"role": role, "content": content, **more}
+
+
+def tool(name: str, description: str, **properties: object) -> Chat:
+    parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def call(number: int, name: str, arguments: object) -> Chat:
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result(number: int, content: object) -> Chat:
+    return say("tool", content, tool_call_id=f"call{number:05}", name="weather")
+
+
+def conversations() -> dict[str, Chat]:
+    system, question = say("system", "Be brief."), say("user", "Is it warm in Zürich?")
+    tools = [
+        tool("weather", "Today's <sky> & more", city={"type": "string", "description": 'As in "Zürich"'}),
+        tool(
+            "plot",
+            "Draws points",
+            points={"type": "array", "items": {"type": "number"}, "description": "Values"},
+            unit={"type": "string", "enum": ["°C", "°F"], "default": "°C", "description": "Unit"},
+            step={"type": ["number", "null"], "minimum": 1e-7, "default": None, "description": "Gap"},
+            rows={"type": "array", "description": "Anything"},
+            style={"type": "object", "properties": {"bold": {"type": "boolean"}}, "description": "Looks"},
+        ),
+    ]
+    arguments = {"points": [1, 2.5, 1e-7], "unit": "°C\u00a0'\n", "step": 1e21, "style": {"bold": True, "x": None}}
+    first, second = call(1, "weather", {"city": "Zürich"}), call(2, "plot", arguments)
+    asks = say("assistant", "", tool_calls=[first])
+    answers = [result(1, "21 °C"), say("assistant", "Yes."), say("user", "Thanks")]
+    thinks = say("assistant", "<think>\nHmm.\n</think>\n\nYes.")
+    reasons = say("assistant", "Yes.", reasoning_content="Hmm.", thinking="Hmm.")
+    parts = [{"type": "text", "text": "Look: "}, {"type": "image"}, {"type": "text", "text": "what is it?"}]
+    as_text = call(1, "weather", '{"city": "Zürich"}')
+    return {
+        "one turn": {"messages": [question]},
+        "turns": {"messages": [system, question, say("assistant", " Yes. \n"), say("user", "\x1f é🦀 {{ <&'\"\r\n")]},
+        "finished": {"messages": [question, reasons], "add_generation_prompt": False},
+        "reasoning": {"messages": [system, question, thinks, question, reasons, question]},
+        "variables": {
+            "messages": [question],
+            "chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "high", "date_string": "1 May"},
+        },
+        "out of turn": {"messages": [question, question, system, say("assistant", "")]},
+        "parts": {"messages": [say("system", parts[:1]), say("user", parts), say("assistant", parts[:1]), question]},
+        "no tools": {"messages": [question], "tools": []},
+        "tools": {"messages": [system, question], "tools": tools},
+        "a call": {"messages": [question, asks, *answers], "tools": tools},
+        "two calls": {
+            "messages": [
+                question,
+                say("assistant", "Wait.", tool_calls=[first, second]),
+                result(1, "a"),
+                result(2, "b"),
+            ],
+            "tools": tools,
+        },
+        "typed values": {
+            "messages": [question, {"role": "assistant", "tool_calls": [second]}, result(2, arguments)],
+            "tools": tools,
+        },
+        "as OpenAI sends it": {
+            "messages": [question, say("assistant", None, tool_calls=[as_text]), answers[0]],
+            "tools": tools,
+        },
+    }
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    detail: str
+
+
+def random_text(fragments: int) -> str:
+    generator = random.Random(0)
+
+    def fragment() -> str:
+        if generator.random() < 0.6:
+            return generator.choice(FRAGMENTS)
+        block = generator.choice(BLOCKS)
+        return "".join(chr(generator.randint(*block)) for _ in range(generator.randint(1, 3)))
+
+    return "".join(fragment() for _ in range(fragments))
+
+
+def compare(found: Sequence[object], expected: Sequence[object], unit: str) -> Outcome:
+    if found == expected:
+        return Outcome(True, f"the same {len(expected)} {unit}")
+    at = next(i for i in range(len(expected) + 1) if found[i : i + 1] != expected[i : i + 1])
+    return Outcome(False, f"from position {at}: {found[at : at + 20]!r}, not {expected[at : at + 20]!r}")
+
+
+def transformers_prompt(template: str, chat: Chat) -> str | None:
+    """None if the template fails or writes nothing."""
+    variables = {**SPECIAL_TOKENS, **chat.get("chat_template_kwargs", {})}
+    variables["add_generation_prompt"] = chat.get("add_generation_prompt", True)
+    try:
+        prompts, _ = render_jinja_template([chat["messages"]], chat.get("tools"), chat_template=template, **variables)
+    except Exception:
+        return None
+    return str(prompts[0]) or None
+
+
+class Checker:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options = options
+        self.scratch = scratch
+        self.text = random_text(options.fragments)
+
+    def file(self, text: str) -> Path:
+        path = self.scratch / "input"
+        path.write_bytes(text.encode())
+        return path
+
+    def emberline(self, *arguments: object) -> Any:  # noqa: ANN401
+        command = [str(word) for word in (self.options.emberline, *arguments, "--json")]
+        return json.loads(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout)
+
+    def tokens(self, model: Path, text: str) -> list[int]:
+        return list(
+            self.emberline("tokenize", model, "-f", self.file(text), "--no-bos", "--no-parse-special")["tokens"]
+        )
+
+    def unpacked(self, vocabulary: Path) -> Path:
+        if vocabulary.suffix != ".xz":
+            return vocabulary
+        path = self.scratch / vocabulary.stem
+        path.write_bytes(lzma.decompress(vocabulary.read_bytes()))
+        return path
+
+    def cases(self, vocabulary: Path) -> Outcome:
+        model = self.unpacked(vocabulary)
+        stem = vocabulary.with_name(model.stem)
+        texts = Path(f"{stem}.inp").read_bytes().decode().split(CASE_SEPARATOR)[:-1]
+        lines = Path(f"{stem}.out").read_text().splitlines()
+        for text, line in zip(texts, lines, strict=True):
+            outcome = compare(self.tokens(model, text), [int(word) for word in line.split()], "ids")
+            if not outcome.passed:
+                return Outcome(False, f"{text[:30]!r} {outcome.detail}")
+        return Outcome(bool(texts), f"{len(texts)} cases")
+
+    def random(self, vocabulary: Path) -> Outcome:
+        model, flags = self.unpacked(vocabulary), ["--ids", "--no-bos", "--no-parse-special", "--no-escape"]
+        command = [self.options.llama / "llama-tokenize", "-m", model, "-f", self.file(self.text), *flags]
+        output = subprocess.run(command, capture_output=True, check=True).stdout
+        return compare(self.tokens(model, self.text), json.loads(output.splitlines()[-1]), "ids")
+
+    def folders(self, file: Path) -> Outcome:
+        expected = Tokenizer.from_file(str(file)).encode(self.text, add_special_tokens=False).ids
+        return compare(self.tokens(file.parent, self.text), expected, "ids")
+
+    def templates(self, file: Path) -> Outcome:
+        template, same, refused = file.read_text(encoding="utf-8"), 0, 0
+        for name, chat in conversations().items():
+            expected = transformers_prompt(template, chat)
+            # Where transformers drops the tools silently, Emberline must refuse.
+            if chat.get("tools") and expected == transformers_prompt(template, chat | {"tools": None}):
+                expected = None
+            try:
+                arguments = ["-f", self.file(json.dumps(chat)), "--chat-template-file", file]
+                found = self.emberline("template", MODEL, *arguments)["prompt"]
+            except subprocess.CalledProcessError as error:
+                if expected is not None or error.returncode != 1:
+                    return Outcome(False, f"{name}: {error.stderr.decode().strip()}")
+                refused += 1
+                continue
+            if expected is None:
+                return Outcome(False, f"{name}: only transformers refuses it")
+            if not (outcome := compare(found, expected, "characters")).passed:
+                return Outcome(False, f"{name}: {outcome.detail}")
+            same += 1
+        return Outcome(True, f"{same} prompts are the same, and {refused} conversations are refused")
+
+    def cpu_seconds(self, model: Path, text: str) -> float:
+        before = os.times()
+        self.tokens(model, text)
+        after = os.times()
+        return after.children_user + after.children_system - before.children_user - before.children_system
+
+    def scaling(self, vocabulary: Path) -> Outcome:
+        model, ratios = self.unpacked(vocabulary), {}
+        loading = self.cpu_seconds(model, "")
+        for name, text in {"random text": self.text, "one word": "ab", "spaces": " "}.items():
+            copies = 1_000_000 // len(text.encode())
+            small, large = (self.cpu_seconds(model, text * copies * size) - loading for size in (1, 10))
+            ratios[name] = large / small
+        detail = ", ".join(f"{name} {ratio:.1f}" for name, ratio in ratios.items())
+        return Outcome(max(ratios.values()) <= MAX_RATIO, f"10 MB over 1 MB: {detail}")
+
+    def files(self, check: str) -> Iterator[Path]:
+        data: Path = self.options.data
+        if check == "templates":
+            yield from data.glob("templates/*.jinja")
+        elif check == "folders":
+            yield from data.glob("tokenizers/*/tokenizer.json")
+        elif check != "random" or self.options.llama:
+            yield from (*data.glob("vocab/*.gguf"), *data.glob("vocab/*.gguf.xz"))
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA")
+    add("--emberline", type=Path, default=ROOT / "target/release/emberline", metavar="BINARY")
+    add("--llama", type=Path, metavar="FOLDER", help="holds llama-tokenize")
+    add("--fragments", type=int, default=30_000, metavar="N", help="pieces of random text; default: 30000")
+    add("--checks", nargs="+", choices=(*CHECKS, "scaling"), default=CHECKS)
+    return parser.parse_args()
+
+
+def main() -> int:
+    options, outcomes = parse_options(), []
+    print_cells(["Check", "File", "Result", "Detail"])
+    print_cells(["---"] * 4)
+    with tempfile.TemporaryDirectory() as scratch:
+        checker = Checker(options, Path(scratch))
+        for check in options.checks:
+            for file in sorted(checker.files(check)):
+                try:
+                    outcome = getattr(checker, check)(file)
+                except subprocess.CalledProcessError as error:
+                    outcome = Outcome(False, error.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+                name = str(file.relative_to(options.data))
+                print_cells([check, name, "passed" if outcome.passed else "**failed**", outcome.detail])
+                outcomes.append(outcome.passed)
+    if not outcomes:
+        print(f"{options.data} holds no files for these checks", file=sys.stderr)
+    return int(not outcomes or not all(outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
