@@ -65,11 +65,27 @@ pub(crate) fn rotation_columns(width: usize) -> usize {
 }
 
 /// A Hadamard transform of each run of columns, which spreads an outlier over them all. It is not normalised.
+#[inline(always)]
 pub(crate) fn rotate(values: &mut [f32]) {
-    for level in 0..rotation_columns(values.len()).ilog2() {
-        for pair in values.chunks_exact_mut(2 << level) {
-            let (low, high) = pair.split_at_mut(1 << level);
-            low.iter_mut().zip(high).for_each(|(low, high)| (*low, *high) = (*low + *high, *low - *high));
+    // The short steps are vectorised only if their lengths are constants.
+    for word in values.as_chunks_mut::<WORD>().0 {
+        butterflies(word, 1);
+        butterflies(word, 2);
+        butterflies(word, 4);
+        butterflies(word, 8);
+        butterflies(word, 16);
+    }
+    for level in WORD.ilog2()..rotation_columns(values.len()).ilog2() {
+        butterflies(values, 1 << level);
+    }
+}
+
+#[inline(always)]
+fn butterflies(values: &mut [f32], distance: usize) {
+    for pair in values.chunks_exact_mut(2 * distance) {
+        let (low, high) = pair.split_at_mut(distance);
+        for (low, high) in low.iter_mut().zip(high) {
+            (*low, *high) = (*low + *high, *low - *high);
         }
     }
 }

@@ -87,15 +87,17 @@ impl Kernels<'_> {
         // About as many bytes in flight, whatever the format.
         let depth =
             (tuning.dot_depth * Format::Q6_K.packed_bytes(256) / format.packed_bytes(256)).clamp(1, tuning.dot_depth);
+        // The narrowest formats need more rows for that.
+        let team_rows = if format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8 { 4 } else { tuning.dot_rows };
         let team = groups.div_ceil(depth).next_power_of_two().clamp(4, tuning.dot_team);
         let steps = groups.div_ceil(team);
         let threads = team.max(tuning.dot_threads);
-        let workgroups = outputs.div_ceil(threads / team * tuning.dot_rows).min(most_workgroups);
+        let workgroups = outputs.div_ceil(threads / team * team_rows).min(most_workgroups);
         self.call("row_dots", threads)
             .flag("INTEGER_DOT", self.uses_integers(rows))
             .number("GROUPS", groups)
             .number("TEAM", team)
-            .number("TEAM_ROWS", tuning.dot_rows)
+            .number("TEAM_ROWS", team_rows)
             .number("DEPTH", steps.div_ceil(steps.div_ceil(depth)))
             .grid(workgroups, Height::Fixed(1))
     }

@@ -40,13 +40,15 @@ impl Scratch {
     pub(super) fn fit(&mut self, inputs: &Inputs, rows: usize, mut read: impl FnMut(usize, &mut [f32])) -> Signs {
         let (width, rank) = inputs.directions.shape();
         self.weights.resize_with(rows, width, |_, _| 0.0);
-        self.tile.resize(TILE * width, 0.0);
+        // With a pitch that is a power of two, the rows would evict each other from the cache.
+ let pitch = width + 16;
+ self.tile.resize(TILE * pitch, 0.0);
         for first in (0..rows).step_by(TILE) {
             let count = TILE.min(rows - first);
-            self.tile.chunks_mut(width).take(count).enumerate().for_each(|(index, row)| read(first + index, row));
+            self.tile.chunks_mut(pitch).take(count).enumerate().for_each(|(index, row)| read(first + index, &mut row[..width]));
             for column in 0..width {
                 let out = &mut self.weights.col_as_slice_mut(column)[first..first + count];
-                out.iter_mut().zip(self.tile[column..].iter().step_by(width)).for_each(|(out, value)| *out = *value);
+                out.iter_mut().zip(self.tile[column..].iter().step_by(pitch)).for_each(|(out, value)| *out = *value);
             }
         }
 
@@ -71,7 +73,9 @@ impl Scratch {
         };
         for sweep in 0..SWEEPS {
             let mut agreements = vec![0.0; rows];
-            (0..width / WORD).for_each(|word| fit.round_word(word, sweep == 0, &mut agreements));
+            for word in 0..width / WORD {
+ pulp::Arch::new().dispatch(#[inline(always)] || fit.round_word(word, sweep == 0, &mut agreements));
+ }
             fit.rescale(&agreements);
         }
         fit.result
@@ -96,12 +100,14 @@ struct Fit<'a> {
     result: Signs,
 }
 
+#[inline(always)]
 fn sign(bits: u32, bit: usize) -> f32 {
     if bits >> bit & 1 == 1 { 1.0 } else { -1.0 }
 }
 
 impl Fit<'_> {
     /// Adds each weight times its sign to its row's `agreements`.
+    #[inline(always)]
     fn round_word(&mut self, word: usize, first_sweep: bool, agreements: &mut [f32]) {
         let directions = self.inputs.directions.subrows(word * WORD, WORD);
         let covariance = product(directions, directions.transpose());
@@ -121,7 +127,7 @@ impl Fit<'_> {
             }
             for later in bit + 1..WORD {
                 let (factor, changes) = (covariance[(later, bit)], changes.col_as_slice(bit));
-                pulls.col_as_slice_mut(later).iter_mut().zip(changes).for_each(|(pull, it)| *pull += factor * it);
+                for (pull, change) in pulls.col_as_slice_mut(later).iter_mut().zip(changes) { *pull += factor * change; }
             }
         }
         matmul(&mut self.missed, Accum::Add, &changes, directions, 1.0, Par::Seq);
