@@ -30,6 +30,7 @@ DEFAULT_TEXT = ROOT / "src/tools/bench.txt"
 GSM8K_TEXT_SHA256 = "395217081c12c1bb1ee07505ba788778e990275857748152adae8de73ccaaf9d"
 TOLERANCE = 0.02
 PROMPT_TOKENS = 512
+PREPARE_SECONDS = 3600
 MIB = 1 << 20
 GIB = 1 << 30
 
@@ -70,6 +71,8 @@ class Row:
     # Shows that a budget holds. The quick check would take many times as long as the row.
     sizing: bool = False
     exact: bool = False
+    # Prepares the model and skips by its sketches. That breaks a grown model's output, so the check is an exact run.
+    fetch: float | None = None
 
     def flags(self) -> list[str]:
         budget = ["--vram-budget", f"{self.budget_gib}GiB"] if self.budget_gib else []
@@ -103,7 +106,8 @@ ROWS = [
     *(Row(f"relu-70b-22-{lane}", RELU_70B, 22, lane, tokens=64) for lane in ("staged", "direct", "cpu")),
     *sizing_rows(RELU_70B, tokens=32),
     Row("dense-70b", DENSE_70B, tokens=64, peers=ALL_LAYERS),
-    Row("dense-70b-22", DENSE_70B, 22, tokens=16, peers=IN_22_GIB),
+    Row("dense-70b-22", DENSE_70B, 22, tokens=32, repeats=2, peers=IN_22_GIB),
+    Row("dense-70b-22-prepared", DENSE_70B, 22, tokens=32, repeats=2, fetch=0.6),
     *(Row(f"dense-70b-22-{it}", DENSE_70B, 22, it, tokens=4, sizing=True) for it in ("staged", "direct", "cpu")),
     *sizing_rows(DENSE_70B, tokens=4),
     *sparse_and_exact_rows(FALCON_40B),
@@ -237,10 +241,12 @@ class Runner:
         self.idle_vram = idle_vram_mib()
         self.perplexities: dict[tuple[str, ...], float] = {}
 
-    def run(self, command: Sequence[object], line: Line | None = None, env: dict[str, str] | None = None) -> str:
+    def run(
+        self, command: Sequence[object], line: Line | None = None, env: dict[str, str] | None = None, timeout: float = 0
+    ) -> str:
         """Return a command's output, and add its peaks of memory to `line`."""
         words = [str(word) for word in command]
-        start = time.monotonic()
+        start, timeout = time.monotonic(), max(timeout, self.options.timeout)
         pipe = subprocess.PIPE
         try:
             process = subprocess.Popen(
@@ -250,11 +256,11 @@ class Runner:
             raise StepError(str(error)) from error
         with process, watching_vram(line, self.idle_vram), watching_ram(line, process.pid):
             try:
-                output, errors = process.communicate(timeout=self.options.timeout)
+                output, errors = process.communicate(timeout=timeout)
             except subprocess.TimeoutExpired:
                 process.kill()
                 output, errors = process.communicate()
-                errors += f"\nstopped after {self.options.timeout:g} s"
+                errors += f"\nstopped after {timeout:g} s"
         log(f"{time.monotonic() - start:6.1f} s  {shlex.join(words)}")
         if process.returncode != 0 or self.options.verbose:
             log(errors.strip()[-2000:])
@@ -300,18 +306,29 @@ class Runner:
         flags = ["--device", "cpu", *(["--exact"] if row.exact else [])]
         return self.perplexity(MODELS / row.workload.small_model, flags)
 
+    def prepare(self, model: Path, flags: list[str], line: Line) -> Path:
+        prepared, start = model.with_suffix(".prepared.gguf"), time.monotonic()
+        self.run([self.options.emberline, "prepare", model, "-o", prepared, *flags], timeout=PREPARE_SECONDS)
+        line.engine += f", prepared in {time.monotonic() - start:.0f} s"
+        return prepared
+
     def time_emberline(self, model: Path, line: Line) -> None:
         row = line.row
         flags = row.flags() + shlex.split(self.options.flags)
-        line.engine = " ".join(["Emberline", *([f"`{shlex.join(flags)}`"] if flags else [])])
+        skipping = ["--fetch", str(row.fetch)] if row.fetch else []
+        line.engine = " ".join(["Emberline", *([f"`{shlex.join(flags + skipping)}`"] if flags else [])])
+        model = self.prepare(model, flags, line) if skipping else model
         if self.options.check == "all" or (self.options.check == "speed" and not row.sizing):
-            expected, found = self.expected_perplexity(row), self.perplexity(model, flags)
+            expected, found = (
+                self.expected_perplexity(row),
+                self.perplexity(model, flags + (["--exact"] if skipping else [])),
+            )
             line.check = f"{found:.3f} against {expected:.3f}"
             if not abs(found / expected - 1) <= TOLERANCE:
                 raise StepError(f"off by more than {TOLERANCE:.0%}, so not timed")
         else:
             line.check = "not checked"
-        flags += row.context_flags()
+        flags += skipping + row.context_flags()
         line.plan = json.loads(self.run([self.options.emberline, "plan", model, "--json", *flags]))
         prompt = 0 if row.sizing else PROMPT_TOKENS
         sizes = ["--prompt-tokens", prompt, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
@@ -392,7 +409,7 @@ def parse_options() -> argparse.Namespace:
     add("--check", choices=["all", "speed", "none"], default="speed", help="speed, the default, omits sizing rows")
     add("--shape", choices=["small"], help="grow every workload to this shape, for a trial with no GPU")
     add("--folder", type=Path, default=Path("/dev/shm/yardstick"), help="for the grown models (default: %(default)s)")
-    add("--delete", action="store_true", help="delete each grown model after its last row; together they take 180 GB")
+    add("--delete", action="store_true", help="delete each grown model after its last row; together they take 230 GB")
     add("--timeout", type=float, default=240, metavar="SECONDS", help="for one command (default: %(default)s)")
     add("--verbose", action="store_true", help="show what each command wrote to standard error")
     options = parser.parse_intermixed_args()
