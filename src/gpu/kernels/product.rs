@@ -88,7 +88,8 @@ impl Kernels<'_> {
         let depth =
             (tuning.dot_depth * Format::Q6_K.packed_bytes(256) / format.packed_bytes(256)).clamp(1, tuning.dot_depth);
         // The narrowest formats need more rows for that.
-        let team_rows = if format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8 { 4 } else { tuning.dot_rows };
+        let team_rows =
+            if format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8 { 4 } else { tuning.dot_rows };
         let team = groups.div_ceil(depth).next_power_of_two().clamp(4, tuning.dot_team);
         let steps = groups.div_ceil(team);
         let threads = team.max(tuning.dot_threads);

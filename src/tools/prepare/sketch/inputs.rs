@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use rayon::prelude::*;
 
-use crate::model::sketch::{rotate, rotation_columns};
+use crate::model::sketch::{WORD, rotate, rotation_columns};
 use crate::{Error, Result};
 
 /// A column is divided by its spread to this power. Whitening it fully would make the rows uneven instead.
@@ -15,7 +15,7 @@ const SPREAD_POWER: f64 = 0.25;
 const ITERATIONS: usize = 2;
 /// The most directions, and the most of them times the layer's weights, which is what the fit's time goes by.
 const MOST_DIRECTIONS: usize = 512;
-const MOST_WORK: usize = 1 << 36;
+const MOST_WORK: usize = 3 << 34;
 
 /// After they are centred, scaled and rotated, the inputs' covariance is about `directions · directionsᵀ + rest · I`.
 pub(super) struct Inputs {
@@ -25,6 +25,8 @@ pub(super) struct Inputs {
     /// `width × rank`
     pub directions: Mat<f32>,
     pub rest: f32,
+    /// The blocks on the diagonal of `directions · directionsᵀ`.
+    pub covariances: Vec<[[f32; WORD]; WORD]>,
 }
 
 impl Inputs {
@@ -52,7 +54,13 @@ impl Inputs {
         let start = Mat::from_fn(width, rank, |_, _| random.random_range(-1.0..1.0_f32));
         let directions = main_directions(MatRef::from_column_major_slice(&turned, width, tokens), start)?;
         let rest = ((width as f32 - directions.squared_norm_l2()) / (width - rank) as f32).max(0.01);
-        Ok(Self { means, scales, directions, rest })
+        let block = |word: usize| {
+            let rows = directions.subrows(word * WORD, WORD);
+            let block = rows * rows.transpose();
+            std::array::from_fn(|row| std::array::from_fn(|column| block[(row, column)]))
+        };
+        let covariances = (0..width / WORD).map(block).collect();
+        Ok(Self { means, scales, directions, rest, covariances })
     }
 
     /// Makes a row fit the rotated inputs, and returns its product with their mean, which it then lacks.
@@ -97,5 +105,8 @@ fn main_directions(samples: MatRef<f32>, mut image: Mat<f32>) -> Result<Mat<f32>
     (0..core.nrows()).for_each(|index| core[(index, index)] += 0.01);
     let factor = core.llt(Side::Lower).map_err(|_| Error::NotFinite)?;
     solve_lower_triangular_in_place(factor.L(), image.as_mut().transpose_mut(), get_global_parallelism());
-    Ok(image)
+    // Products of what is next to nothing would be subnormal, and so very slow.
+    Ok(Mat::from_fn(image.nrows(), image.ncols(), |row, column| {
+        Some(image[(row, column)]).filter(|it| it.abs() > 1e-6).unwrap_or(0.0)
+    }))
 }

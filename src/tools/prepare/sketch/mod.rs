@@ -19,7 +19,7 @@ use crate::model::prepared::part;
 use crate::model::sketch::{CONTAINER, WORD, pack_figures, record_words, sign_words};
 
 /// Neurons that a thread fits at once.
-const BATCH: usize = 64;
+const BATCH: usize = 48;
 /// A sketch is reported on for this many tokens, each picking this share of the neurons.
 const ASSESSED_TOKENS: usize = 32;
 const ASSESSED_SHARE: f64 = 0.5;

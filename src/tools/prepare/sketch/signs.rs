@@ -14,6 +14,8 @@ const DAMPING: f32 = 0.4;
 const FIRST_SCALE: f32 = 1.1;
 /// Rows that are read before they are laid on their side: a cache line of each column.
 const TILE: usize = 16;
+/// Rows that take each step together, in registers.
+const LANES: usize = 32;
 
 /// Row `i` is about `scales[i] × signs`, and its products are then off by about `errors[i]`.
 pub(super) struct Signs {
@@ -36,19 +38,21 @@ impl Default for Scratch {
 }
 
 impl Scratch {
-    /// `read` is called for each of the `rows` in turn, to write it.
-    pub(super) fn fit(&mut self, inputs: &Inputs, rows: usize, mut read: impl FnMut(usize, &mut [f32])) -> Signs {
+    /// `read` is called for each of so many rows in turn, to write it. The result has padding after them.
+    pub(super) fn fit(&mut self, inputs: &Inputs, count: usize, mut read: impl FnMut(usize, &mut [f32])) -> Signs {
         let (width, rank) = inputs.directions.shape();
+        let rows = count.next_multiple_of(LANES);
         self.weights.resize_with(rows, width, |_, _| 0.0);
         // With a pitch that is a power of two, the rows would evict each other from the cache.
- let pitch = width + 16;
- self.tile.resize(TILE * pitch, 0.0);
+        let pitch = width + 16;
+        self.tile.resize(TILE * pitch, 0.0);
         for first in (0..rows).step_by(TILE) {
-            let count = TILE.min(rows - first);
-            self.tile.chunks_mut(pitch).take(count).enumerate().for_each(|(index, row)| read(first + index, &mut row[..width]));
+            for (index, row) in (first..).zip(self.tile.chunks_mut(pitch)) {
+                if index < count { read(index, &mut row[..width]) } else { row.fill(0.0) }
+            }
+            let tile: [&[f32]; TILE] = std::array::from_fn(|row| &self.tile[row * pitch..][..width]);
             for column in 0..width {
-                let out = &mut self.weights.col_as_slice_mut(column)[first..first + count];
-                out.iter_mut().zip(self.tile[column..].iter().step_by(pitch)).for_each(|(out, value)| *out = *value);
+                self.weights.col_as_slice_mut(column)[first..][..TILE].copy_from_slice(&tile.map(|row| row[column]));
             }
         }
 
@@ -73,9 +77,7 @@ impl Scratch {
         };
         for sweep in 0..SWEEPS {
             let mut agreements = vec![0.0; rows];
-            for word in 0..width / WORD {
- pulp::Arch::new().dispatch(#[inline(always)] || fit.round_word(word, sweep == 0, &mut agreements));
- }
+            pulp::Arch::new().dispatch(Sweep { fit: &mut fit, is_first: sweep == 0, agreements: &mut agreements });
             fit.rescale(&agreements);
         }
         fit.result
@@ -105,34 +107,55 @@ fn sign(bits: u32, bit: usize) -> f32 {
     if bits >> bit & 1 == 1 { 1.0 } else { -1.0 }
 }
 
-impl Fit<'_> {
-    /// Adds each weight times its sign to its row's `agreements`.
-    #[inline(always)]
-    fn round_word(&mut self, word: usize, first_sweep: bool, agreements: &mut [f32]) {
-        let directions = self.inputs.directions.subrows(word * WORD, WORD);
-        let covariance = product(directions, directions.transpose());
-        // How much each column's error would have to fall to cancel the errors that it is correlated with.
-        let mut pulls = product(self.missed.as_ref(), directions.transpose());
-        let mut changes = Mat::<f32>::zeros(self.weights.nrows(), WORD);
-        let (signs, scales) = (&mut self.result.signs[word], &self.result.scales);
-        for bit in 0..WORD {
-            let (own, plain) = (covariance[(bit, bit)], self.inputs.rest + DAMPING);
-            let columns = self.weights.col_as_slice(word * WORD + bit).iter().zip(pulls.col_as_slice(bit)).zip(scales);
-            let outputs = signs.iter_mut().zip(changes.col_as_slice_mut(bit)).zip(&mut *agreements);
-            for (((&weight, pull), scale), ((bits, change), agreement)) in columns.zip(outputs) {
-                let old = if first_sweep { weight } else { scale * sign(*bits, bit) };
-                *bits = *bits & !(1 << bit) | u32::from(pull + own * old + plain * weight > 0.0) << bit;
-                *change = old - scale * sign(*bits, bit);
-                *agreement += weight * sign(*bits, bit);
-            }
-            for later in bit + 1..WORD {
-                let (factor, changes) = (covariance[(later, bit)], changes.col_as_slice(bit));
-                for (pull, change) in pulls.col_as_slice_mut(later).iter_mut().zip(changes) { *pull += factor * change; }
-            }
-        }
-        matmul(&mut self.missed, Accum::Add, &changes, directions, 1.0, Par::Seq);
-    }
+/// One pass over the columns, with the widest vectors that the processor has.
+struct Sweep<'a, 'b> {
+    fit: &'a mut Fit<'b>,
+    is_first: bool,
+    /// For each row, the sum of its weights times their signs.
+    agreements: &'a mut [f32],
+}
 
+impl pulp::WithSimd for Sweep<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) {
+        let Fit { inputs, weights, missed, result: Signs { signs, scales, .. }, .. } = self.fit;
+        let (mut pulls, plain) = (Mat::<f32>::zeros(weights.nrows(), WORD), inputs.rest + DAMPING);
+        for (word, signs) in signs.iter_mut().enumerate() {
+            let (directions, covariance) = (inputs.directions.subrows(word * WORD, WORD), &inputs.covariances[word]);
+            // How much each column's error would have to fall to cancel the errors that it is correlated with.
+            matmul(&mut pulls, Accum::Replace, &*missed, directions.transpose(), 1.0, Par::Seq);
+            let tiles = signs.as_chunks_mut::<LANES>().0.iter_mut().zip(self.agreements.as_chunks_mut::<LANES>().0);
+            for (tile, (signs, agreements)) in tiles.enumerate() {
+                let (scales, mut changes) = (scales.as_chunks::<LANES>().0[tile], [[0.0; LANES]; WORD]);
+                for (bit, covariance) in covariance.iter().enumerate() {
+                    let weights = weights.col_as_slice(word * WORD + bit).as_chunks::<LANES>().0[tile];
+                    let place = &mut pulls.col_as_slice_mut(bit).as_chunks_mut::<LANES>().0[tile];
+                    let mut pull = *place;
+                    for (factor, change) in covariance.iter().zip(&changes[..bit]) {
+                        for lane in 0..LANES {
+                            pull[lane] += factor * change[lane];
+                        }
+                    }
+                    for lane in 0..LANES {
+                        let old = if self.is_first { weights[lane] } else { scales[lane] * sign(signs[lane], bit) };
+                        let is_positive = pull[lane] + covariance[bit] * old + plain * weights[lane] > 0.0;
+                        signs[lane] = signs[lane] & !(1 << bit) | u32::from(is_positive) << bit;
+                        let new = if is_positive { 1.0 } else { -1.0 };
+                        changes[bit][lane] = old - scales[lane] * new;
+                        agreements[lane] += weights[lane] * new;
+                    }
+                    *place = changes[bit];
+                }
+            }
+            // Each pull has been replaced by the change in its column's error.
+            matmul(&mut *missed, Accum::Add, &pulls, directions, 1.0, Par::Seq);
+        }
+    }
+}
+
+impl Fit<'_> {
     /// Gives each row the scale that suits its signs best.
     fn rescale(&mut self, agreements: &[f32]) {
         let ((width, rank), rest) = (self.inputs.directions.shape(), self.inputs.rest);
