@@ -13,6 +13,21 @@ fn perplexity_is_llama_cpps() {
     }
 }
 
+/// The plain file's figure is llama.cpp's. The others are from transformers, by models/yardstick/to_powerinfer.py's method.
+#[test]
+fn the_small_falcon_and_opt_keep_their_perplexities() {
+    for (model, flags, expected) in [
+        ("falcon/falcon.Q4_0.gguf", "", 103.61),
+        ("falcon/falcon.Q4_0.powerinfer.gguf", " --exact", 103.61),
+        ("falcon/falcon.Q4_0.powerinfer.gguf", "", 104.34),
+        ("opt/opt.Q4_0.powerinfer.gguf", " --exact", 90.01),
+        ("opt/opt.Q4_0.powerinfer.gguf", "", 89.04),
+    ] {
+        let words = format!("eval perplexity models/yardstick/{model} -f {TEXT} -c 256 --chunks 2{flags}");
+        assert_near(&on_cpu(&words).json(), "perplexity", expected, 0.01);
+    }
+}
+
 #[test]
 fn only_whole_chunks_are_scored_and_the_last_newline_is_dropped() {
     // A BOS, a space, 21 digits and the newline would be three whole chunks.

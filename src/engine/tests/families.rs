@@ -71,7 +71,6 @@ impl Case {
         network.rewind(0);
         errors.push(error(network.feed(&self.tokens, &mut |_, _| ()).unwrap(), expected[expected.len() - 1]));
         let allowed = if rounds { FLOAT_ERROR } else { ALLOWED };
-        println!("{:?} is off by at most {:.1e}", self.path, errors.iter().copied().fold(0.0, f32::max));
         assert!(errors.iter().all(|&error| error < allowed), "{:?}: {errors:?}, with {options:?}", self.path);
         network.into_hardware()
     }
@@ -124,7 +123,9 @@ fn a_neuron_with_no_up_row_has_its_down_row_read_only_if_it_fires() {
         let lanes = hardware.gpu.is_some().then(|| vec![lane]);
         let mut network =
             load(hardware, &weights, &Options { hot_ratio: Some(0.0), exact: true, lanes, ..Options::default() });
-        tokens[..4].chunks(1).for_each(|token| drop(network.feed(token, &mut |_, _| ()).unwrap().to_vec()));
+        for token in tokens[..4].chunks(1) {
+            network.feed(token, &mut |_, _| ()).unwrap();
+        }
         read.push(network.take_traffic().cold_bytes_per_token / all_bytes);
     }
     // Every gate row, and the down rows of about half.

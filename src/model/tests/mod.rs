@@ -1,3 +1,4 @@
+mod families;
 mod folder;
 mod gguf;
 mod powerinfer;
@@ -47,14 +48,16 @@ fn named(weights: &Weights) -> Vec<(String, &Matrix)> {
             ("attn_v", &layer.value),
             ("attn_output", &layer.attention_output),
             ("ffn_gate", &layer.gate),
-            ("ffn_up", layer.up.as_ref().unwrap()),
             match &layer.down {
                 Down::ByOutput(matrix) => ("ffn_down", matrix),
                 Down::ByNeuron(matrix) => ("ffn_down_t", matrix),
             },
         ];
         let predictor = layer.predictor.iter().flat_map(|it| [("fc1", &it.reduce), ("fc2", &it.expand)]);
-        all.extend(always.into_iter().chain(predictor).map(|(name, it)| (format!("blk.{index}.{name}.weight"), it)));
+        let up = layer.up.iter().map(|up| ("ffn_up", up));
+        all.extend(
+            always.into_iter().chain(up).chain(predictor).map(|(name, it)| (format!("blk.{index}.{name}.weight"), it)),
+        );
     }
     all
 }
@@ -85,6 +88,14 @@ fn assert_holds(weights: &Weights, written: &Writer) {
     }
 }
 
+fn assert_whole(weights: &Weights) {
+    assert_eq!(weights.description.rope_frequencies.len(), weights.description.head_size / 2);
+    for matrix in named(weights).into_iter().map(|(_, matrix)| matrix).chain(&weights.positions) {
+        assert_eq!(matrix.row(matrix.rows - 1).len(), matrix.columns);
+        assert!(!packed_row(matrix, matrix.rows - 1).is_empty());
+    }
+}
+
 /// Damage may leave a model that opens, but never one with a row that cannot be read.
 fn assert_some_open_and_all_of_those_are_whole(results: impl Iterator<Item = Result<Weights>>) {
     let (mut opened, mut refused) = (0, 0);
@@ -94,11 +105,7 @@ fn assert_some_open_and_all_of_those_are_whole(results: impl Iterator<Item = Res
             continue;
         };
         opened += 1;
-        assert_eq!(weights.description.rope_frequencies.len(), weights.description.head_size / 2);
-        for (_, matrix) in named(&weights) {
-            assert_eq!(matrix.row(matrix.rows - 1).len(), matrix.columns);
-            assert!(!packed_row(matrix, matrix.rows - 1).is_empty());
-        }
+        assert_whole(&weights);
     }
     assert!(opened > 0 && refused > opened, "{opened} opened and {refused} were refused");
 }

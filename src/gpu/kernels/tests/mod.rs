@@ -300,10 +300,16 @@ fn attention_for_one_token_and_for_many() {
                 check_attention(&bench, shape, position, tokens, None);
             }
         }
-        // Windows within one tile, and over several splits, with Falcon-7B's odd number of heads on one key.
-        for (shape, window) in [((2, 1, 32), 3), ((71, 1, 16), 333)] {
+    }
+}
+
+#[test]
+fn attention_within_a_window() {
+    for bench in benches() {
+        // Within one tile, and over several splits.
+        for window in [3, 333] {
             for (position, tokens) in [(1, 1), (700, 1), (300, 67)] {
-                check_attention(&bench, shape, position, tokens, Some(window));
+                check_attention(&bench, (3, 1, 16), position, tokens, Some(window));
             }
         }
     }

@@ -1,0 +1,91 @@
+//! Variations on the tiny models of tests/families.
+
+use std::fs;
+
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::format::mutation::mutants;
+use crate::model::Activation;
+
+fn fixture(name: &str, file: &str) -> Vec<u8> {
+    fs::read(Path::new("tests/families").join(name).join(file)).unwrap()
+}
+
+fn open_folder(config: &[u8], tensors: &[u8]) -> Result<Weights> {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    fs::write(folder.path().join("model.safetensors"), tensors).unwrap();
+    Weights::open(&Location::Folder(folder.path().into()), Quantisation::None)
+}
+
+/// With some keys of config.json replaced, and those that are `absent` removed.
+fn open_changed(name: &str, changes: Value, absent: &[&str]) -> Result<Weights> {
+    let mut config: serde_json::Map<_, _> = serde_json::from_slice(&fixture(name, "config.json")).unwrap();
+    config.extend(changes.as_object().unwrap().clone());
+    config.retain(|key, _| !absent.contains(&key.as_str()));
+    open_folder(&serde_json::to_vec(&config).unwrap(), &fixture(name, "model.safetensors"))
+}
+
+#[test]
+fn windows_are_those_that_transformers_would_use() {
+    for (name, changes, absent, expected) in [
+        ("qwen2", json!({}), "layer_types", [None, Some(21)]),
+        ("qwen2", json!({ "layer_types": ["sliding_attention", "full_attention"] }), "", [Some(21), None]),
+        // As every published Qwen2.5 has it: a window that is named, and not used.
+        ("qwen2", json!({ "use_sliding_window": false }), "layer_types", [None; 2]),
+        ("mistral", json!({ "sliding_window": null }), "", [None; 2]),
+        ("mistral", json!({}), "sliding_window", [Some(4096); 2]),
+        ("llama2", json!({ "sliding_window": 5 }), "", [None; 2]),
+    ] {
+        let description = open_changed(name, changes, &[absent]).unwrap().description;
+        assert_eq!([0, 1].map(|layer| description.window(layer)), expected, "{name}");
+    }
+    let written = crate::model::testing::RandomModel::default().writer().integer("llama.attention.sliding_window", 9);
+    assert_eq!(open(&written).unwrap().description.window(1), Some(9));
+}
+
+#[test]
+fn yarn_lengthens_the_context_whatever_the_config_says() {
+    let weights = open_changed("qwen2", json!({ "max_position_embeddings": 32 }), &[]).unwrap();
+    assert_eq!(weights.description.max_context, 128);
+}
+
+#[test]
+fn older_falcon_configs_are_read() {
+    let absent = ["activation", "ffn_hidden_size", "tie_word_embeddings", "rope_parameters"];
+    // Transformers saves a `num_kv_heads` that a model with `multi_query` does not have.
+    let weights = open_changed("falcon-7b", json!({ "hidden_act": "relu", "num_kv_heads": 3 }), &absent).unwrap();
+    let it = weights.description;
+    assert_eq!((it.activation, it.kv_heads, it.neurons), (Activation::Relu, 1, 384));
+}
+
+#[test]
+fn opt_opens_without_the_prefix_of_its_names() {
+    let (config, bytes) = (fixture("opt", "config.json"), fixture("opt", "model.safetensors"));
+    let tensors = SafeTensors::deserialize(&bytes).unwrap();
+    let bare = tensors.iter().map(|(name, tensor)| (name.strip_prefix("model.").unwrap(), tensor));
+    let [bare, full] =
+        [&safetensors::serialize(bare, None).unwrap(), &bytes].map(|it| open_folder(&config, it).unwrap());
+    assert_eq!(bare.layers[1].gate.row(5), full.layers[1].gate.row(5));
+}
+
+#[test]
+fn damage_to_any_family_never_causes_a_panic() {
+    for name in ["qwen2", "qwen3", "falcon-40b", "opt"] {
+        let (config, tensors) = (fixture(name, "config.json"), fixture(name, "model.safetensors"));
+        assert_some_open_and_all_of_those_are_whole(
+            mutants(&config, config.len(), 300).map(|it| open_folder(&it, &tensors)),
+        );
+        for (key, _) in serde_json::from_slice::<serde_json::Map<_, _>>(&config).unwrap() {
+            for value in [json!(0), json!(1), json!(i32::MAX), json!(-1), json!(true)] {
+                open_changed(name, json!({ &key: value }), &[]).iter().for_each(assert_whole);
+            }
+        }
+    }
+    for name in ["qwen3", "powerinfer-falcon", "powerinfer-opt"] {
+        let bytes = fixture(name, "model.gguf");
+        mutants(&bytes, 8 << 10, 500).flat_map(|it| open_bytes(&it)).for_each(|weights| assert_whole(&weights));
+    }
+}
