@@ -77,6 +77,7 @@ impl Arguments {
         };
         let (messages, mut options) = parse_chat(&chat).map_err(|reason| Failure::in_file(source, reason))?;
         options.variables.extend(self.template.variables());
+        note_unusual_role(&messages);
 
         let text = TextModel::open(&fetch(name, Needs::TokenizerOnly, &Bars::default().on_progress())?)?;
         let Some(template) = self.template.template(&text)? else {
@@ -87,6 +88,15 @@ impl Arguments {
             error => error.into(),
         })?;
         if json { output::print_json(&json!({"prompt": prompt})) } else { output::print(&prompt) }
+    }
+}
+
+/// Many templates drop a message whose role they do not know, such as `User`, without a word.
+fn note_unusual_role(messages: &Value) {
+    const USUAL: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+    let mut roles = messages.as_array().into_iter().flatten().filter_map(|message| message["role"].as_str());
+    if let Some(role) = roles.find(|role| !USUAL.contains(role)) {
+        output::say(format_args!("note: a template may drop the role {role:?}: the usual are {}", USUAL.join(", ")));
     }
 }
 

@@ -43,6 +43,11 @@ fn flags_come_before_the_files_variables_and_other_keys_are_noted() {
 }
 
 #[test]
+fn a_role_that_a_template_may_drop_is_noted() {
+    render("a", r#"[{"role": "User"}]"#, |call| assert!(call.exits(0).1.contains("may drop the role \"User\"")));
+}
+
+#[test]
 fn a_bad_conversation_is_refused_with_the_cause() {
     for (chat, cause) in [
         ("{\"messages\": [,]}", "not JSON: expected value at line 1 column 15"),
