@@ -76,6 +76,10 @@ pub(super) struct LoadFlags {
     #[arg(long, value_name = "SHARE", value_parser = values::share::<f32>)]
     threshold: Option<f32>,
 
+    /// Lower that threshold around digits, punctuation and code
+    #[arg(long, conflicts_with = "exact")]
+    adaptive_threshold: bool,
+
     /// For a prepared SwiGLU model: the cold bytes to read for each token, as a share of an exact run's
     /// [default: the least that adds a KL under 0.05]
     #[arg(long, value_name = "SHARE", value_parser = values::share::<f64>)]
@@ -109,6 +113,7 @@ impl LoadFlags {
             lanes: self.lanes.clone(),
             exact: self.exact,
             threshold: self.threshold,
+            adaptive_threshold: self.adaptive_threshold,
             fetch: self.fetch,
             cache_type: self.cache_type,
             context: Some(context),

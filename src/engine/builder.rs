@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Model, Network};
+use super::{Model, Network, adaptive};
 use crate::Result;
 use crate::format::locate::{Location, Needs, locate};
 use crate::model::{Quantisation, Weights};
@@ -118,7 +118,9 @@ pub(crate) struct ModelFiles {
 impl ModelFiles {
     pub(crate) fn open(name: &Path, quantisation: Quantisation, on_progress: &OnProgress) -> Result<Self> {
         let location = fetch(name, Needs::Everything, on_progress)?;
-        Ok(Self { weights: Weights::open(&location, quantisation)?, text: TextModel::open(&location)? })
+        let (mut weights, text) = (Weights::open(&location, quantisation)?, TextModel::open(&location)?);
+        weights.symbols = adaptive::symbols(&text.tokenizer, weights.description.vocabulary);
+        Ok(Self { weights, text })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The forward pass, written once. The CPU back end runs its steps; the GPU back end records them.
 
+use super::adaptive::Eased;
 use crate::model::Description;
 use crate::plan::{Choice, LayerLayout, Layout, PredictorLayout, Product, SketchLayout, Units, Vector};
 use crate::text::Candidate;
@@ -11,6 +12,8 @@ pub(super) struct Pass<'a> {
     pub tokens: usize,
     /// The least score of the predictor that selects a neuron.
     pub threshold: f32,
+    /// The tokens for which it is lower.
+    pub eased: Eased,
     /// Of each layer, if there are sketches or this is a trial.
     pub choices: &'a [Choice],
     /// In a prompt, or an exact run.

@@ -1,5 +1,6 @@
 //! A loaded model, and the forward pass.
 
+mod adaptive;
 mod builder;
 mod by_layer;
 mod forward;

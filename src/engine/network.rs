@@ -1,5 +1,8 @@
 //! A model's weights in place, with one cache of keys and values.
 
+use std::sync::Arc;
+
+use super::adaptive::Eased;
 use super::by_layer::Trace;
 use super::forward::{Pass, Scores};
 use super::hardware::Hardware;
@@ -34,6 +37,8 @@ pub(crate) struct Network {
     positions: Option<(Matrix, Vec<f32>)>,
     /// A logit.
     threshold: f32,
+    /// Empty unless the threshold adapts.
+    symbols: Arc<[bool]>,
     exact: bool,
     meter: Meter,
     tokens: Vec<u32>,
@@ -86,10 +91,11 @@ impl Network {
         // The bands would keep the files mapped.
         plan.layout.slabs.clear();
 
-        let Weights { description, embedding, positions, predictor_threshold, .. } = weights;
+        let Weights { description, embedding, positions, predictor_threshold, symbols, .. } = weights;
         Ok(Self {
             meter: Meter::new(&plan.layout, hardware.gpu.is_some(), options.audit),
             threshold: options.threshold.map_or(predictor_threshold, |share| (share / (1.0 - share)).ln()),
+            symbols: if options.adaptive_threshold { symbols } else { Arc::default() },
             exact: false,
             positions: positions.map(|table| (table, vec![0.0; description.width])),
             tokens: Vec::with_capacity(plan.summary.context),
@@ -274,6 +280,7 @@ impl Network {
             position,
             tokens: tokens.len(),
             threshold,
+            eased: Eased::of(&self.symbols, self.tokens.last().copied(), tokens),
             choices: &self.plan.layout.choices,
             ignores_sketch: is_prompt || self.exact,
             residual,

@@ -165,7 +165,7 @@ impl Steps for Run<'_> {
 
     fn feed_forward(&mut self, layer: usize, all_units: &[Units], selected: bool) {
         let OnCpu { description, audit, input, feed_forward, hidden, scores, picked, tap, .. } = &mut *self.cpu;
-        let (Reader { store, pool }, Pass { tokens, threshold, residual, .. }) = (self.weights, &mut self.pass);
+        let (Reader { store, pool }, Pass { tokens, threshold, eased, residual, .. }) = (self.weights, &mut self.pass);
         if let Some(tap) = tap {
             tap.predictor_inputs.extend_from_slice(residual);
             (0..*tokens).for_each(|token| tap.inputs.extend_from_slice(input.floats(token)));
@@ -176,8 +176,8 @@ impl Steps for Run<'_> {
         for units in all_units.iter().filter(|units| units.by_neuron) {
             // A NaN selects its neuron: a damaged predictor must not silently switch the layer off.
             let is_selected = |token: usize, neuron: usize| {
-                let skipped =
-                    selected && scores[token * description.neurons + units.first_neuron + neuron] < *threshold;
+                let skipped = selected
+                    && scores[token * description.neurons + units.first_neuron + neuron] < *threshold - eased.by(token);
                 !skipped
             };
             let rows = store.units(units);

@@ -88,6 +88,8 @@ pub(crate) struct Weights {
     pub output: Matrix,
     /// A logit.
     pub predictor_threshold: f32,
+    /// For each token, whether an adaptive threshold is lower around it. Empty until the tokenizer has been read.
+    pub symbols: Arc<[bool]>,
     /// How many tokens the firing counts cover, if the file says.
     pub counted_tokens: Option<u64>,
     /// Only in a prepared model whose neurons are never quite off.
@@ -144,6 +146,7 @@ impl Weights {
             output_norm,
             output,
             predictor_threshold: 0.0,
+            symbols: Arc::default(),
             counted_tokens: None,
             sketches: None,
         })

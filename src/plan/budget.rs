@@ -18,7 +18,7 @@ const MARGIN: u64 = 512 << 20;
 /// Assumed of a discrete GPU whose back end cannot say what is free.
 const ASSUMED_VRAM: u64 = 3 << 30;
 /// Larger chunks and slots make prompts no quicker.
-const MAX_CHUNK: usize = 512;
+pub(crate) const MAX_CHUNK: usize = 512;
 const MAX_SLOT: usize = 128 * MIB;
 /// For the CPU's caches, and for integrated GPUs, where a larger chunk could trip the watchdog.
 const SMALL_CHUNK: usize = 128;

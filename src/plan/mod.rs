@@ -13,7 +13,7 @@ mod summary;
 mod tests;
 mod workspace;
 
-pub(crate) use budget::{DEFAULT_CONTEXT, kl_curve, plan};
+pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, kl_curve, plan};
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
@@ -24,7 +24,7 @@ pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
 pub(crate) use options::{DeviceChoice, Lane, MAX_THREADS, Options};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
-    Bank, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SHORTLIST_CAPACITY, SLOTS, STAGING_RING, Side, Work,
+    BATCH_BYTES, Bank, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SHORTLIST_CAPACITY, SLOTS, STAGING_RING, Side, Work,
     cached_head_bytes, widest,
 };
 

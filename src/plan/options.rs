@@ -23,6 +23,8 @@ pub(crate) struct Options {
     pub exact: bool,
     /// The least probability that selects a neuron.
     pub threshold: Option<f32>,
+    /// Lowers the threshold around digits, punctuation and code.
+    pub adaptive_threshold: bool,
     /// What a sketched model reads of the cold bytes that an exact run reads.
     pub fetch: Option<f64>,
     pub context: Option<usize>,

@@ -120,7 +120,7 @@ fn hot_ratio(rules: &Rules, layout: &Layout) -> f64 {
 
 fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, summary: &Summary) -> Vec<String> {
     let mut notes = Vec::new();
-    if options.threshold.is_some() && summary.selector != "classifier" {
+    if (options.threshold.is_some() || options.adaptive_threshold) && summary.selector != "classifier" {
         notes.push("the threshold has no effect, since no predictor runs".into());
     }
     if let Some((fetch, kl)) = summary.fetch.zip(summary.expected_kl) {

@@ -3,6 +3,8 @@
 use super::{ALIGNMENT, Choice, Lane, Layout, Tier, Vector};
 use crate::model::{CacheType, Description, Weights};
 
+/// What the GPU is told of each pass: eight words, and a bit for each token.
+pub(crate) const BATCH_BYTES: usize = 32 + super::MAX_CHUNK / 8;
 /// The most parts that decoding cuts the context into.
 pub(crate) const MAX_SPLITS: usize = 64;
 /// The most partial sums that the rows of `down` are dealt into.
@@ -109,10 +111,10 @@ pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)>
     let has_head_norms = weights.layers.iter().any(|layer| layer.vectors.head_norms.is_some());
     let heads = if has_head_norms { description.qkv_width().next_multiple_of(PITCH) } else { 0 };
     let mut buffers = vec![
-        (Work::Batch, 16),
+        (Work::Batch, BATCH_BYTES),
         (Work::Rotations, rotations),
         (Work::Residual, residual),
-        (Work::Inbox, 16 + rotations + residual),
+        (Work::Inbox, BATCH_BYTES + rotations + residual),
         (Work::Queries, 4 * chunk * description.query_width()),
         (Work::Attended, 4 * chunk.max(MAX_SPLITS) * description.query_width()),
         (Work::SplitWeights, 8 * MAX_SPLITS * description.heads),

@@ -34,3 +34,12 @@ fn a_models_own_classifiers_are_scored_as_they_run() {
     assert_near(&report, "picked", mean("picked"), 0.1);
     assert_near(&report, "energy_kept", mean("energy_kept"), 0.01);
 }
+
+#[test]
+fn an_adaptive_threshold_lies_between_the_plain_one_and_a_lower() {
+    let [plain, adaptive, lower] =
+        ["", "--adaptive-threshold", "--threshold 0.269"].map(|flags| number(&kl(RELU, flags).json(), "picked"));
+    assert!(plain + 0.005 < adaptive && adaptive + 0.005 < lower, "{plain} {adaptive} {lower}");
+    kl(RELU, "--adaptive-threshold --exact").exits(2);
+    assert!(on_cpu(&format!("plan {DENSE} --adaptive-threshold")).exits(0).1.contains("no effect"));
+}

@@ -9,15 +9,15 @@ use super::buffers::Buffers;
 use super::feeder::Feeder;
 use super::host::HostLanes;
 use super::program::{Stage, Tallied, bank};
-use super::record::BATCH_BYTES;
 use crate::Result;
 use crate::cold::{FiredSlice, Store, stage};
 use crate::cpu::Pool;
+use crate::engine::adaptive::EASING;
 use crate::engine::forward::{Pass, Scores};
 use crate::engine::meter::Meter;
 use crate::gpu::Gpu;
 use crate::gpu::kernels::Batch;
-use crate::plan::{Bank, Layout, Parts, Place, RESULTS, Tier, Work};
+use crate::plan::{BATCH_BYTES, Bank, Layout, Parts, Place, RESULTS, Tier, Work};
 use crate::text::Candidate;
 
 pub(super) struct Player<'a> {
@@ -86,6 +86,9 @@ impl Player<'_> {
             tokens: tokens as u32,
             threshold,
             ignores_sketch: pass.ignores_sketch.into(),
+            easing: EASING,
+            padding: [0; 3],
+            eased: pass.eased.0,
         };
         let parts = [
             (0, bytemuck::bytes_of(&batch)),

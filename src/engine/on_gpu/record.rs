@@ -15,9 +15,6 @@ use crate::plan::{
     Work,
 };
 
-/// The inbox holds the batch, then the rotations of a whole chunk, then the embeddings.
-pub(super) const BATCH_BYTES: usize = size_of::<crate::gpu::kernels::Batch>();
-
 /// A submission ends once it may read this much from RAM: a fraction of a second on a slow link.
 const MOST_BUS_BYTES: usize = 512 << 20;
 
@@ -36,6 +33,7 @@ pub(super) struct Recorder<'a> {
 
 impl Recorder<'_> {
     pub(super) fn record(mut self) -> Tape {
+        // It holds the batch, then the rotations of a whole chunk, then the embeddings.
         let inbox = self.buffers.get(Work::Inbox);
         let Description { head_size, width, .. } = *self.description;
         let mut offset = 0;

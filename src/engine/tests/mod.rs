@@ -3,6 +3,7 @@
 mod families;
 mod reference;
 mod sketches;
+mod skipping;
 
 use super::Network;
 use super::hardware::Hardware;

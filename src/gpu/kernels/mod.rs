@@ -19,6 +19,7 @@ pub(crate) use sketch::Sketching;
 use super::call::Height;
 use super::{Binding, Call, Tuning};
 use crate::plan::SHORTLIST_CAPACITY;
+use crate::plan::{BATCH_BYTES, MAX_CHUNK};
 use crate::text::SHORTLIST;
 
 /// The most threads in a workgroup that WebGPU promises.
@@ -34,7 +35,12 @@ pub(crate) struct Batch {
     pub tokens: u32,
     pub threshold: f32,
     pub ignores_sketch: u32,
+    pub easing: f32,
+    pub padding: [u32; 3],
+    pub eased: [u32; MAX_CHUNK / 32],
 }
+
+const _: () = assert!(size_of::<Batch>() == BATCH_BYTES);
 
 /// Which of the two families of kernels a call belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

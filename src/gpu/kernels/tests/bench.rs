@@ -38,12 +38,8 @@ impl Bench {
     }
 
     pub(super) fn kernels(&self, position: usize, tokens: usize) -> Kernels<'_> {
-        let batch = self.buffer(&[Batch {
-            position: position as u32,
-            tokens: tokens as u32,
-            threshold: 0.0,
-            ignores_sketch: 0,
-        }]);
+        let batch =
+            self.buffer(&[Batch { position: position as u32, tokens: tokens as u32, ..bytemuck::Zeroable::zeroed() }]);
         Kernels { tuning: &self.gpu.tuning, tokens: if tokens == 1 { Tokens::One } else { Tokens::Many }, batch }
     }
 
