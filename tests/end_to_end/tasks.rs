@@ -1,4 +1,4 @@
-//! The small models know no answers, so each test takes the model's own reply, from `run`, for the right one.
+//! The small models know no answers, so the model's own reply, from `run`, stands for the right one.
 
 use std::fs;
 use std::io::Write;
@@ -24,7 +24,7 @@ fn gzip(text: &str) -> Vec<u8> {
 }
 
 #[test]
-fn mmlu_takes_the_letter_that_the_model_would_write() {
+fn mmlu_credits_one_letter_and_says_when_examples_are_dropped() {
     let folder = tempfile::tempdir().unwrap();
     let write = |split: &str, rows: String| {
         fs::create_dir_all(folder.path().join(split)).unwrap();
