@@ -5,7 +5,7 @@ use super::Unit;
 const WIDTH: f64 = 460.0;
 const HEIGHT: f64 = 250.0;
 /// The edges of the plot, inside the labels.
-const LEFT: f64 = 56.0;
+const LEFT: f64 = 68.0;
 const RIGHT: f64 = WIDTH - 20.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 42.0;
