@@ -30,7 +30,7 @@ fn a_models_own_classifiers_are_scored_as_they_run() {
     let found = on_cpu(&format!("prepare {RELU} --text {TEXT}")).flag("-o", folder.path().join("out.gguf")).json();
     let layers = found["layers"].as_array().unwrap();
     let mean = |field| layers.iter().map(|layer| number(layer, field)).sum::<f64>() / layers.len() as f64;
-    let report = kl(RELU, "").json();
+    let report = on_cpu(&format!("eval kl {RELU} -f {TEXT} -c 128")).json();
     assert_near(&report, "picked", mean("picked"), 0.1);
     assert_near(&report, "energy_kept", mean("energy_kept"), 0.01);
 }
