@@ -9,7 +9,7 @@ use crate::support::*;
 static DEVICES: LazyLock<Vec<Value>> =
     LazyLock::new(|| serde_json::from_value(emberline("devices -t 2").json()["devices"].take()).unwrap());
 
-fn has_lavapipe() -> bool {
+pub fn has_lavapipe() -> bool {
     let found = DEVICES.iter().any(|device| device["name"].as_str().unwrap().contains("llvmpipe"));
     if !found {
         assert!(std::env::var_os("CI").is_none(), "CI needs lavapipe: install mesa-vulkan-drivers");
@@ -20,7 +20,7 @@ fn has_lavapipe() -> bool {
     found
 }
 
-fn on_lavapipe(words: &str) -> Call {
+pub fn on_lavapipe(words: &str) -> Call {
     emberline(&format!("{words} --device llvmpipe -t 2"))
 }
 

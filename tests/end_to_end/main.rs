@@ -6,6 +6,7 @@ mod classifiers;
 mod eval;
 mod gpu;
 mod library;
+mod prepare;
 mod run;
 mod support;
 mod tasks;
