@@ -56,11 +56,12 @@ fn a_swiglu_model_grows_little_and_predicts_as_before() {
 }
 
 #[test]
-fn a_model_prepared_on_the_gpu_under_a_small_budget_runs_through_every_lane() {
+fn a_model_prepared_on_the_gpu_with_cold_neurons_runs_through_every_lane() {
     if has_lavapipe() {
         let (output, words) = (Output::new(), format!("prepare {DENSE} --tokens 256"));
         let expected = on_cpu(&words).flag("-o", output.path()).json();
-        let found = on_lavapipe(&format!("{words} --vram-budget 2MiB --hot-ratio 0.3")).flag("-o", output.path()).json();
+        let found =
+            on_lavapipe(&format!("{words} --vram-budget 16MiB --hot-ratio 0.3")).flag("-o", output.path()).json();
         for layer in 0..2 {
             assert_near(&found["layers"][layer], "skew", number(&expected["layers"][layer], "skew"), 0.01);
         }

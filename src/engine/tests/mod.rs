@@ -1,5 +1,6 @@
 //! Whole forward passes on small random models, against a plain reference.
 
+mod by_layer;
 mod families;
 mod reference;
 mod sketches;

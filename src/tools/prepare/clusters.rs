@@ -4,6 +4,7 @@
 
 use std::cmp::Reverse;
 
+use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -32,12 +33,7 @@ pub(super) fn order(firings: &Firings, counts: &[u32]) -> (Vec<u32>, Touched) {
     by_heat.sort_by_key(|&neuron| Reverse(fitted_counts[neuron as usize]));
 
     let sample: Vec<_> = fitted.iter().step_by((fitted.len() * counts.len()).div_ceil(MOST_WORDS).max(1)).collect();
-    let bands = by_heat.par_chunks(BAND).flat_map_iter(|band| {
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            || cluster(band, &sample),
-        )
-    });
+    let bands = by_heat.par_chunks(BAND).flat_map_iter(|band| cluster(band, &sample));
     let mut clusters: Vec<Vec<u32>> = bands.collect();
     clusters.iter_mut().for_each(|cluster| cluster.sort_by_key(|&neuron| Reverse(counts[neuron as usize])));
     clusters
@@ -55,7 +51,6 @@ pub(super) fn order(firings: &Firings, counts: &[u32]) -> (Vec<u32>, Touched) {
 }
 
 /// Grows each cluster from the coldest neuron left, by the neuron that makes it fire for the fewest more tokens.
-#[inline(always)]
 fn cluster(band: &[u32], sample: &[&Vec<u64>]) -> Vec<Vec<u32>> {
     let row = |neuron: u32| sample.iter().map(|words| words[neuron as usize]).collect();
     let mut left: Vec<(u32, Vec<u64>)> = band.iter().rev().map(|&neuron| (neuron, row(neuron))).collect();
@@ -63,16 +58,7 @@ fn cluster(band: &[u32], sample: &[&Vec<u64>]) -> Vec<Vec<u32>> {
     while !left.is_empty() {
         let (mut cluster, mut silent) = (Vec::new(), vec![u64::MAX; sample.len()]);
         for _ in 0..CLUSTER_NEURONS.min(left.len()) {
-            let (mut best, mut fewest) = (0, u32::MAX);
-            for (index, (_, words)) in left.iter().enumerate() {
-                let mut added = 0u32;
-                for (word, silent) in words.iter().zip(&silent) {
-                    added = added.wrapping_add((word & silent).count_ones());
-                }
-                if added < fewest {
-                    (best, fewest) = (index, added);
-                }
-            }
+            let best = Arch::new().dispatch(Nearest { candidates: &left, silent: &silent });
             let (neuron, words) = left.remove(best);
             silent.iter_mut().zip(words).for_each(|(silent, word)| *silent &= !word);
             cluster.push(neuron);
@@ -80,6 +66,32 @@ fn cluster(band: &[u32], sample: &[&Vec<u64>]) -> Vec<Vec<u32>> {
         clusters.push(cluster);
     }
     clusters
+}
+
+/// Finds the first candidate that fires for the fewest of the `silent` tokens.
+struct Nearest<'a> {
+    candidates: &'a [(u32, Vec<u64>)],
+    silent: &'a [u64],
+}
+
+impl WithSimd for Nearest<'_> {
+    type Output = usize;
+
+    /// Plain loops, which are compiled for each instruction set: not all can count bits in one step.
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) -> usize {
+        let (mut best, mut fewest) = (0, u64::MAX);
+        for (index, (_, words)) in self.candidates.iter().enumerate() {
+            let mut added = 0u64;
+            for (word, silent) in words.iter().zip(self.silent) {
+                added = added.wrapping_add((word & silent).count_ones().into());
+            }
+            if added < fewest {
+                (best, fewest) = (index, added);
+            }
+        }
+        best
+    }
 }
 
 #[cfg(test)]

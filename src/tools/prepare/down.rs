@@ -14,7 +14,7 @@ pub(crate) const DOWN_FORMATS: [Format; 4] = [Format::Q4_0, Format::Q5_0, Format
 /// The neurons that one thread turns at a time: whole blocks of every format.
 const STRIP: usize = 256;
 
-/// Rounding a second time needs a bit more than the layer's coarsest matrix has, and never fewer than `down` had.
+/// Rounding a second time needs more bits than the layer's coarsest matrix has, and never fewer than `down` had.
 pub(super) fn format_for(layer: &LayerWeights, asked: Option<Format>) -> Result<Format> {
     let refuse = |reason: String| Err(Error::InvalidInput(format!("{reason}: leave --down-type out")));
     let fits = |format: &Format| layer.gate.columns.is_multiple_of(format.block_weights());
@@ -28,7 +28,7 @@ pub(super) fn format_for(layer: &LayerWeights, asked: Option<Format>) -> Result<
         }
         (_, Some(asked)) => Ok(asked),
         (Down::ByOutput(down), None) if down.stored().is_quantised() => {
-            let least = bits(down.format).max(bits(down.format).min(bits(layer.gate.format)) + 1.0);
+            let least = bits(down.format).max(bits(down.format).min(bits(layer.gate.format)) + 0.5);
             Ok(DOWN_FORMATS.into_iter().filter(fits).find(|format| bits(*format) >= least).unwrap_or(Format::Q8_0))
         }
         (Down::ByOutput(down) | Down::ByNeuron(down), None) => Ok(down.format),
@@ -50,12 +50,7 @@ pub(super) fn by_neuron(down: &Down, format: Format) -> Result<(Matrix, Vec<f32>
             let turned = in_memory(format, down.columns, down.rows, |bytes| {
                 let strips =
                     bytes.par_chunks_mut(STRIP * format.file_bytes(down.rows)).zip(norms.par_chunks_mut(STRIP));
-                strips.enumerate().for_each(|(strip, (out, norms))| {
-                    pulp::Arch::new().dispatch(
-                        #[inline(always)]
-                        || turn_strip(down, strip * STRIP, format, out, norms),
-                    );
-                });
+                strips.enumerate().for_each(|(at, (out, norms))| turn_strip(down, at * STRIP, format, out, norms));
             })?;
             Ok((turned, norms))
         }
@@ -72,7 +67,6 @@ pub(super) fn in_memory(format: Format, rows: usize, columns: usize, fill: impl 
 }
 
 /// Writes the rows, and their `norms`, of the neurons from `first` on.
-#[inline(always)]
 fn turn_strip(down: &Matrix, first: usize, format: Format, out: &mut [u8], norms: &mut [f32]) {
     let (stored, step, row_bytes) = (down.stored(), format.cut_columns(), format.file_bytes(down.rows));
     let columns = stored.file_bytes(first)..stored.file_bytes(first + norms.len());

@@ -12,6 +12,8 @@ mod predictors;
 pub(crate) mod report;
 mod rounding;
 mod sketch;
+#[cfg(test)]
+mod tests;
 mod texts;
 mod trial;
 
