@@ -57,16 +57,17 @@ fn a_swiglu_model_grows_little_and_predicts_as_before() {
 
 #[test]
 fn a_model_prepared_on_the_gpu_with_cold_neurons_runs_through_every_lane() {
+    const TINY: &str = "tests/families/llama2/model.gguf";
     if has_lavapipe() {
-        let (output, words) = (Output::new(), format!("prepare {DENSE} --tokens 256"));
+        let (output, words) = (Output::new(), format!("prepare {TINY} --tokens 256 --down-type q5_0"));
         let expected = on_cpu(&words).flag("-o", output.path()).json();
         let found =
-            on_lavapipe(&format!("{words} --vram-budget 16MiB --hot-ratio 0.3")).flag("-o", output.path()).json();
+            on_lavapipe(&format!("{words} --hot-ratio 0.3")).flag("-o", output.path()).json();
         for layer in 0..2 {
             assert_near(&found["layers"][layer], "skew", number(&expected["layers"][layer], "skew"), 0.01);
         }
         for lane in ["staged", "direct", "cpu"] {
-            assert!(output.exact_kl(on_lavapipe, &format!("--hot-ratio 0.3 --lanes {lane}"), DENSE) < 0.003, "{lane}");
+            assert!(output.exact_kl(on_lavapipe, &format!("--hot-ratio 0.3 --lanes {lane}"), TINY) < 0.003, "{lane}");
         }
     }
 }
@@ -136,4 +137,21 @@ fn a_run_that_is_killed_leaves_the_last_output() {
         output.prepare(DENSE).exits(0);
     }
     assert_eq!(output.files(), 1);
+}
+
+/// The files are never made again: every release must read what `prepare --tokens 1024` wrote in format version 1,
+/// with `--down-type q5_0` for the sketches and `--quant q8_0` for the classifiers.
+#[test]
+fn files_of_the_first_format_still_run_and_still_pick_the_right_neurons() {
+    let cases = [
+        ("llama2", "llama2/model.gguf", "--hot-ratio 0.3 --fetch 0.6", 0.002, 0.98),
+        ("opt", "opt", "", 0.0003, 0.997),
+    ];
+    for (name, original, flags, most_kl, least_energy) in cases {
+        let words = format!("eval kl tests/prepared/{name}.v1.gguf -f {TEXT} -c 64 --chunks 2");
+        let exact = on_cpu(&format!("{words} --exact --against tests/families/{original}")).json();
+        assert!(number(&exact, "kl") < most_kl, "{exact}");
+        let sparse = on_cpu(&format!("{words} {flags}")).json();
+        assert!(number(&sparse, "picked") < 0.6 && number(&sparse, "energy_kept") > least_energy, "{sparse}");
+    }
 }
