@@ -6,7 +6,7 @@ use super::Network;
 use super::hardware::Hardware;
 use super::network::chunk_at;
 use crate::model::{Description, LayerWeights, Weights};
-use crate::plan::{Options, Summary};
+use crate::plan::{Options, Summary, plan};
 use crate::{Error, Result};
 
 /// What one layer's feed-forward step saw and did. Each array has a row for each token.
@@ -58,6 +58,12 @@ impl<'a> ByLayer<'a> {
         };
         let residual = vec![0.0; texts.iter().map(Vec::len).sum::<usize>() * width];
         Ok(Self { weights, options, texts, hardware: Some(hardware), residual, next: 0 })
+    }
+
+    /// Fails if the whole model could not be loaded on this device under `options`.
+    pub(crate) fn check_whole_model_fits(&self, options: &Options) -> Result<()> {
+        let options = Options { context: self.options.context, ..options.clone() };
+        self.hardware.iter().try_for_each(|hardware| plan(self.weights, &hardware.machine, &options).map(drop))
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {

@@ -61,8 +61,7 @@ fn a_model_prepared_on_the_gpu_with_cold_neurons_runs_through_every_lane() {
     if has_lavapipe() {
         let (output, words) = (Output::new(), format!("prepare {TINY} --tokens 256 --down-type q5_0"));
         let expected = on_cpu(&words).flag("-o", output.path()).json();
-        let found =
-            on_lavapipe(&format!("{words} --hot-ratio 0.3")).flag("-o", output.path()).json();
+        let found = on_lavapipe(&format!("{words} --hot-ratio 0.3")).flag("-o", output.path()).json();
         for layer in 0..2 {
             assert_near(&found["layers"][layer], "skew", number(&expected["layers"][layer], "skew"), 0.01);
         }
@@ -117,6 +116,7 @@ fn a_run_that_fails_changes_no_file() {
     output.prepare(DENSE).flag("--report", output.0.path().join("missing/page.html")).fails(1, "page.html");
     output.prepare(RELU).flag("--down-type", "q5_0").fails(2, "already stores");
     output.prepare(dense_with_nan().path()).fails(1, "not finite");
+    output.prepare(DENSE).flag("--ram-budget", "1500k").fails(1, "--ram-budget");
     prepare_to(output.0.path()).fails(2, "not a regular file");
     prepare_to(&output.0.path().join("missing/out.gguf")).fails(1, "out.gguf");
     assert_eq!((output.files(), fs::read(output.path()).unwrap()), (1, fs::read(DENSE).unwrap()));

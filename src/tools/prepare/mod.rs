@@ -119,6 +119,8 @@ fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
     let mut predictors = Predictors::new(&original, request.refit);
     let texts = cut_text(request, weights, &text_model, predictors.are_fitted())?;
     let by_layer = ByLayer::new(weights, &request.options, &texts.fitted)?;
+    // The trial loads it all, and must not be the first to find that out.
+    by_layer.check_whole_model_fits(&request.options.for_trial())?;
 
     let destination = Destination::create(request.output)?;
     let page = request.page.map(Destination::create).transpose()?;

@@ -16,8 +16,9 @@ pub(super) type Lanes = [f32; LANES];
 type Bytes = u128;
 
 const ONES: Bytes = Bytes::from_le_bytes([1; LANES]);
-/// The scales that are tried put the largest weight at these shares of the last level. More gain under 1%.
-const REACHES: [f32; 8] = [0.9, 0.923, 0.946, 0.969, 0.991, 1.014, 1.037, 1.06];
+/// Scales that are tried. They put the largest weight between these shares of the last level.
+const CANDIDATES: usize = 24;
+const REACH: [f32; 2] = [0.85, 1.08];
 /// Adding it leaves the nearest integer in a float's low bits.
 const SHIFT: f32 = 12_582_912.0;
 
@@ -119,11 +120,12 @@ impl WithSimd for Search<'_> {
             let (mut extreme, mut best_gain) = (zero, zero);
             for weights in self.weights {
                 let weights = vector::<S>(weights, part);
-                let is_larger = simd.greater_than_f32s(simd.abs_f32s(weights), simd.abs_f32s(extreme));
-                extreme = simd.select_f32s(is_larger, weights, extreme);
+                let is_larger = simd.greater_than_f32s(magnitude(simd, weights), magnitude(simd, extreme));
+                extreme = select(simd, is_larger, weights, extreme);
             }
             let unit = simd.mul_f32s(simd.splat_f32s(-self.half), reciprocal(simd, extreme));
-            for reach in REACHES {
+            for candidate in 0..CANDIDATES {
+                let reach = REACH[0] + (REACH[1] - REACH[0]) * candidate as f32 / (CANDIDATES - 1) as f32;
                 let inverse = simd.mul_f32s(unit, simd.splat_f32s(reach));
                 let (mut products, mut squares) = (zero, zero);
                 for weights in self.weights {
@@ -135,7 +137,7 @@ impl WithSimd for Search<'_> {
                 // The least-squares scale for these levels, and the squared error that it removes.
                 let scale = simd.mul_f32s(products, reciprocal(simd, squares));
                 let gain = simd.mul_f32s(scale, products);
-                *best_scale = simd.select_f32s(simd.greater_than_f32s(gain, best_gain), scale, *best_scale);
+                *best_scale = select(simd, simd.greater_than_f32s(gain, best_gain), scale, *best_scale);
                 best_gain = simd.max_f32s(gain, best_gain);
             }
         }
@@ -184,6 +186,17 @@ fn level<S: Simd>(simd: S, values: S::f32s, half: f32) -> S::f32s {
 /// Zero where it would overflow.
 #[inline(always)]
 fn reciprocal<S: Simd>(simd: S, values: S::f32s) -> S::f32s {
-    let is_usable = simd.greater_than_f32s(simd.abs_f32s(values), simd.splat_f32s(1e-30));
-    simd.select_f32s(is_usable, simd.div_f32s(simd.splat_f32s(1.0), values), simd.splat_f32s(0.0))
+    let is_usable = simd.greater_than_f32s(magnitude(simd, values), simd.splat_f32s(1e-30));
+    select(simd, is_usable, simd.div_f32s(simd.splat_f32s(1.0), values), simd.splat_f32s(0.0))
+}
+
+/// pulp's own versions of this and of `select` may not be inlined, and then run without the instruction set.
+#[inline(always)]
+fn magnitude<S: Simd>(simd: S, values: S::f32s) -> S::f32s {
+    simd.max_f32s(values, simd.sub_f32s(simd.splat_f32s(0.0), values))
+}
+
+#[inline(always)]
+fn select<S: Simd>(simd: S, mask: S::m32s, if_true: S::f32s, if_false: S::f32s) -> S::f32s {
+    bytemuck::cast(simd.select_u32s(mask, bytemuck::cast(if_true), bytemuck::cast(if_false)))
 }
