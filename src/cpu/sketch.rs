@@ -82,7 +82,7 @@ impl Sketcher {
     #[inline(always)]
     fn score_rows(&self, records: Rows<'_>, out: &mut [f32]) {
         for (row, out) in out.iter_mut().enumerate() {
-            let words: &[u32] = bytemuck::cast_slice(records.row(row));
+            let words: &[u32] = bytemuck::cast_slice(&records.bytes[row * records.stride..][..records.stride]);
             let (signs, figures) = words.split_at(sign_words(self.rotated.len()));
             let (mut sums, (whole, rest)) = ([0.0; LANES], signs.as_chunks::<LANES>());
             for (signs, planes) in whole.iter().zip(&self.planes) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::family::Role;
-use super::sketch::{CONTAINER, HOT_SHARES, PICKED_SHARES, Sketch, Sketches, record_words};
+use super::sketch::{CONTAINER, HOT_SHARES, PICKED_SHARES, Sketch, Sketches, record_words, stored_words};
 use super::{Description, Matrix, Quantisation, Weights, from_folder, from_gguf};
 use crate::Result;
 use crate::format::block::Format;
@@ -90,13 +90,13 @@ fn read_sketches(metadata: &Metadata, mut tensors: Tensors, weights: &Weights) -
     let read = |layer| {
         let name = tensor_name(layer, part::SKETCH);
         let (records, shape) = take_bytes(metadata, &mut tensors, &name)?;
-        if shape != [neurons, 4 * record_words(width)] {
+        if shape != [neurons, 4 * stored_words(width)] {
             return Err(damaged(metadata, format_args!("tensor {name:?} has the shape {shape:?}")));
         }
         let input = take_floats(metadata, &mut tensors, &tensor_name(layer, part::SKETCH_INPUT), 2 * width, f32::MIN)?;
-        let columns = shape[1] / CONTAINER.block_bytes();
+        let columns = 4 * record_words(width) / CONTAINER.block_bytes();
         Ok(Sketch {
-            records: Matrix::new(records.map, records.offset, CONTAINER, neurons, columns),
+            records: Matrix::new(records.map, records.offset, CONTAINER, neurons, columns).with_stride(Some(shape[1])),
             input: input.into(),
         })
     };

@@ -13,7 +13,7 @@ use crate::format::block::Format;
 pub(crate) const WORD: usize = 32;
 /// The words that follow a record's signs: the scales, the biases and the errors of gate and up.
 const FIGURE_WORDS: usize = 3;
-/// Records pass for rows of this format, which the loader copies as they are.
+/// Records pass for rows of this format. The loader copies them as they are, without its padding.
 pub(crate) const CONTAINER: Format = Format::F16;
 /// The longest run of columns that is rotated together: a workgroup.
 const LONGEST_ROTATION: usize = 256;
@@ -44,9 +44,14 @@ pub(crate) fn sign_words(width: usize) -> usize {
     (2 * width / WORD).next_multiple_of(4)
 }
 
-/// Padded to whole cache lines.
+/// As it is loaded: whole chunks of 16 bytes.
 pub(crate) fn record_words(width: usize) -> usize {
-    (sign_words(width) + FIGURE_WORDS).next_multiple_of(16)
+    (sign_words(width) + FIGURE_WORDS).next_multiple_of(4)
+}
+
+/// In a file, records start on cache lines.
+pub(crate) fn stored_words(width: usize) -> usize {
+    record_words(width).next_multiple_of(16)
 }
 
 /// Two figures in a word, the gate's low. As bf16 they keep any size.

@@ -12,7 +12,7 @@ pub(super) const DEFAULT_KL: f64 = 0.05;
 /// Below this the curve was not measured.
 const LEAST_DEFAULT_PERCENT: u32 = 25;
 /// A layer's KL falls by a factor of e with about this share more of its cold neurons.
-const SHARE_PER_FOLD: f64 = 0.2;
+const SHARE_PER_FOLD: f64 = 0.28;
 /// The most that a layer's share differs from that of a layer of middling KL.
 const MOST_SHIFT: f64 = 0.4;
 /// The steps in which the shares are searched.

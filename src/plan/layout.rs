@@ -206,11 +206,14 @@ pub(crate) struct Band {
     pub rows: Range<usize>,
     /// The file's row for each of `rows`, if they were reordered.
     pub order: Option<Arc<[u32]>>,
+    /// The one part's rows are copied whole, as the file has them.
+    pub verbatim: bool,
 }
 
 impl Band {
     pub(crate) fn record_bytes(&self) -> usize {
-        self.parts.iter().map(|(matrix, columns)| matrix.format.packed_bytes(columns.len())).sum()
+        let bytes = if self.verbatim { Format::file_bytes } else { Format::packed_bytes };
+        self.parts.iter().map(|(matrix, columns)| bytes(matrix.format, columns.len())).sum()
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -221,6 +224,10 @@ impl Band {
     pub(crate) fn write(&self, first: usize, out: &mut [u8]) {
         for (row, mut record) in (self.rows.start + first..).zip(out.chunks_exact_mut(self.record_bytes())) {
             let row = self.order.as_ref().map_or(row, |order| order[row] as usize);
+            if self.verbatim {
+                record.copy_from_slice(self.parts[0].0.file_row(row));
+                continue;
+            }
             for (matrix, columns) in &self.parts {
                 let (packed, rest) = record.split_at_mut(matrix.format.packed_bytes(columns.len()));
                 matrix.pack_row(row, columns.clone(), packed);

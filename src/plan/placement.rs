@@ -108,7 +108,7 @@ impl<'a> Rules<'a> {
     /// For a layer with so many `hot` neurons.
     pub(super) fn sketch_bytes(&self, layer: usize, hot: usize) -> usize {
         let records = self.sketches.map(|sketches| &sketches.layers[layer].records);
-        records.map_or(0, |records| (records.rows - hot) * records.format.packed_bytes(records.columns))
+        records.map_or(0, |records| (records.rows - hot) * records.format.file_bytes(records.columns))
     }
 
     /// The largest thing that cannot be cut further.
@@ -216,12 +216,16 @@ impl<'a> Placer<'a> {
 
     fn sketch(&mut self, sketch: &Sketch, neurons: Range<usize>, order: &Order, tier: Tier) -> SketchLayout {
         let (format, columns) = (sketch.records.format, sketch.records.columns);
-        let stride = format.packed_bytes(columns);
+        let stride = format.file_bytes(columns);
         let limit = if tier == self.rules.hot_tier { self.rules.binding_limit } else { self.rules.slot_bytes };
         let piece = |range: Range<usize>| {
             let rows = RowLayout { format, rows: range.len(), columns, start: 0, stride };
-            let band =
-                Band { parts: vec![(sketch.records.clone(), 0..columns)], rows: range.clone(), order: order.clone() };
+            let band = Band {
+                parts: vec![(sketch.records.clone(), 0..columns)],
+                rows: range.clone(),
+                order: order.clone(),
+                verbatim: true,
+            };
             Piece { place: self.place(tier, vec![band]), rows, first_row: range.start }
         };
         let records = split_evenly(neurons, limit / stride, 1).map(piece).collect();
@@ -251,7 +255,7 @@ impl<'a> Placer<'a> {
                     let own = |row: usize| row.saturating_sub(start).min(matrix.rows);
                     let rows = own(range.start)..own(range.end);
                     start += matrix.rows;
-                    Band { parts: vec![(matrix.clone(), 0..columns)], rows, order: order.clone() }
+                    Band { parts: vec![(matrix.clone(), 0..columns)], rows, order: order.clone(), verbatim: false }
                 });
                 let place = self.place(tier, bands.collect());
                 let rows = RowLayout { format, rows: range.len(), columns, start: 0, stride };
@@ -306,7 +310,7 @@ impl<'a> Placer<'a> {
         let (width, count) = (layer.gate.columns, neurons.len());
         let whole = |matrix: &Matrix| (matrix.clone(), 0..width);
         let parts = [&layer.gate].into_iter().chain(&layer.up).map(whole).collect();
-        let mut bands = vec![Band { parts, rows: neurons.clone(), order: order.clone() }];
+        let mut bands = vec![Band { parts, rows: neurons.clone(), order: order.clone(), verbatim: false }];
         let down_start = bands[0].record_bytes();
         let down = match &layer.down {
             Down::ByNeuron(down) => {
@@ -315,7 +319,12 @@ impl<'a> Placer<'a> {
                 RowLayout { format: down.format, rows: count, columns: width, start: down_start, stride }
             }
             Down::ByOutput(down) => {
-                bands.push(Band { parts: vec![(down.clone(), neurons.clone())], rows: 0..width, order: None });
+                bands.push(Band {
+                    parts: vec![(down.clone(), neurons.clone())],
+                    rows: 0..width,
+                    order: None,
+                    verbatim: false,
+                });
                 let stride = bands[1].record_bytes();
                 RowLayout { format: down.format, rows: width, columns: count, start: count * down_start, stride }
             }

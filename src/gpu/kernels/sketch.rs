@@ -49,7 +49,7 @@ impl Kernels<'_> {
             .param("first_neuron", first_neuron)
             .param("rows", rows)
             .grid(rows.div_ceil(2 * FULL_WORKGROUP / team), self.each_token());
-        Call { weight_bytes: records.layout.bytes(), ..call }
+        Call { weight_bytes: records.place.bytes, ..call }
     }
 
     /// Writes the mask by a layer's choice. With no `scores` it only adds the neurons that always run.

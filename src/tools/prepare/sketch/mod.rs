@@ -16,7 +16,7 @@ use crate::cpu::{Pool, Rows, Sketcher};
 use crate::format::block::Format;
 use crate::format::gguf::Element;
 use crate::model::prepared::part;
-use crate::model::sketch::{CONTAINER, WORD, pack_figures, record_words, sign_words};
+use crate::model::sketch::{CONTAINER, WORD, pack_figures, sign_words, stored_words};
 
 /// Neurons that a thread fits at once.
 const BATCH: usize = 48;
@@ -29,8 +29,8 @@ pub(super) fn fit(profile: &LayerProfile, firings: &Firings, report: &mut LayerR
     let (width, neurons) = (profile.description.width, profile.order.len());
     let inputs = Inputs::new(&profile.trace.inputs, width, 2 * neurons)?;
     let gate_biases = profile.weights.gate_bias.as_ref().map(|bias| bias.row(0));
-    let mut records = vec![0; neurons * record_words(width)];
-    let batches = records.par_chunks_mut(BATCH * record_words(width)).zip(profile.order.par_chunks(BATCH));
+    let mut records = vec![0; neurons * stored_words(width)];
+    let batches = records.par_chunks_mut(BATCH * stored_words(width)).zip(profile.order.par_chunks(BATCH));
     batches.for_each_init(signs::Scratch::default, |scratch, (records, neurons)| {
         fit_batch(profile, &inputs, gate_biases.as_deref(), neurons, scratch, records);
     });
@@ -41,7 +41,7 @@ pub(super) fn fit(profile: &LayerProfile, firings: &Firings, report: &mut LayerR
     Ok(vec![
         Extra {
             part: part::SKETCH,
-            shape: vec![neurons, 4 * record_words(width)],
+            shape: vec![neurons, 4 * stored_words(width)],
             element: Element::Byte,
             bytes: little_endian(&records),
         },
@@ -75,7 +75,7 @@ fn fit_batch(
         matrix.inspect(|matrix| matrix.read_row(neuron, row));
         biases.push(bias + inputs.turn_row(row));
     });
-    for (index, record) in records.chunks_mut(record_words(width)).enumerate() {
+    for (index, record) in records.chunks_mut(stored_words(width)).enumerate() {
         let (signs, figures) = record.split_at_mut(sign_words(width));
         for (word, out) in signs.iter_mut().take(2 * width / WORD).enumerate() {
             *out = fitted.signs[word / 2][2 * index + word % 2];
@@ -96,7 +96,7 @@ fn assess(
     report: &mut LayerReport,
 ) -> Result<()> {
     let (width, neurons) = (profile.description.width, profile.order.len());
-    let stride = 4 * record_words(width);
+    let stride = 4 * stored_words(width);
     let records =
         Rows { bytes: bytemuck::cast_slice(records), format: CONTAINER, columns: stride / 2, rows: neurons, stride };
     let one_token = |sample: usize| {
