@@ -1,5 +1,7 @@
 //! What a template may cost. It comes from a model's file, so it may be damaged.
 
+use std::time::Duration;
+
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value};
 
@@ -31,6 +33,12 @@ pub(super) const STACK_BYTES: usize = 256 << 20;
 /// templates that gather their output in a variable copy it for each message.
 pub(super) fn fuel(conversation_bytes: usize) -> u64 {
     (500_000 + 16 * conversation_bytes as u64).min(32_000_000)
+}
+
+/// A few instructions, such as indexing a vast string, cost far more than their fuel. This ends the wait for them, and
+/// is long enough that a busy machine does not fail a sound template.
+pub(super) fn patience(fuel: u64) -> Duration {
+    Duration::from_secs(10) + Duration::from_micros(10 * fuel)
 }
 
 /// Called before the bytes are made, where they could be many.

@@ -12,6 +12,7 @@ mod tags;
 mod tojson;
 
 use std::error::Error as _;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 
 use minijinja::value::Serde;
@@ -111,7 +112,7 @@ impl ChatTemplate {
 
     fn fill(&self, mut context: Value) -> Result<String> {
         let source = self.source_for_tools.as_ref().filter(|_| !context["tools"].is_null()).unwrap_or(&self.source);
-        with_compiled(source, limits::fuel(context.to_string().len()), |template| {
+        with_compiled(source, limits::fuel(context.to_string().len()), move |template| {
             let prompt = template.render(Serde(&context)).map_err(explain)?;
             let has_tools = context["tools"].take().as_array().is_some_and(|tools| !tools.is_empty());
             let fault = if prompt.is_empty() {
@@ -144,23 +145,32 @@ fn check_conversation(messages: &Value, tools: &Value) -> Result<(), String> {
 }
 
 /// Compiles a template and runs `task`, on a thread with `STACK_BYTES`. Each render gets `fuel`.
-fn with_compiled<T: Send>(source: &str, fuel: u64, task: impl FnOnce(&Template) -> Result<T> + Send) -> Result<T> {
+fn with_compiled<T: Send + 'static>(
+    source: &str,
+    fuel: u64,
+    task: impl FnOnce(&Template) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let refuse = |fault: String| Error::Template(format!("{fault}: {WAY_OUT}"));
     if source.len() > MAX_SOURCE_BYTES {
         return Err(refuse(format!("it is over {} KiB long", MAX_SOURCE_BYTES >> 10)));
     }
-    let run = || {
-        let source = rewrite::rewrite(source)
+    let source = source.to_owned();
+    let run = move || {
+        let source = rewrite::rewrite(&source)
             .map_err(|_| refuse(format!("one of its tags holds over {MAX_TAG_BYTES} bytes of code")))?;
         let mut jinja = dialect::environment().map_err(explain)?;
         jinja.set_fuel(Some(fuel));
         task(&jinja.template_from_str(&source).map_err(explain)?)
     };
-    thread::scope(|scope| {
-        let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
-        let thread = thread.map_err(|error| Error::Template(format!("cannot start a thread for it: {error}")))?;
-        thread.join().unwrap_or_else(|_| Err(refuse("it crashed".into())))
-    })
+    let (sender, result) = mpsc::channel();
+    let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(run())));
+    thread.map_err(|error| Error::Template(format!("cannot start a thread for it: {error}")))?;
+    match result.recv_timeout(limits::patience(fuel)) {
+        Ok(result) => result,
+        // The thread cannot be stopped, and runs on until its fuel is spent.
+        Err(RecvTimeoutError::Timeout) => Err(refuse("it runs too long".into())),
+        Err(RecvTimeoutError::Disconnected) => Err(refuse("it crashed".into())),
+    }
 }
 
 fn explain(error: minijinja::Error) -> Error {
