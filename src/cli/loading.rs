@@ -104,6 +104,10 @@ impl LoadFlags {
         self.context.map(|tokens| if tokens == 0 { usize::MAX } else { tokens })
     }
 
+    pub(super) fn steers_skipping(&self) -> bool {
+        self.exact || self.fetch.is_some() || self.threshold.is_some() || self.adaptive_threshold
+    }
+
     pub(super) fn options(&self, context: usize) -> Options {
         Options {
             device: self.device.clone(),

@@ -14,10 +14,12 @@ use crate::engine::fetch;
 use crate::format::block::Format;
 use crate::format::locate::Needs;
 use crate::plan::Options;
-use crate::tools::prepare::{self, DOWN_FORMATS, Request, Step, Storage, is_same_file};
+use crate::tools::destination::is_same_file;
+use crate::tools::prepare::{self, DOWN_FORMATS, Request, Step, Storage};
 
 const EXAMPLES: &str = "\
-The text is cut into passages of -c tokens, 512 by default. Only one layer is loaded at a time.
+The text is cut into passages of -c tokens, 512 by default. The profile loads a layer at a time. The finished
+file is then loaded whole, to measure what skipping costs.
 
 Examples:
   emberline prepare model.gguf -o model.prepared.gguf
@@ -65,6 +67,11 @@ fn down_format(text: &str) -> Result<Format, String> {
 impl Arguments {
     pub(super) fn run(&self, json: bool) -> Outcome {
         let (name, bars) = (self.model.required()?, Bars::default());
+        if self.load.steers_skipping() {
+            return Err(Failure::Usage(
+                "a prepared file suits any --exact, --fetch or threshold: give them when it is run".into(),
+            ));
+        }
         let text = self.text.as_deref().map(input::read_file).transpose()?;
         let files: Vec<_> =
             [Some(&self.output), self.report.as_ref(), self.text.as_ref()].into_iter().flatten().collect();

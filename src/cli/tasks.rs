@@ -1,7 +1,7 @@
 //! `emberline eval mmlu`, `gsm8k` and `humaneval`
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -10,8 +10,10 @@ use super::bars::Bars;
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
 use super::{Failure, Outcome, values};
-use crate::engine::{ModelFiles, Network};
+use crate::engine::{ModelFiles, Network, fetch};
+use crate::format::locate::Needs;
 use crate::text::Tokenizer;
+use crate::tools::destination::{Destination, check_output, is_same_file};
 use crate::tools::tasks::Accuracy;
 use crate::tools::tasks::gsm8k::Gsm8k;
 use crate::tools::tasks::humaneval::HumanEval;
@@ -112,11 +114,16 @@ impl Command {
             }
             Self::Humaneval { output: path, n_predict, .. } => {
                 let task = HumanEval::read(data, *limit)?;
-                let (mut file, (mut network, tokenizer)) = (draft_of(path, [&task.file, name])?, load()?);
+                if is_same_file(path, &task.file) {
+                    return Err(Failure::Usage(format!("{} is an input: give -o another name", path.display())));
+                }
+                check_output(path, &fetch(name, Needs::Everything, &bars.on_progress())?)?;
+                // Making the file first shows whether the result can be saved.
+                let (mut draft, (mut network, tokenizer)) = (Destination::create(path)?, load()?);
                 let samples = task.complete(&mut network, &tokenizer, *n_predict, &report)?;
                 let lines: String = samples.iter().map(|sample| format!("{}\n", json!(sample))).collect();
-                file.write_all(lines.as_bytes()).map_err(|error| Failure::in_file(path, error))?;
-                file.persist(path).map_err(|error| Failure::in_file(path, error.error))?;
+                draft.file.write_all(lines.as_bytes()).map_err(|error| draft.error(error))?;
+                draft.commit()?;
                 if json {
                     return output::print_json(&json!({ "count": samples.len() }));
                 }
@@ -124,21 +131,6 @@ impl Command {
             }
         }
     }
-}
-
-/// A file that will replace `path` once it is whole. Making it first shows whether the result can be saved.
-fn draft_of(path: &Path, inputs: [&Path; 2]) -> Outcome<tempfile::NamedTempFile> {
-    if let Ok(existing) = path.canonicalize() {
-        if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing)) {
-            return Err(Failure::Usage(format!("{} is an input: give -o another name", path.display())));
-        } else if !existing.is_file() {
-            return Err(Failure::Usage(format!("{} is not a plain file: give -o a file's name", path.display())));
-        }
-    }
-    // Not `tempfile_in`, whose file only its owner could read.
-    let create = |draft: &Path| std::fs::File::create_new(draft);
-    let folder = path.parent().unwrap_or(Path::new(""));
-    tempfile::Builder::new().make_in(folder, create).map_err(|error| Failure::in_file(path, error))
 }
 
 fn print(found: &Accuracy, json: bool) -> Outcome {

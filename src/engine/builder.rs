@@ -84,6 +84,14 @@ impl ModelBuilder {
         self
     }
 
+    /// Skips no neuron that could matter.
+    ///
+    /// By default a PowerInfer or prepared model skips some, which is quicker and changes the output slightly.
+    pub fn exact(mut self, exact: bool) -> Self {
+        self.options.exact = exact;
+        self
+    }
+
     /// Reports on the download, the load and, for as long as the model lives, each prompt.
     ///
     /// `report` may be called from any thread. The model is busy meanwhile, so `report` must not wait for a reply.

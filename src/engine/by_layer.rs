@@ -60,10 +60,10 @@ impl<'a> ByLayer<'a> {
         Ok(Self { weights, options, texts, hardware: Some(hardware), residual, next: 0 })
     }
 
-    /// Fails if the whole model could not be loaded on this device under `options`.
-    pub(crate) fn check_whole_model_fits(&self, options: &Options) -> Result<()> {
+    /// Fails if a whole model could not be loaded on this device under `options`.
+    pub(crate) fn check_fits(&self, weights: &Weights, options: &Options) -> Result<()> {
         let options = Options { context: self.options.context, ..options.clone() };
-        self.hardware.iter().try_for_each(|hardware| plan(self.weights, &hardware.machine, &options).map(drop))
+        self.hardware.iter().try_for_each(|hardware| plan(weights, &hardware.machine, &options).map(drop))
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {

@@ -40,6 +40,7 @@ pub(crate) struct Network {
     /// Empty unless the threshold adapts.
     symbols: Arc<[bool]>,
     exact: bool,
+    prompt_length: usize,
     meter: Meter,
     tokens: Vec<u32>,
     residual: Vec<f32>,
@@ -97,6 +98,7 @@ impl Network {
             threshold: options.threshold.map_or(predictor_threshold, |share| (share / (1.0 - share)).ln()),
             symbols: if options.adaptive_threshold { symbols } else { Arc::default() },
             exact: false,
+            prompt_length: 0,
             positions: positions.map(|table| (table, vec![0.0; description.width])),
             tokens: Vec::with_capacity(plan.summary.context),
             residual: vec![0.0; plan.chunk * description.width],
@@ -141,6 +143,11 @@ impl Network {
         self.rewind(0);
     }
 
+    /// The first `length` tokens are a prompt, and so exact under sketches, even if one is fed by itself.
+    pub(crate) fn mark_prompt(&mut self, length: usize) {
+        self.prompt_length = length;
+    }
+
     /// Rewinds to the start that the cache shares with `tokens`, and returns the rest: at least one, for its logits.
     pub(crate) fn keep_prefix<'a>(&mut self, tokens: &'a [u32]) -> &'a [u32] {
         let common = self.tokens.iter().zip(tokens).take_while(|(held, wanted)| held == wanted).count();
@@ -179,7 +186,7 @@ impl Network {
         while done < tokens.len() {
             let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
             self.embed(chunk);
-            self.run(chunk, shortlist_will_do, tokens.len() > 1)?;
+            self.run(chunk, shortlist_will_do, tokens.len() > 1 || self.tokens.len() < self.prompt_length)?;
             self.tokens.extend(chunk);
             done += chunk.len();
             progress(done, tokens.len());

@@ -143,6 +143,7 @@ impl<'a> Reply<'a> {
         let mut network = model.network();
         let start = Instant::now();
         let is_first = self.statistics.reply_tokens == 0;
+        network.mark_prompt(self.statistics.prompt_tokens);
         let fresh = network.keep_prefix(tokens);
         if is_first {
             self.statistics.cached_tokens = tokens.len() - fresh.len();

@@ -72,6 +72,11 @@ impl Matrix {
         self.stored
     }
 
+    /// What a file takes to hold it in its `format`.
+    pub(crate) fn file_bytes(&self) -> usize {
+        self.rows * self.format.file_bytes(self.columns)
+    }
+
     /// Whether the matrix starts where `tensor` does.
     pub(crate) fn starts(&self, tensor: &Tensor) -> bool {
         Map::ptr_eq(&self.map, &tensor.map) && self.offset == tensor.offset

@@ -185,6 +185,11 @@ impl Original {
         Ok(original)
     }
 
+    /// Whether the output head is the embedding.
+    pub(crate) fn is_tied(&self) -> bool {
+        self.tensors.values().any(|it| self.weights.output.starts(it) && self.weights.embedding.starts(it))
+    }
+
     fn from_gguf(path: &Path) -> Result<Self> {
         let gguf = Gguf::open(path)?.with_later_parts()?;
         let mut keys = gguf.metadata.to_keys()?;

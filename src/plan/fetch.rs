@@ -9,8 +9,7 @@ use crate::model::sketch::Sketches;
 
 /// The added KL, in nats, that the default fetch stays under.
 pub(super) const DEFAULT_KL: f64 = 0.05;
-/// Below this the curve was not measured.
-const LEAST_DEFAULT_PERCENT: u32 = 25;
+pub(super) const LEAST_MEASURED_FETCH: f64 = 0.25;
 /// A layer's KL falls by a factor of e with about this share more of its cold neurons.
 const SHARE_PER_FOLD: f64 = 0.28;
 /// The most that a layer's share differs from that of a layer of middling KL.
@@ -101,7 +100,8 @@ impl<'a> Thinning<'a> {
         let picked_per_fetch = exact_bytes as f64 / self.cold_bytes().max(1) as f64;
         let point =
             |fetch: f64| CurvePoint { fetch, kl: self.sketches.expected_kl(hot_share, fetch * picked_per_fetch) };
-        let mut hundredths = (LEAST_DEFAULT_PERCENT..100).map(|percent| f64::from(percent) / 100.0);
+        let mut hundredths =
+            (1..100).map(|percent| f64::from(percent) / 100.0).filter(|it| *it >= LEAST_MEASURED_FETCH);
         let share = asked.or_else(|| hundredths.find(|&fetch| point(fetch).kl < DEFAULT_KL)).unwrap_or(1.0);
         let curve = (2..10).map(|tenths| point(f64::from(tenths) / 10.0)).collect();
         Fetch { share, kl: point(share).kl, exact_bytes, curve }

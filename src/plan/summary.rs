@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::fetch::Fetch;
+use super::fetch::{Fetch, LEAST_MEASURED_FETCH};
 use super::lanes::LOST_TRIPS;
 use super::placement::Rules;
 use super::ranking::firing_counts;
@@ -124,8 +124,10 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
         notes.push("the threshold has no effect, since no predictor runs".into());
     }
     if let Some((fetch, kl)) = summary.fetch.zip(summary.expected_kl) {
+        // Below what was measured, the KL rises faster than its curve.
+        let about = if fetch < LEAST_MEASURED_FETCH { "more than" } else { "about" };
         notes.push(format!(
-            "decoding skips neurons: --fetch {fetch} adds a KL of about {kl:.3}, and --exact turns it off"
+            "decoding skips neurons: --fetch {fetch} adds a KL of {about} {kl:.3}, and --exact turns it off"
         ));
     } else if options.fetch.is_some() && rules.weights.sketches.is_none() {
         let relu = rules.weights.description.activation.is_relu();
@@ -150,7 +152,15 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
     }
     let cold_units = layout.units().any(|units| !units.is_hot());
     if cold_units && summary.selector != "all" && rules.weights.layers.iter().all(|it| it.firing_counts.is_none()) {
-        notes.push("the hot neurons are arbitrary, since the model's `activation` folder is not beside it".into());
+        notes.push(
+            "the hot neurons are arbitrary, since the model's `activation` folder is not beside it: \
+             `emberline prepare` counts firings"
+                .into(),
+        );
+    }
+    if cold_units && rules.weights.description.activation.is_relu() && !rules.weights.is_by_neuron() {
+        notes
+            .push("every cold neuron is read: `emberline prepare` lets this ReLU model skip those that are off".into());
     }
     if layout.pieces().any(|piece| piece.place.tier != Tier::Vram) {
         notes.push("attention does not fit in VRAM, which is slow: raise the budget or shorten the context".into());

@@ -2,6 +2,7 @@
 
 pub(crate) mod bench;
 mod chunks;
+pub(crate) mod destination;
 pub(crate) mod kl;
 pub(crate) mod perplexity;
 pub(crate) mod prepare;

@@ -117,6 +117,11 @@ fn a_run_that_fails_changes_no_file() {
     output.prepare(RELU).flag("--down-type", "q5_0").fails(2, "already stores");
     output.prepare(dense_with_nan().path()).fails(1, "not finite");
     output.prepare(DENSE).flag("--ram-budget", "1500k").fails(1, "--ram-budget");
+    // The original fits in this, and the prepared model does not.
+    let (_, messages) =
+        output.prepare("models/yardstick/dense.Q4_K_M.gguf").flag("-c", "256").flag("--ram-budget", "2700k").exits(1);
+    assert!(messages.contains("--ram-budget") && !messages.contains("profiling"), "{messages}");
+    output.prepare(DENSE).flag("--fetch", "0.5").fails(2, "when it is run");
     prepare_to(output.0.path()).fails(2, "not a regular file");
     prepare_to(&output.0.path().join("missing/out.gguf")).fails(1, "out.gguf");
     assert_eq!((output.files(), fs::read(output.path()).unwrap()), (1, fs::read(DENSE).unwrap()));

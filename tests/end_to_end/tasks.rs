@@ -75,6 +75,12 @@ fn humaneval_writes_what_the_model_adds_and_leaves_its_input_alone() {
     assert_eq!(written, ["T/0", "T/1"].map(|id| json!({ "task_id": id, "completion": completion })));
 
     task("humaneval", data.path()).flag("-o", data.path()).fails(2, "is an input");
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(format!("tests/families/llama2/{name}"), folder.path().join(name)).unwrap();
+    }
+    let over_weights = on_cpu("eval humaneval").arg(folder.path()).flag("--data", data.path());
+    over_weights.flag("-o", folder.path().join("model.safetensors")).fails(1, "the model's own files");
     task("humaneval -o missing/samples.jsonl", data.path()).fails(1, "missing/samples.jsonl");
     task("humaneval", file(&gzip(&rows.concat())[..40]).path()).flag("-o", samples.path()).exits(1);
     assert!(fs::metadata(samples.path()).unwrap().len() > 0);

@@ -56,12 +56,14 @@ fn only_the_highest_scores_run_and_only_in_decoding() {
             assert!(error(network.feed(&[token], &mut |_, _| ()).unwrap(), expected) < FLOAT_ERROR);
         }
         // A short prompt runs a token at a time on a GPU, and must be exact all the same.
-        for length in [2, PROMPT] {
+        for length in [1, 2, PROMPT] {
             network.rewind(0);
+            network.mark_prompt(length);
             assert!(
                 error(network.feed(&tokens()[..length], &mut |_, _| ()).unwrap(), &whole[length - 1]) < FLOAT_ERROR
             );
         }
+        network.mark_prompt(0);
         network.set_exact(true);
         check(&mut network, &whole, FLOAT_ERROR);
     }

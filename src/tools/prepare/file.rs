@@ -5,7 +5,6 @@ use std::io;
 use rayon::prelude::*;
 
 use super::clusters::CLUSTER_NEURONS;
-use super::destination::Destination;
 use super::layer::{Extra, Fitted, input_rows};
 use crate::Result;
 use crate::format::block::{self, Format};
@@ -14,6 +13,7 @@ use crate::format::prepared::key;
 use crate::format::tensor::Tensor;
 use crate::model::prepared::{NO_ROW, Original, part, tensor_name};
 use crate::model::{Down, LayerWeights, Matrix};
+use crate::tools::destination::Destination;
 
 /// What a thread gathers before it writes.
 const JOB_BYTES: usize = 1 << 20;
@@ -70,8 +70,7 @@ impl<'a> PreparedFile<'a> {
         let mut kept: Vec<_> = fates.iter().flat_map(|fates| fates.kept.iter().copied()).collect();
         let changed: Vec<_> = fates.iter().flat_map(|fates| fates.reordered.iter().chain(&fates.replaced)).collect();
         // A head that is also the embedding keeps its precision, and is quantised on load.
-        let is_tied = tensors.values().any(|it| weights.output.starts(it) && weights.embedding.starts(it));
-        kept.extend((!is_tied).then_some(&weights.output));
+        kept.extend((!original.is_tied()).then_some(&weights.output));
 
         let mut copies = Vec::new();
         for (name, tensor) in tensors.iter().filter(|(_, tensor)| !changed.iter().any(|it| it.starts(tensor))) {

@@ -76,13 +76,12 @@ pub(super) fn fit(
     let extras =
         if description.activation.is_relu() { Vec::new() } else { sketch::fit(&profile, &firings, &mut report)? };
 
-    let bytes = |matrix: &Matrix| matrix.rows * matrix.format.file_bytes(matrix.columns);
     let (Down::ByOutput(original) | Down::ByNeuron(original)) = &weights.down;
-    let kept: usize = input_rows(weights).into_iter().flatten().map(bytes).sum();
+    let kept: usize = input_rows(weights).into_iter().flatten().map(Matrix::file_bytes).sum();
     let storage = Storage {
         down_type: down_format.to_string(),
-        original_bytes: kept + bytes(original),
-        prepared_bytes: kept + bytes(&down),
+        original_bytes: kept + original.file_bytes(),
+        prepared_bytes: kept + down.file_bytes(),
         clusters_touched,
     };
     Ok(Fitted { order, down, counts, predictor, extras, report, storage })

@@ -3,11 +3,11 @@
 mod calibration;
 mod classifier;
 mod clusters;
-mod destination;
 mod down;
 mod file;
 mod firings;
 mod layer;
+mod outline;
 mod predictors;
 pub(crate) mod report;
 mod rounding;
@@ -24,14 +24,13 @@ use std::thread;
 
 use serde::Serialize;
 
-pub(crate) use self::destination::is_same_file;
-use self::destination::{Destination, check_output};
 pub(crate) use self::down::DOWN_FORMATS;
 use self::file::PreparedFile;
 pub(crate) use self::layer::Storage;
 use self::predictors::Predictors;
 use self::report::Report;
 use self::texts::Texts;
+use super::destination::{Destination, check_output};
 use crate::cpu::default_threads;
 use crate::engine::{ByLayer, Trace};
 use crate::format::block::Format;
@@ -120,7 +119,7 @@ fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
     let texts = cut_text(request, weights, &text_model, predictors.are_fitted())?;
     let by_layer = ByLayer::new(weights, &request.options, &texts.fitted)?;
     // The trial loads it all, and must not be the first to find that out.
-    by_layer.check_whole_model_fits(&request.options.for_trial())?;
+    by_layer.check_fits(&outline::outline(weights, &down_formats, &predictors)?, &request.options.for_trial())?;
 
     let destination = Destination::create(request.output)?;
     let page = request.page.map(Destination::create).transpose()?;

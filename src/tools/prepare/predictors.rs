@@ -3,10 +3,11 @@
 use super::classifier::{self, Allowance, FORMAT, Gates, Scores};
 use super::down::in_memory;
 use super::layer::{LayerProfile, input_rows};
+use super::outline::shape;
 use super::report::LayerReport;
 use crate::Result;
 use crate::model::prepared::Original;
-use crate::model::{Down, Matrix, Predictor};
+use crate::model::{Description, Down, Matrix, Predictor};
 
 pub(super) struct Predictors {
     /// `None` if none are to be fitted.
@@ -25,6 +26,12 @@ impl Predictors {
 
     pub(super) fn are_fitted(&self) -> bool {
         self.allowance.is_some()
+    }
+
+    /// The shape of a classifier that takes a layer's whole allowance, if any are to be fitted.
+    pub(super) fn largest(&self, &Description { width, neurons, .. }: &Description) -> Result<Option<Predictor>> {
+        let Some(rank) = self.allowance.as_ref().map(|it| it.most_rank(width, neurons)) else { return Ok(None) };
+        Ok(Some(Predictor { reduce: shape(FORMAT, rank, width)?, expand: shape(FORMAT, neurons, rank)? }))
     }
 
     /// Layers come in their order. Neurons are numbered as in the original model.
@@ -48,15 +55,14 @@ impl Predictors {
 }
 
 /// Of its matrices, without any predictors.
-fn model_bytes(Original { weights, tensors, .. }: &Original) -> u64 {
-    let is_tied = tensors.values().any(|it| weights.output.starts(it) && weights.embedding.starts(it));
+fn model_bytes(original: &Original) -> u64 {
+    let weights = &original.weights;
     let mut matrices = vec![&weights.output];
-    matrices.extend((!is_tied).then_some(&weights.embedding));
+    matrices.extend((!original.is_tied()).then_some(&weights.embedding));
     for layer in &weights.layers {
         let (Down::ByOutput(down) | Down::ByNeuron(down)) = &layer.down;
         matrices.extend([&layer.query, &layer.key, &layer.value, &layer.attention_output, down]);
         matrices.extend(input_rows(layer).into_iter().flatten());
     }
-    let bytes = |matrix: &Matrix| (matrix.rows * matrix.format.file_bytes(matrix.columns)) as u64;
-    matrices.into_iter().map(bytes).sum()
+    matrices.into_iter().map(Matrix::file_bytes).sum::<usize>() as u64
 }

@@ -7,6 +7,7 @@ use crate::{Error, Result};
 pub(super) const PASSAGE_TOKENS: usize = 512;
 /// With fewer, the counts would be noise.
 const LEAST_TOKENS: usize = 256;
+const LEAST_PASSAGE: usize = 8;
 const HELD_OUT_TOKENS: usize = 512;
 /// The held-out tokens come from this many places, so that they are not all of one kind.
 const HELD_OUT_PLACES: usize = 4;
@@ -33,8 +34,10 @@ impl Texts {
             return Err(Error::InvalidInput(message));
         }
         let room = length.min(most) - usize::from(bos.is_some());
-        if room == 0 {
-            return Err(Error::InvalidInput("the context has no room for a token after the BOS: enlarge it".into()));
+        if room < LEAST_PASSAGE {
+            return Err(Error::InvalidInput(format!(
+                "a passage needs room for {LEAST_PASSAGE} tokens: enlarge the context"
+            )));
         }
         let held = (HELD_OUT_TOKENS.min(tokens.len() / 4) / HELD_OUT_PLACES).min(room);
         let (mut rest, mut held_out) = (Vec::new(), Vec::new());

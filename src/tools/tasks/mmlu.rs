@@ -105,6 +105,7 @@ fn choose(network: &mut Network, tokenizer: &Tokenizer, prompt: &str) -> Result<
     let letters = answered.iter().map(letter).collect::<Result<Vec<_>>>()?;
 
     // The last token runs alone, as in decoding: a sketch skips nothing in a prompt.
+    network.mark_prompt(shared.len().saturating_sub(1));
     let (last, start) = network.keep_prefix(shared).split_last().expect("a prompt has tokens");
     if !start.is_empty() {
         network.feed(start, &mut |_, _| {})?;

@@ -62,6 +62,7 @@ fn complete(
 ) -> Result<String> {
     let mut sampler = Sampler::new(&Sampling::greedy(), network.vocabulary())?;
     let mut stream = TextStream::new(&stops.iter().map(|&stop| stop.into()).collect::<Vec<_>>(), false)?;
+    network.mark_prompt(prompt.len());
     let (mut fresh, mut text) = (network.keep_prefix(prompt).to_vec(), String::new());
     for _ in 0..most {
         let token = network.feed_and_sample(&fresh, &mut sampler, &[], &mut |_, _| {})?;

@@ -58,11 +58,15 @@ impl Allowance {
         Self { each: (model_bytes as f64 * BUDGET) as usize / layers, saved: 0 }
     }
 
+    /// Of the next layer.
+    pub(crate) fn most_rank(&self, width: usize, neurons: usize) -> usize {
+        GROUP * ((self.saved + self.each) / FORMAT.file_bytes(GROUP * (width + neurons))).clamp(1, width / GROUP)
+    }
+
     /// Fits the next layer. `inputs` is `[token][width]` and `activations` is `[token][neuron]`.
     pub(crate) fn fit(&mut self, gates: Gates, inputs: &[f32], activations: &[f32]) -> Result<Classifier> {
         let (bytes, (width, neurons)) = (self.saved + self.each, gates.weights.shape());
-        let groups = (bytes / FORMAT.file_bytes(GROUP * (width + neurons))).clamp(1, width / GROUP);
-        let classifier = fit(gates, inputs, activations, groups * GROUP)?;
+        let classifier = fit(gates, inputs, activations, self.most_rank(width, neurons))?;
         self.saved = bytes.saturating_sub(classifier.reduce.len() + classifier.expand.len());
         Ok(classifier)
     }

@@ -10,7 +10,7 @@ use crate::format::locate::Location;
 use crate::{Error, Result};
 
 /// Refuses to let `output` replace one of the model's own files, or anything but a file.
-pub(super) fn check_output(output: &Path, model: &Location) -> Result<()> {
+pub(crate) fn check_output(output: &Path, model: &Location) -> Result<()> {
     let refuse = |what| Err(Error::InvalidInput(format!("{} is {what}: name a new file", output.display())));
     if output.exists() && !output.is_file() {
         return refuse("not a regular file");
@@ -21,10 +21,10 @@ pub(super) fn check_output(output: &Path, model: &Location) -> Result<()> {
             let parts = name.iter().flat_map(PartName::later_parts).map(|part| path.with_file_name(part));
             parts.chain([path.clone()]).chain(files_in(&path.with_file_name("activation"))).collect()
         }
-        // A GGUF file is no part of a folder's model, and may well be the last run's output.
-        Location::Folder(folder) => {
-            files_in(folder).filter(|it| it.extension().is_none_or(|it| it != "gguf")).collect()
-        }
+        // These are no part of a folder's model, and may well be the last run's output.
+        Location::Folder(folder) => files_in(folder)
+            .filter(|it| it.extension().is_none_or(|it| it != "gguf" && it != "jsonl" && it != "html"))
+            .collect(),
     };
     if inputs.iter().any(|input| is_same_file(input, output)) {
         return refuse("one of the model's own files");
@@ -44,8 +44,8 @@ fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 /// Where the system allows, the file has no name until [`Self::commit`], so not even a kill leaves it behind.
-/// Elsewhere it is `OUTPUT.partial`, which an error removes and the next run takes over.
-pub(super) struct Destination {
+/// Elsewhere it is `OUTPUT.emberline-partial`, which an error removes and the next run takes over.
+pub(crate) struct Destination {
     pub file: File,
     output: PathBuf,
     partial: PathBuf,
@@ -54,7 +54,7 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub(super) fn create(output: &Path) -> Result<Self> {
+    pub(crate) fn create(output: &Path) -> Result<Self> {
         match system::unnamed_file(folder_of(output)?) {
             Some((file, path)) => {
                 Ok(Self { file, output: output.into(), partial: partial(output), unnamed: Some(path) })
@@ -76,23 +76,23 @@ impl Destination {
     }
 
     /// Opens the file before it has its name.
-    pub(super) fn readable_path(&self) -> &Path {
+    pub(crate) fn readable_path(&self) -> &Path {
         self.unnamed.as_ref().unwrap_or(&self.partial)
     }
 
-    pub(super) fn error(&self, error: io::Error) -> Error {
+    pub(crate) fn error(&self, error: io::Error) -> Error {
         Error::io(&self.output, error)
     }
 
     /// Fails at once if the disk is known to lack room for `bytes`.
-    pub(super) fn check_room(&self, bytes: u64) -> Result<()> {
+    pub(crate) fn check_room(&self, bytes: u64) -> Result<()> {
         let Some(free) = system::free_bytes(&self.file).filter(|free| *free < bytes) else { return Ok(()) };
         let message =
             format!("it needs {}, and the disk has {} free: make room, or use another", Size(bytes), Size(free));
         Err(self.error(io::Error::new(io::ErrorKind::StorageFull, message)))
     }
 
-    pub(super) fn commit(&self) -> Result<()> {
+    pub(crate) fn commit(&self) -> Result<()> {
         self.file.sync_all().map_err(|error| self.error(error))?;
         // A link cannot replace a file, so it takes the partial name for a moment.
         if let Some(unnamed) = &self.unnamed {
@@ -137,18 +137,18 @@ mod system {
 
     use super::{File, Path, PathBuf, io};
 
-    pub(super) fn unnamed_file(folder: &Path) -> Option<(File, PathBuf)> {
+    pub(crate) fn unnamed_file(folder: &Path) -> Option<(File, PathBuf)> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
         let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         path.exists().then_some((file, path))
     }
 
-    pub(super) fn link(unnamed: &Path, name: &Path) -> io::Result<()> {
+    pub(crate) fn link(unnamed: &Path, name: &Path) -> io::Result<()> {
         Ok(rustix::fs::linkat(CWD, unnamed, CWD, name, AtFlags::SYMLINK_FOLLOW)?)
     }
 
-    pub(super) fn free_bytes(file: &File) -> Option<u64> {
+    pub(crate) fn free_bytes(file: &File) -> Option<u64> {
         // A file system with no set size reports no blocks.
         let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0)?;
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
@@ -159,15 +159,15 @@ mod system {
 mod system {
     use super::{File, Path, PathBuf, io};
 
-    pub(super) fn unnamed_file(_: &Path) -> Option<(File, PathBuf)> {
+    pub(crate) fn unnamed_file(_: &Path) -> Option<(File, PathBuf)> {
         None
     }
 
-    pub(super) fn link(unnamed: &Path, name: &Path) -> io::Result<()> {
+    pub(crate) fn link(unnamed: &Path, name: &Path) -> io::Result<()> {
         std::fs::hard_link(unnamed, name)
     }
 
-    pub(super) fn free_bytes(_: &File) -> Option<u64> {
+    pub(crate) fn free_bytes(_: &File) -> Option<u64> {
         None
     }
 }
