@@ -149,14 +149,15 @@ fn a_run_that_is_killed_leaves_the_last_output() {
 #[test]
 fn files_of_the_first_format_still_run_and_still_pick_the_right_neurons() {
     let cases = [
-        ("llama2", "llama2/model.gguf", "--hot-ratio 0.3 --fetch 0.6", 0.002, 0.98),
-        ("opt", "opt", "", 0.0003, 0.997),
+        // Beside the sketches 21 of 96 neurons are hot, and 0.6 of an exact run's 67.5 cold ones are picked.
+        ("llama2", "llama2/model.gguf", "--hot-ratio 0.3 --fetch 0.6", 0.002, 61.5 / 96.0, 0.98),
+        ("opt", "opt", "", 0.0003, 0.6, 0.997),
     ];
-    for (name, original, flags, most_kl, least_energy) in cases {
+    for (name, original, flags, most_kl, most_picked, least_energy) in cases {
         let words = format!("eval kl tests/prepared/{name}.v1.gguf -f {TEXT} -c 64 --chunks 2");
         let exact = on_cpu(&format!("{words} --exact --against tests/families/{original}")).json();
         assert!(number(&exact, "kl") < most_kl, "{exact}");
         let sparse = on_cpu(&format!("{words} {flags}")).json();
-        assert!(number(&sparse, "picked") < 0.6 && number(&sparse, "energy_kept") > least_energy, "{sparse}");
+        assert!(number(&sparse, "picked") < most_picked && number(&sparse, "energy_kept") > least_energy, "{sparse}");
     }
 }

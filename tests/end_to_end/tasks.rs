@@ -80,7 +80,7 @@ fn humaneval_writes_what_the_model_adds_and_leaves_its_input_alone() {
         fs::copy(format!("tests/families/llama2/{name}"), folder.path().join(name)).unwrap();
     }
     let over_weights = on_cpu("eval humaneval").arg(folder.path()).flag("--data", data.path());
-    over_weights.flag("-o", folder.path().join("model.safetensors")).fails(1, "the model's own files");
+    over_weights.flag("-o", folder.path().join("model.safetensors")).fails(2, "the model's own files");
     task("humaneval -o missing/samples.jsonl", data.path()).fails(1, "missing/samples.jsonl");
     task("humaneval", file(&gzip(&rows.concat())[..40]).path()).flag("-o", samples.path()).exits(1);
     assert!(fs::metadata(samples.path()).unwrap().len() > 0);

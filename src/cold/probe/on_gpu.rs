@@ -10,7 +10,7 @@ use crate::gpu::kernels::{
 };
 use crate::gpu::{Allocation, Binding, Command, Exchange, Gpu, Mailbox, Pinned, Script};
 use crate::model::Activation;
-use crate::plan::{DirectRates, MAX_SLICES, Parts, RowLayout};
+use crate::plan::{BATCH_BYTES, DirectRates, MAX_SLICES, Parts, RowLayout};
 
 /// The GPU's buffers for the made-up layer.
 pub(super) struct Bench<'a> {
@@ -42,7 +42,7 @@ impl<'a> Bench<'a> {
         let bench = Self {
             gpu,
             layer,
-            kernels: Kernels { tuning: &gpu.tuning, tokens: Tokens::One, batch: buffer(16)? },
+            kernels: Kernels { tuning: &gpu.tuning, tokens: Tokens::One, batch: buffer(BATCH_BYTES)? },
             input: Input { values: buffer(4 * WIDTH)?, quants: buffer(WIDTH)?, scales: buffer(WIDTH / 4)? },
             source: Source { rows: buffer(4 * WIDTH)?, columns: WIDTH, pitch: WIDTH },
             hidden: Source { rows: buffer(4 * outputs)?, columns: outputs, pitch: outputs },
