@@ -83,6 +83,10 @@ pub enum Error {
     /// The model computed an infinity or a NaN.
     #[error("the model's logits are not finite: its weights are probably damaged, so fetch or convert it again")]
     NotFinite,
+
+    /// The work was stopped by a [`Cancel`](crate::Cancel).
+    #[error("cancelled")]
+    Cancelled,
 }
 
 impl Error {

@@ -20,6 +20,7 @@
 // The commands use more of the engine than the public API does. The default build still finds what neither uses.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+mod cancel;
 #[cfg(feature = "cli")]
 mod cli;
 mod cold;
@@ -34,10 +35,14 @@ mod text;
 #[cfg(feature = "cli")]
 mod tools;
 
+pub use cancel::Cancel;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::run_command_line;
-pub use engine::{Event, FinishReason, Model, ModelBuilder, Progress, Reply, ReplyOptions, Session, Statistics};
+pub use engine::{
+    Activity, Event, FinishReason, LayerActivity, Model, ModelBuilder, Progress, Reply, ReplyOptions, Session,
+    Statistics,
+};
 pub use error::{Error, Result};
 pub use text::{Message, Role, Sampling};
 

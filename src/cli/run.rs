@@ -127,6 +127,7 @@ impl Arguments {
             sampling: Some(self.sampling.over(model.sampling())),
             stop: self.stop.clone(),
             ignore_eos: self.ignore_eos,
+            cancel: None,
         };
         let mut session = model.session()?;
         let (mut reply, mut ending) = (String::new(), None);

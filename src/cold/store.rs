@@ -11,6 +11,8 @@ use crate::{Error, Result};
 
 /// What a thread packs before it asks for more. It stays in the thread's cache.
 const JOB_BYTES: usize = 256 << 10;
+/// For each thread. Enough that they seldom wait for the slowest.
+const JOBS_PER_REPORT: usize = 16;
 
 pub(crate) struct Store(Vec<Memory>);
 
@@ -34,32 +36,35 @@ impl From<Error> for Refusal {
 }
 
 impl Store {
-    /// `progress` gets the bytes done and their total.
+    /// `progress` gets the bytes done and their total, and its error ends the load.
     pub(crate) fn load(
         plan: &Plan,
         gpu: Option<&Gpu>,
         pool: &Pool,
-        progress: &dyn Fn(u64, u64),
+        progress: &dyn Fn(u64, u64) -> Result<()>,
     ) -> Result<Self, Refusal> {
         let slabs = &plan.layout.slabs;
         let total: usize = slabs.iter().map(|slab| slab.bytes).sum();
         let mut uploader = gpu.map(|gpu| Uploader::new(gpu, plan.upload_bytes)).transpose()?;
         let (mut memories, mut done, mut pinned) = (Vec::new(), 0, 0);
-        progress(0, total as u64);
+        progress(0, total as u64)?;
         for slab in slabs {
+            let reached = &|offset: usize| progress((done + offset) as u64, total as u64);
             memories.push(match (slab.tier, &mut uploader) {
-                (Tier::Vram, Some(uploader)) => Memory::Vram(uploader.upload(slab, pool)?),
+                (Tier::Vram, Some(uploader)) => Memory::Vram(uploader.upload(slab, pool, reached)?),
                 (Tier::Pinned, Some(uploader)) => {
-                    let memory =
-                        Pinned::new(uploader.gpu, fill(slab, slab.bytes.next_multiple_of(Pinned::STEP), pool)?);
+                    let memory = Pinned::new(
+                        uploader.gpu,
+                        fill(slab, slab.bytes.next_multiple_of(Pinned::STEP), pool, reached)?,
+                    );
                     let memory = memory.map_err(|error| Refusal { error, pinned_bytes: Some(pinned) })?;
                     pinned += slab.bytes;
                     Memory::Pinned(memory)
                 }
-                _ => Memory::Host(fill(slab, slab.bytes, pool)?),
+                _ => Memory::Host(fill(slab, slab.bytes, pool, reached)?),
             });
             done += slab.bytes;
-            progress(done as u64, total as u64);
+            progress(done as u64, total as u64)?;
         }
         if let Some(gpu) = gpu {
             gpu.finish()?;
@@ -133,7 +138,10 @@ fn jobs(slab: &Slab, limit: usize) -> impl Iterator<Item = Job<'_>> + Send {
     })
 }
 
-fn fill(slab: &Slab, bytes: usize, pool: &Pool) -> Result<HostMemory> {
+/// Gets the offset within a slab up to which it is loaded.
+type Reached<'a> = &'a dyn Fn(usize) -> Result<()>;
+
+fn fill(slab: &Slab, bytes: usize, pool: &Pool, reached: Reached) -> Result<HostMemory> {
     let mut memory = HostMemory::new(bytes)?;
     let (mut rest, mut end) = (&mut memory[..], 0);
     // Jobs of a huge page or more, so that threads do not queue for the same one to be cleared.
@@ -143,7 +151,12 @@ fn fill(slab: &Slab, bytes: usize, pool: &Pool) -> Result<HostMemory> {
         (rest, end) = (after, job.bytes.end);
         (job, out)
     });
-    share_out(pool, parts, |(job, out)| job.band.write(job.first, out), &mut || ());
+    let mut parts = parts.peekable();
+    while let Some((next, _)) = parts.peek() {
+        reached(next.bytes.start)?;
+        let round = parts.by_ref().take(JOBS_PER_REPORT * pool.threads());
+        share_out(pool, round, |(job, out)| job.band.write(job.first, out), &mut || ());
+    }
     Ok(memory)
 }
 
@@ -164,12 +177,13 @@ impl<'a> Uploader<'a> {
         Ok(Self { gpu, buffers: [Mailbox::for_upload(gpu, bytes)?, Mailbox::for_upload(gpu, bytes)?], bytes })
     }
 
-    fn upload(&mut self, slab: &Slab, pool: &Pool) -> Result<Allocation> {
+    fn upload(&mut self, slab: &Slab, pool: &Pool, reached: Reached) -> Result<Allocation> {
         let allocation = self.gpu.allocate(slab.bytes)?;
         let jobs: Vec<_> = jobs(slab, JOB_BYTES.min(self.bytes)).collect();
         let mut left = &jobs[..];
         while let Some(first) = left.first() {
             let start = first.bytes.start;
+            reached(start)?;
             let (window, rest) = left.split_at(left.partition_point(|job| job.bytes.end - start <= self.bytes));
             let bytes = window[window.len() - 1].bytes.end - start;
             left = rest;

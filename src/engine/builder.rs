@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Model, Network, adaptive};
-use crate::Result;
-use crate::format::locate::{Location, Needs, locate};
+use crate::format::locate::{self, Location, Needs, locate};
 use crate::model::{Quantisation, Weights};
 use crate::plan::Options;
 use crate::text::TextModel;
+use crate::{Cancel, Result};
 
 /// How far a slow step has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +52,17 @@ pub struct ModelBuilder {
     name: PathBuf,
     options: Options,
     on_progress: OnProgress,
+    cancel: Cancel,
 }
 
 impl ModelBuilder {
     pub(super) fn new(name: &Path) -> Self {
-        Self { name: name.to_owned(), options: Options::default(), on_progress: Arc::new(|_| {}) }
+        Self {
+            name: name.to_owned(),
+            options: Options::default(),
+            on_progress: Arc::new(|_| {}),
+            cancel: Cancel::new(),
+        }
     }
 
     /// Chooses the device: `"auto"`, `"cpu"`, an adapter's index, or part of its name.
@@ -100,11 +106,19 @@ impl ModelBuilder {
         self
     }
 
+    /// Lets another thread stop the download and the load. A download that was stopped resumes the next time.
+    pub fn cancel(mut self, cancel: Cancel) -> Self {
+        self.cancel = cancel;
+        self
+    }
+
     /// Finds the model, downloads it if it is on the hub and not yet cached, and loads it.
     pub fn load(self) -> Result<Model> {
-        let ModelFiles { weights, text } = ModelFiles::open(&self.name, Quantisation::default(), &self.on_progress)?;
+        self.cancel.check()?;
+        let location = locate(&self.name, Needs::Everything, on_download(&self.on_progress), &self.cancel)?;
+        let ModelFiles { weights, text } = ModelFiles::at(&location, Quantisation::default())?;
         let vocabulary = weights.description.vocabulary;
-        let network = load_network(weights, &self.options, &self.on_progress)?;
+        let network = Network::load(weights, &self.options, &on_load(&self.on_progress, &self.cancel))?;
         network.summary().notes.iter().for_each(|note| log::info!("{note}"));
         Ok(Model::new(network, vocabulary, text, self.on_progress))
     }
@@ -125,18 +139,32 @@ pub(crate) struct ModelFiles {
 
 impl ModelFiles {
     pub(crate) fn open(name: &Path, quantisation: Quantisation, on_progress: &OnProgress) -> Result<Self> {
-        let location = fetch(name, Needs::Everything, on_progress)?;
-        let (mut weights, text) = (Weights::open(&location, quantisation)?, TextModel::open(&location)?);
+        Self::at(&fetch(name, Needs::Everything, on_progress)?, quantisation)
+    }
+
+    fn at(location: &Location, quantisation: Quantisation) -> Result<Self> {
+        let (mut weights, text) = (Weights::open(location, quantisation)?, TextModel::open(location)?);
         weights.symbols = adaptive::symbols(&text.tokenizer, weights.description.vocabulary);
         Ok(Self { weights, text })
     }
 }
 
 pub(crate) fn fetch(name: &Path, needs: Needs, on_progress: &OnProgress) -> Result<Location> {
-    let report = Arc::clone(on_progress);
-    locate(name, needs, Arc::new(move |file, done, total| report(Progress::Download { file, done, total })))
+    locate(name, needs, on_download(on_progress), &Cancel::new())
 }
 
 pub(crate) fn load_network(weights: Weights, options: &Options, on_progress: &OnProgress) -> Result<Network> {
-    Network::load(weights, options, &|done, total| on_progress(Progress::Load { done, total }))
+    Network::load(weights, options, &on_load(on_progress, &Cancel::new()))
+}
+
+fn on_download(on_progress: &OnProgress) -> locate::Progress {
+    let report = Arc::clone(on_progress);
+    Arc::new(move |file, done, total| report(Progress::Download { file, done, total }))
+}
+
+fn on_load(on_progress: &OnProgress, cancel: &Cancel) -> impl Fn(u64, u64) -> Result<()> {
+    move |done, total| {
+        on_progress(Progress::Load { done, total });
+        cancel.check()
+    }
 }

@@ -73,7 +73,7 @@ impl<'a> ByLayer<'a> {
     /// Runs the next layer over every text, with every neuron, and returns the plan that it ran under.
     pub(crate) fn run_next(&mut self, trace: &mut Trace) -> Result<Summary> {
         let hardware = self.hardware.take().ok_or_else(|| Error::Device("an earlier layer failed".into()))?;
-        let mut network = Network::load_on(hardware, alone(self.weights, self.next), &self.options, &|_, _| ())?;
+        let mut network = Network::load_on(hardware, alone(self.weights, self.next), &self.options, &|_, _| Ok(()))?;
         let description = &self.weights.description;
         let Description { width, neurons, .. } = *description;
         let tokens = self.residual.len() / width;

@@ -14,6 +14,22 @@ pub(crate) struct Traffic {
     pub lane_bytes_per_token: [f64; 3],
     /// The share of the squared activations that lay in picked neurons, as a mean over layers. Needs an audit.
     pub energy_kept: Option<f64>,
+    pub layers: Vec<LayerTraffic>,
+}
+
+/// A layer's neurons. Each pair is of the hot ones, then the cold.
+pub(crate) struct LayerTraffic {
+    pub neurons: [usize; 2],
+    pub ran_per_token: [f64; 2],
+}
+
+/// Hot, then cold.
+#[derive(Clone, Copy, Default)]
+struct LayerCounts {
+    neurons: [usize; 2],
+    /// Those that every token runs.
+    fixed: [usize; 2],
+    selected: [u64; 2],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -37,6 +53,7 @@ pub(super) struct Meter {
     neurons: usize,
     tokens: u64,
     selected: Counts,
+    layers: Vec<LayerCounts>,
     /// For each layer, of the selected neurons and of all. Empty with no audit.
     energies: Vec<[f64; 2]>,
 }
@@ -50,12 +67,21 @@ impl Meter {
         for units in layout.units().filter(|units| !units.by_neuron) {
             fixed.add(units.shares.first().map(|share| share.lane), units.neurons(), units.place.bytes);
         }
+        let mut layers = vec![LayerCounts::default(); layout.layers.len()];
+        for (counts, layer) in layers.iter_mut().zip(&layout.layers) {
+            for units in &layer.units {
+                let side = usize::from(!units.is_hot());
+                counts.neurons[side] += units.neurons();
+                counts.fixed[side] += if units.by_neuron { 0 } else { units.neurons() };
+            }
+        }
         let energies = vec![[0.0; 2]; if audit { layout.layers.len() } else { 0 }];
         Self {
             fixed,
             neurons: layout.units().map(Units::neurons).sum(),
             tokens: 0,
             selected: Counts::default(),
+            layers,
             energies,
         }
     }
@@ -65,7 +91,8 @@ impl Meter {
     }
 
     /// Counts a list of `units` that are stored by neuron.
-    pub(super) fn add_list(&mut self, units: &Units, lane: Option<Lane>, picked: usize, fired: usize) {
+    pub(super) fn add_list(&mut self, layer: usize, units: &Units, lane: Option<Lane>, picked: usize, fired: usize) {
+        self.layers[layer].selected[usize::from(!units.is_hot())] += picked as u64;
         let gate = units.gate.row_bytes();
         self.selected.add(lane, picked, picked * gate + fired * (units.gate.stride - gate));
     }
@@ -86,7 +113,13 @@ impl Meter {
         let kept = self.energies.iter().map(|&[selected, all]| if all > 0.0 { selected / all } else { 1.0 });
         let energy_kept = (!self.energies.is_empty()).then(|| kept.sum::<f64>() / self.energies.len() as f64);
         self.energies.fill([0.0; 2]);
+        let layers = self.layers.iter_mut().map(|layer| {
+            let selected = std::mem::take(&mut layer.selected);
+            let ran_per_token = [0, 1].map(|side| mean(layer.fixed[side] as u64, selected[side]));
+            LayerTraffic { neurons: layer.neurons, ran_per_token }
+        });
         Traffic {
+            layers: layers.collect(),
             tokens,
             picked: mean(self.fixed.picked, selected.picked) / self.neurons as f64,
             cold_bytes_per_token: cold,

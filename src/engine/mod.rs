@@ -1,5 +1,6 @@
 //! A loaded model, and the forward pass.
 
+mod activity;
 mod adaptive;
 mod builder;
 mod by_layer;
@@ -15,6 +16,7 @@ mod session;
 #[cfg(test)]
 mod tests;
 
+pub use activity::{Activity, LayerActivity};
 pub use builder::{ModelBuilder, Progress};
 pub(crate) use builder::{ModelFiles, OnProgress, fetch, load_network};
 pub(crate) use by_layer::{ByLayer, Trace};

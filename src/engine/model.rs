@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{ModelBuilder, Network, OnProgress, Session};
+use super::{Activity, ModelBuilder, Network, OnProgress, Session};
 use crate::Result;
 use crate::text::{Sampling, TextModel};
 
@@ -45,6 +45,18 @@ impl Model {
     /// The sampling that the model's files recommend, over the defaults: a start for settings of your own.
     pub fn sampling(&self) -> Sampling {
         self.shared.text.sampling.clone()
+    }
+
+    /// What the tokens that were decoded since the last call ran and read, in all sessions.
+    ///
+    /// It waits while the model computes, so call it between the events of a reply, on that thread.
+    pub fn activity(&self) -> Activity {
+        Activity::new(self.shared.network().take_traffic())
+    }
+
+    /// Fails with [`Error::Device`](crate::Error::Device) once the GPU is lost. It waits while the model computes.
+    pub fn check_device(&self) -> Result<()> {
+        self.shared.network().check_device()
     }
 }
 

@@ -51,11 +51,15 @@ pub(crate) struct Network {
 impl Network {
     /// Loads no weights.
     pub(crate) fn plan(weights: &Weights, options: &Options) -> Result<Summary> {
-        Ok(measured_plan(weights, &mut Hardware::open(options)?, options, true)?.summary)
+        Self::plan_on(Hardware::open(options)?, weights, options)
     }
 
-    /// `progress` gets the bytes done and their total.
-    pub(crate) fn load(weights: Weights, options: &Options, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+    pub(super) fn plan_on(mut hardware: Hardware, weights: &Weights, options: &Options) -> Result<Summary> {
+        Ok(measured_plan(weights, &mut hardware, options, true)?.summary)
+    }
+
+    /// `progress` gets the bytes done and their total, and its error ends the load.
+    pub(crate) fn load(weights: Weights, options: &Options, progress: &dyn Fn(u64, u64) -> Result<()>) -> Result<Self> {
         Self::load_on(Hardware::open(options)?, weights, options, progress)
     }
 
@@ -63,7 +67,7 @@ impl Network {
         mut hardware: Hardware,
         weights: Weights,
         options: &Options,
-        progress: &dyn Fn(u64, u64),
+        progress: &dyn Fn(u64, u64) -> Result<()>,
     ) -> Result<Self> {
         let (mut options, mut refusals, mut refused) = (options.clone(), Vec::new(), None);
         let (mut plan, store, backend) = loop {
@@ -157,7 +161,7 @@ impl Network {
 
     /// Appends `tokens` and returns the logits of the last. `progress` gets the tokens done and their total.
     pub(crate) fn feed(&mut self, tokens: &[u32], progress: &mut dyn FnMut(usize, usize)) -> Result<&[f32]> {
-        self.append(tokens, false, progress).map(|()| &self.scores.logits[..])
+        self.append(tokens, false, &mut never_failing(progress)).map(|()| self.logits())
     }
 
     /// As `feed`, but chooses the next token. Where it can, the GPU picks the candidates.
@@ -168,18 +172,29 @@ impl Network {
         banned: &[u32],
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<u32> {
-        self.append(tokens, sampler.shortlist_will_do(banned), progress)?;
+        self.append(tokens, sampler.shortlist_will_do(banned), &mut never_failing(progress))?;
+        self.sample(sampler, banned)
+    }
+
+    /// Of the last token that was appended, unless a shortlist would do for it.
+    pub(super) fn logits(&self) -> &[f32] {
+        &self.scores.logits
+    }
+
+    /// Chooses the token that follows those appended.
+    pub(super) fn sample(&self, sampler: &mut Sampler, banned: &[u32]) -> Result<u32> {
         match &self.scores.shortlist[..] {
             [] => sampler.sample(&self.scores.logits, banned),
             shortlist => sampler.sample_among(shortlist, banned),
         }
     }
 
-    fn append(
+    /// `progress` is called after each chunk. Its error ends the work, and the cache keeps the chunks so far.
+    pub(super) fn append(
         &mut self,
         tokens: &[u32],
         shortlist_will_do: bool,
-        progress: &mut dyn FnMut(usize, usize),
+        progress: &mut dyn FnMut(usize, usize) -> Result<()>,
     ) -> Result<()> {
         self.check_tokens(tokens)?;
         let mut done = 0;
@@ -189,7 +204,7 @@ impl Network {
             self.run(chunk, shortlist_will_do, tokens.len() > 1 || self.tokens.len() < self.prompt_length)?;
             self.tokens.extend(chunk);
             done += chunk.len();
-            progress(done, tokens.len());
+            progress(done, tokens.len())?;
         }
         Ok(())
     }
@@ -316,6 +331,11 @@ impl Network {
         self.meter.take()
     }
 
+    /// Fails if the device is lost.
+    pub(super) fn check_device(&self) -> Result<()> {
+        self.hardware.gpu.as_ref().map_or(Ok(()), |gpu| gpu.finish())
+    }
+
     pub(crate) fn vram_peak_bytes(&self) -> u64 {
         self.hardware.gpu.as_ref().map_or(0, |gpu| gpu.vram_peak_bytes(self.plan.summary.pinned_bytes as usize) as u64)
     }
@@ -342,6 +362,13 @@ impl Network {
     }
 }
 
+fn never_failing(progress: &mut dyn FnMut(usize, usize)) -> impl FnMut(usize, usize) -> Result<()> {
+    |done, total| {
+        progress(done, total);
+        Ok(())
+    }
+}
+
 pub(super) fn chunk_at(position: usize, largest: usize, query_width: usize) -> usize {
     let affordable = ATTENTION_WORK / ((position + largest) * query_width);
     largest.min(1 << affordable.max(1).ilog2())
@@ -365,7 +392,7 @@ fn place(
     plan: &Plan,
     Hardware { gpu, pool, .. }: &Hardware,
     options: &Options,
-    progress: &dyn Fn(u64, u64),
+    progress: &dyn Fn(u64, u64) -> Result<()>,
 ) -> Result<(Store, Backend), Refusal> {
     if let Some(gpu) = gpu {
         gpu.limit_vram(usize::try_from(plan.summary.vram_budget_bytes).unwrap_or(usize::MAX));

@@ -188,7 +188,7 @@ impl Steps for Run<'_> {
             picked.clear();
             picked.extend((0..units.neurons() as u32).filter(|&neuron| is_selected(0, neuron as usize)));
             let fired = feed_forward.neurons(pool, rows, picked, input, residual, &mut || ());
-            self.meter.add_list(units, units.shares.first().map(|share| share.lane), picked.len(), fired);
+            self.meter.add_list(layer, units, units.shares.first().map(|share| share.lane), picked.len(), fired);
 
             if *audit && selected {
                 let (gates, ups) = hidden[..2 * units.neurons()].split_at_mut(units.neurons());

@@ -5,8 +5,8 @@ use std::iter::FusedIterator;
 use std::time::{Duration, Instant};
 
 use super::{Progress, Prompt, Session};
-use crate::Result;
 use crate::text::{Sampler, Sampling, TextStream};
+use crate::{Cancel, Result};
 
 /// How a reply is written, and when it ends.
 ///
@@ -26,6 +26,8 @@ pub struct ReplyOptions {
     pub stop: Vec<String>,
     /// Never chooses a token that ends the model's turn. Default: `false`.
     pub ignore_eos: bool,
+    /// Lets another thread end the reply, within a token or a chunk of the prompt. Default: `None`.
+    pub cancel: Option<Cancel>,
 }
 
 /// What a [`Reply`] yields.
@@ -89,6 +91,7 @@ pub struct Reply<'a> {
     sampler: Sampler,
     stream: TextStream,
     ignore_eos: bool,
+    cancel: Cancel,
     /// The most tokens to write.
     room: usize,
     statistics: Statistics,
@@ -115,7 +118,16 @@ impl<'a> Reply<'a> {
         session.tokens.clone_from(&prompt.tokens);
         session.tokens.reserve(room);
         let statistics = Statistics { prompt_tokens: prompt.tokens.len(), ..Statistics::default() };
-        Ok(Self { session, sampler, stream, ignore_eos: options.ignore_eos, room, statistics, state: State::Writing })
+        Ok(Self {
+            session,
+            sampler,
+            stream,
+            ignore_eos: options.ignore_eos,
+            cancel: options.cancel.clone().unwrap_or_default(),
+            room,
+            statistics,
+            state: State::Writing,
+        })
     }
 
     /// Writes one more token, if there is room, and returns the text that it frees.
@@ -141,6 +153,7 @@ impl<'a> Reply<'a> {
     fn choose(&mut self) -> Result<u32> {
         let (model, tokens) = (&self.session.model.shared, &self.session.tokens);
         let mut network = model.network();
+        self.cancel.check()?;
         let start = Instant::now();
         let is_first = self.statistics.reply_tokens == 0;
         network.mark_prompt(self.statistics.prompt_tokens);
@@ -149,11 +162,13 @@ impl<'a> Reply<'a> {
             self.statistics.cached_tokens = tokens.len() - fresh.len();
         }
         let banned = if self.ignore_eos { model.text.tokenizer.end_tokens() } else { &[] };
-        let token = network.feed_and_sample(fresh, &mut self.sampler, banned, &mut |done, total| {
+        network.append(fresh, self.sampler.shortlist_will_do(banned), &mut |done, total| {
             if is_first {
                 (model.on_progress)(Progress::Prompt { done, total });
             }
+            self.cancel.check()
         })?;
+        let token = network.sample(&mut self.sampler, banned)?;
         let time = if is_first { &mut self.statistics.prompt_time } else { &mut self.statistics.decode_time };
         *time += start.elapsed();
         Ok(token)

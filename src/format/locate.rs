@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{Error, Result};
+use crate::{Cancel, Error, Result};
 
 /// The short name of the model to use when none is given.
 pub(crate) const DEFAULT_MODEL: &str = "smollm2-360m";
@@ -32,14 +32,14 @@ pub(crate) type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 
 /// Finds a file or a folder, a short name from the catalogue, or `org/repo[:quant]` on the hub.
 /// Only the last two can touch the network, and not once their files are cached.
-pub(crate) fn locate(name: impl AsRef<Path>, needs: Needs, progress: Progress) -> Result<Location> {
+pub(crate) fn locate(name: impl AsRef<Path>, needs: Needs, progress: Progress, cancel: &Cancel) -> Result<Location> {
     match interpret(name.as_ref())? {
         Name::Local(location) => Ok(location),
         #[cfg(feature = "hub")]
-        Name::Hub(model) => super::hub::Hub::from_environment().fetch(&model, needs, &progress),
+        Name::Hub(model) => super::hub::Hub::from_environment(cancel).fetch(&model, needs, &progress),
         #[cfg(not(feature = "hub"))]
         Name::Hub(HubModel { owner, name, quant }) => {
-            let _ = (quant, needs, progress);
+            let _ = (quant, needs, progress, cancel);
             Err(Error::Download(format!(
                 "{owner}/{name} is not a file or a folder, and this build cannot download: \
                  turn on the `hub` feature, or give the path of a copy"

@@ -59,21 +59,21 @@ impl HostLanes {
     pub(super) fn find_fired(
         &mut self,
         (store, pool): (&Store, &Pool),
-        units: &Units,
+        (layer, units): (usize, &Units),
         parts: Parts,
         meter: &mut Meter,
         meanwhile: &mut dyn FnMut(),
     ) {
         let picked = pick(&self.mask, units, parts, &mut self.list);
         self.fired.find(pool, store.units(units), picked, &self.input, meanwhile);
-        meter.add_list(units, Some(Lane::Staged), picked.len(), self.fired.len());
+        meter.add_list(layer, units, Some(Lane::Staged), picked.len(), self.fired.len());
     }
 
     /// Returns the sum of the CPU lane's share of a layer. `meanwhile` is called at least once.
     pub(super) fn run_cpu_lane(
         &mut self,
         (store, pool): (&Store, &Pool),
-        all_units: &[Units],
+        (layer, all_units): (usize, &[Units]),
         meter: &mut Meter,
         meanwhile: &mut dyn FnMut(),
     ) -> &[f32] {
@@ -85,7 +85,7 @@ impl HostLanes {
             for share in units.shares.iter().filter(|share| share.lane == Lane::Cpu) {
                 let picked = pick(mask, units, share.parts, list);
                 let fired = feed_forward.neurons(pool, store.units(units), picked, input, sum, meanwhile);
-                meter.add_list(units, Some(Lane::Cpu), picked.len(), fired);
+                meter.add_list(layer, units, Some(Lane::Cpu), picked.len(), fired);
             }
         }
         sum

@@ -109,7 +109,7 @@ impl Player<'_> {
     fn gates(&mut self, layer: usize, index: usize, parts: Parts) {
         let buffers = self.buffers;
         let units = &self.layout.layers[layer].units[index];
-        self.host.find_fired((self.store, self.pool), units, parts, self.meter, &mut || buffers.tidy());
+        self.host.find_fired((self.store, self.pool), (layer, units), parts, self.meter, &mut || buffers.tidy());
     }
 
     fn fill(&mut self, ring: usize, slot: usize, place: Place, slice: Option<&FiredSlice>) -> Result<()> {
@@ -132,7 +132,7 @@ impl Player<'_> {
     fn cpu_lane(&mut self, layer: usize) -> Result<()> {
         let Self { gpu, buffers, .. } = self;
         let units = &self.layout.layers[layer].units;
-        let sum = self.host.run_cpu_lane((self.store, self.pool), units, self.meter, &mut || buffers.tidy());
+        let sum = self.host.run_cpu_lane((self.store, self.pool), (layer, units), self.meter, &mut || buffers.tidy());
         match &buffers.exchange {
             Some(exchange) => exchange.put_sum(sum),
             None => buffers.mailbox(Work::SumInbox).write(gpu, |mut out| out.copy_from_slice(cast_slice(sum)))?,
@@ -154,6 +154,7 @@ impl Player<'_> {
                 let [picked, fired] =
                     cast_slice::<_, [u32; 2]>(if bank(it.lane) == Bank::Hot { hot } else { cold })[index];
                 self.meter.add_list(
+                    it.layer,
                     &self.layout.layers[it.layer].units[it.units],
                     it.lane,
                     picked as usize,

@@ -53,7 +53,7 @@ fn gpu() -> Option<Hardware> {
 }
 
 fn load(hardware: Hardware, weights: &Weights, options: &Options) -> Network {
-    Network::load_on(hardware, weights.clone(), options, &|_, _| ()).unwrap()
+    Network::load_on(hardware, weights.clone(), options, &|_, _| Ok(())).unwrap()
 }
 
 fn error(actual: &[f32], expected: &[f32]) -> f32 {

@@ -1,12 +1,13 @@
 //! One repository in the Hugging Face cache, read without the network.
 
 use std::fs::{self, File, TryLockError};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{io, thread};
 
+use super::GLANCE;
 use crate::format::json;
 use crate::format::locate::HubModel;
-use crate::{Error, Result};
+use crate::{Cancel, Error, Result};
 
 pub(super) struct CachedRepository {
     folder: PathBuf,
@@ -24,14 +25,16 @@ impl CachedRepository {
         self.folder.join("blobs").join(etag)
     }
 
-    /// Keeps other clients from writing a blob, until the result is dropped.
-    pub(super) fn lock(&self, etag: &str, file: &str) -> io::Result<File> {
+    /// Keeps other clients from writing a blob, until the result is dropped. A `cancel` ends the wait, with no lock.
+    pub(super) fn lock(&self, etag: &str, file: &str, cancel: &Cancel) -> io::Result<File> {
         fs::create_dir_all(&self.locks)?;
         let lock = File::create(self.locks.join(format!("{etag}.lock")))?;
         // Some network file systems have no locks. The checksum still catches a clash.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             log::warn!("waiting for another download of {file}");
-            lock.lock()?;
+            while !cancel.is_cancelled() && matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+                thread::sleep(GLANCE);
+            }
         }
         Ok(lock)
     }

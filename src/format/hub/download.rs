@@ -30,7 +30,8 @@ pub(super) fn download(
     }
     let facts = remote.persist(|| remote.describe(commit, file))?;
     let transfer = Transfer { remote, commit, file, facts: &facts, progress };
-    let _lock = cache.lock(&facts.etag, file).map_err(|error| transfer.unstorable(error))?;
+    let _lock = cache.lock(&facts.etag, file, remote.cancel()).map_err(|error| transfer.unstorable(error))?;
+    remote.cancel().check()?;
     if is_there() {
         return Ok(());
     }

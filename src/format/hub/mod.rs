@@ -19,11 +19,14 @@ use std::{env, fs, panic, thread};
 use self::cache::CachedRepository;
 use self::remote::Remote;
 use super::locate::{HubModel, Location, Needs, Progress};
-use crate::{Error, Result};
+use crate::{Cancel, Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How often a wait looks whether it has been cancelled.
+const GLANCE: Duration = Duration::from_millis(50);
 
 pub(super) struct Hub {
     cache: PathBuf,
@@ -32,11 +35,13 @@ pub(super) struct Hub {
     token: Option<String>,
     /// The longest wait for a connection, or for its next bytes.
     timeout: Duration,
+    cancel: Cancel,
 }
 
 impl Hub {
-    pub(super) fn from_environment() -> Self {
-        Self::from_variables(&env::home_dir().unwrap_or_else(env::temp_dir), |name| env::var_os(name))
+    pub(super) fn from_environment(cancel: &Cancel) -> Self {
+        let home = env::home_dir().unwrap_or_else(env::temp_dir);
+        Self { cancel: cancel.clone(), ..Self::from_variables(&home, |name| env::var_os(name)) }
     }
 
     /// The variables are those of `huggingface_hub`.
@@ -62,6 +67,7 @@ impl Hub {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
             token: text("HF_TOKEN").or_else(saved_token).filter(|token| !token.is_empty()),
             timeout: seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or(DEFAULT_TIMEOUT),
+            cancel: Cancel::new(),
         }
     }
 
@@ -98,6 +104,7 @@ impl Hub {
         };
         let ((commit, files), remote) = match listed {
             Ok(listed) => listed,
+            Err(Error::Cancelled) => return Err(Error::Cancelled),
             // Another program's download has no listing, so what it fetched has to be trusted.
             Err(error) => {
                 let unlisted = old_commit.filter(|_| old_files.is_none());

@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::iter;
 use std::ops::Range;
-use std::thread;
+use std::pin::pin;
 use std::time::Duration;
 
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
@@ -11,11 +11,12 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, Method, Response, StatusCode, Url};
 use serde::Deserialize;
 use tokio::runtime::{self, Runtime};
+use tokio::time;
 
-use super::Hub;
 use super::cache::is_commit;
+use super::{GLANCE, Hub};
 use crate::format::locate::HubModel;
-use crate::{Error, Result};
+use crate::{Cancel, Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
 /// A repository may have 100,000 files.
@@ -130,7 +131,7 @@ impl<'a> Remote<'a> {
         take: &mut dyn FnMut(&[u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         while let Some(bytes) =
-            self.runtime.block_on(async { response.chunk().await }).map_err(|error| self.unreachable(&error))?
+            self.wait(async { response.chunk().await })?.map_err(|error| self.unreachable(&error))?
         {
             take(&bytes)?;
         }
@@ -146,8 +147,23 @@ impl<'a> Remote<'a> {
                 Err(Fault::Passing(error)) if tries < TRIES => log::info!("trying again: {error}"),
                 Err(fault) => return Err(fault.into()),
             }
-            thread::sleep((self.hub.timeout / 30).min(Duration::from_secs(1)) * tries);
+            self.wait(async { time::sleep((self.hub.timeout / 30).min(Duration::from_secs(1)) * tries).await })?;
             tries += 1;
+        }
+    }
+
+    pub(super) fn cancel(&self) -> &Cancel {
+        &self.hub.cancel
+    }
+
+    /// Runs `work` until it ends, or the download is cancelled.
+    fn wait<T>(&self, work: impl Future<Output = T>) -> Result<T, Fault> {
+        let mut work = pin!(work);
+        loop {
+            self.cancel().check().map_err(Fault::Final)?;
+            if let Ok(result) = self.runtime.block_on(async { time::timeout(GLANCE, &mut work).await }) {
+                return Ok(result);
+            }
         }
     }
 
@@ -184,7 +200,7 @@ impl<'a> Remote<'a> {
             if let Some(range) = range {
                 request = request.header(RANGE, range);
             }
-            let response = self.runtime.block_on(async { request.send().await }).map_err(|it| self.unreachable(&it))?;
+            let response = self.wait(async { request.send().await })?.map_err(|it| self.unreachable(&it))?;
             let status = response.status();
             if !status.is_success() && !status.is_redirection() {
                 return Err(self.refusal(&response, is_hub));

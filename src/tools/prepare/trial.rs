@@ -78,7 +78,7 @@ struct Bench {
 
 impl Bench {
     fn new(weights: &Weights, options: &Options) -> Result<Self> {
-        let network = Network::load(weights.clone(), options, &|_, _| ())?;
+        let network = Network::load(weights.clone(), options, &|_, _| Ok(()))?;
         let exact = vec![Choice { always: weights.description.neurons as u32, picks: 0 }; weights.description.layers];
         Ok(Self { head: Head::new(weights, network.summary().threads)?, network, exact })
     }
