@@ -40,11 +40,13 @@ pub use cancel::Cancel;
 #[doc(hidden)]
 pub use cli::run_command_line;
 pub use engine::{
-    Activity, Event, FinishReason, LayerActivity, Model, ModelBuilder, Progress, Reply, ReplyOptions, Session,
+    Activity, Event, FinishReason, LayerActivity, Model, ModelBuilder, Plan, Progress, Reply, ReplyOptions, Session,
     Statistics,
 };
 pub use error::{Error, Result};
 pub use text::{Message, Role, Sampling};
+/// The version of wgpu that [`ModelBuilder::wgpu_device`] takes.
+pub use wgpu;
 
 /// Compiles the examples in the README and the manual.
 #[cfg(doctest)]

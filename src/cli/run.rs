@@ -114,14 +114,14 @@ impl Arguments {
         let bars = Bars::default();
         let name = self.model.given().unwrap_or(Path::new(DEFAULT_MODEL));
         let ModelFiles { weights, text } = ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
-        let (context, vocabulary) = (self.load.context(&weights.description), weights.description.vocabulary);
+        let context = self.load.context(&weights.description);
         input::check_length(&request, &text.tokenizer, context)?;
         let prompt =
             if self.raw { Prompt::raw(&text.tokenizer, &request)? } else { self.chat.prompt(&text, request)? };
         prompt.check(context)?;
 
         let network = loading::load(weights, &self.load.options(context), &bars)?;
-        let model = Model::new(network, vocabulary, text, bars.on_progress());
+        let model = Model::new(network, text, bars.on_progress(), None);
         let options = ReplyOptions {
             max_tokens: self.max_tokens.0,
             sampling: Some(self.sampling.over(model.sampling())),

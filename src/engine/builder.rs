@@ -4,11 +4,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Model, Network, adaptive};
+use super::hardware::Hardware;
+use super::{Model, Network, Plan, adaptive};
 use crate::format::locate::{self, Location, Needs, locate};
+use crate::gpu::BorrowedDevice;
 use crate::model::{Quantisation, Weights};
 use crate::plan::Options;
-use crate::text::TextModel;
+use crate::text::{ChatTemplate, TextModel};
 use crate::{Cancel, Result};
 
 /// How far a slow step has come.
@@ -53,6 +55,8 @@ pub struct ModelBuilder {
     options: Options,
     on_progress: OnProgress,
     cancel: Cancel,
+    borrowed: Option<BorrowedDevice>,
+    template: Option<String>,
 }
 
 impl ModelBuilder {
@@ -62,6 +66,8 @@ impl ModelBuilder {
             options: Options::default(),
             on_progress: Arc::new(|_| {}),
             cancel: Cancel::new(),
+            borrowed: None,
+            template: None,
         }
     }
 
@@ -71,6 +77,17 @@ impl ModelBuilder {
     pub fn device(mut self, device: &str) -> Self {
         let Ok(device) = device.parse();
         self.options.device = device;
+        self.borrowed = None;
+        self
+    }
+
+    /// Runs on a device that the application has opened from `adapter`, in place of one of the model's own.
+    ///
+    /// Open it with the adapter's limits and, for speed, with `Features::SUBGROUP` if the adapter has that. Its error
+    /// and loss callbacks are left alone. Cold weights cannot take the direct lane, so a model that does not fit in
+    /// VRAM may be slower than on a device of its own.
+    pub fn wgpu_device(mut self, adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Self {
+        self.borrowed = Some(BorrowedDevice::new(adapter.clone(), device.clone(), queue.clone()));
         self
     }
 
@@ -79,6 +96,32 @@ impl ModelBuilder {
     /// The default is what is free, less a margin.
     pub fn vram_budget(mut self, bytes: u64) -> Self {
         self.options.vram_budget = Some(bytes);
+        self
+    }
+
+    /// Limits the RAM that cold weights take, or with no GPU all weights and the cache.
+    ///
+    /// The default is what is available, less a margin.
+    pub fn ram_budget(mut self, bytes: u64) -> Self {
+        self.options.ram_budget = Some(bytes);
+        self
+    }
+
+    /// Forces the share of feed-forward bytes that are hot, from 0 to 1. The default is all that fit in VRAM.
+    pub fn hot_ratio(mut self, share: f64) -> Self {
+        self.options.hot_ratio = Some(share);
+        self
+    }
+
+    /// Sets how many threads compute on the CPU. The default is one for each physical core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.options.threads = Some(threads);
+        self
+    }
+
+    /// Replaces the model's chat template with this Jinja source.
+    pub fn chat_template(mut self, source: impl Into<String>) -> Self {
+        self.template = Some(source.into());
         self
     }
 
@@ -112,15 +155,40 @@ impl ModelBuilder {
         self
     }
 
+    /// Says what [`load`](Self::load) would put where, and loads no weights. A model on the hub is downloaded first.
+    pub fn plan(&self) -> Result<Plan> {
+        let weights = Weights::open(&self.locate()?, Quantisation::default())?;
+        let borrowed = self.borrowed.as_ref().map(BorrowedDevice::afresh);
+        let plan = |hardware| Network::plan_on(hardware, &weights, &self.options);
+        Ok(Plan::new(&self.on_hardware(borrowed.as_ref(), plan)?))
+    }
+
     /// Finds the model, downloads it if it is on the hub and not yet cached, and loads it.
     pub fn load(self) -> Result<Model> {
+        let ModelFiles { weights, mut text } = ModelFiles::at(&self.locate()?, Quantisation::default())?;
+        if let Some(source) = &self.template {
+            text.template = Some(ChatTemplate::new(source, &text.tokenizer)?);
+        }
+        let borrowed = self.borrowed.as_ref().map(BorrowedDevice::afresh);
+        let network = self.on_hardware(borrowed.as_ref(), |hardware| {
+            Network::load_on(hardware, weights, &self.options, &on_load(&self.on_progress, &self.cancel))
+        })?;
+        // Kernels are compiled after the last report.
         self.cancel.check()?;
-        let location = locate(&self.name, Needs::Everything, on_download(&self.on_progress), &self.cancel)?;
-        let ModelFiles { weights, text } = ModelFiles::at(&location, Quantisation::default())?;
-        let vocabulary = weights.description.vocabulary;
-        let network = Network::load(weights, &self.options, &on_load(&self.on_progress, &self.cancel))?;
         network.summary().notes.iter().for_each(|note| log::info!("{note}"));
-        Ok(Model::new(network, vocabulary, text, self.on_progress))
+        Ok(Model::new(network, text, self.on_progress, borrowed))
+    }
+
+    fn locate(&self) -> Result<Location> {
+        self.cancel.check()?;
+        locate(&self.name, Needs::Everything, on_download(&self.on_progress), &self.cancel)
+    }
+
+    fn on_hardware<T>(&self, borrowed: Option<&BorrowedDevice>, work: impl FnOnce(Hardware) -> Result<T>) -> Result<T> {
+        match borrowed {
+            Some(device) => device.catching_errors(|| work(Hardware::borrow(device, &self.options)?)),
+            None => work(Hardware::open(&self.options)?),
+        }
     }
 }
 

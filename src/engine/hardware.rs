@@ -6,7 +6,7 @@ use serde::Serialize;
 use wgpu::{Adapter, DeviceType};
 
 use crate::cpu::{Pool, default_threads, simd_name};
-use crate::gpu::{Gpu, adapters, choose, find_adapter, heaps};
+use crate::gpu::{BorrowedDevice, Gpu, adapters, choose, find_adapter, heaps};
 use crate::plan::{DeviceChoice, Lane, Machine, Options};
 use crate::{Result, cold};
 
@@ -34,6 +34,11 @@ impl Hardware {
         options.validate()?;
         let gpu = find_adapter(&options.device)?.as_ref().map(Gpu::open).transpose()?;
         Self::new(gpu, options.threads)
+    }
+
+    pub(super) fn borrow(device: &BorrowedDevice, options: &Options) -> Result<Self> {
+        options.validate()?;
+        Self::new(Some(Gpu::borrow(device)?), options.threads)
     }
 
     pub(super) fn new(gpu: Option<Gpu>, threads: Option<usize>) -> Result<Self> {

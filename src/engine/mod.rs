@@ -11,6 +11,7 @@ mod model;
 mod network;
 mod on_cpu;
 mod on_gpu;
+mod placement;
 mod reply;
 mod session;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub(crate) use hardware::{DeviceListing, list_devices};
 pub use model::Model;
 pub(crate) use network::Network;
 pub(crate) use on_gpu::Profile;
+pub use placement::Plan;
 pub use reply::{Event, FinishReason, Reply, ReplyOptions, Statistics};
 pub(crate) use session::Prompt;
 pub use session::Session;

@@ -4,9 +4,10 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{Activity, ModelBuilder, Network, OnProgress, Session};
+use super::{Activity, ModelBuilder, Network, OnProgress, Plan, Session};
 use crate::Result;
-use crate::text::{Sampling, TextModel};
+use crate::gpu::BorrowedDevice;
+use crate::text::{Encode, Sampling, TextModel};
 
 /// A loaded model. Clones share it, and its memory is freed when the last clone or session is dropped.
 #[derive(Clone)]
@@ -19,7 +20,8 @@ pub(super) struct Shared {
     pub text: TextModel,
     /// The length of a row of logits.
     pub vocabulary: usize,
-    pub context: usize,
+    pub plan: Plan,
+    borrowed: Option<BorrowedDevice>,
     pub on_progress: OnProgress,
 }
 
@@ -32,9 +34,32 @@ impl Model {
         ModelBuilder::new(name.as_ref())
     }
 
-    pub(crate) fn new(network: Network, vocabulary: usize, text: TextModel, on_progress: OnProgress) -> Self {
-        let context = network.summary().context;
-        Self { shared: Arc::new(Shared { network: Mutex::new(network), text, vocabulary, context, on_progress }) }
+    pub(crate) fn new(
+        network: Network,
+        text: TextModel,
+        on_progress: OnProgress,
+        borrowed: Option<BorrowedDevice>,
+    ) -> Self {
+        let (vocabulary, plan) = (network.vocabulary(), Plan::new(network.summary()));
+        Self {
+            shared: Arc::new(Shared { network: Mutex::new(network), text, vocabulary, plan, borrowed, on_progress }),
+        }
+    }
+
+    /// What went where.
+    pub fn plan(&self) -> &Plan {
+        &self.shared.plan
+    }
+
+    /// The tokens of `text`, as [`Session::complete`] reads it: after a BOS if the model wants one, and with control
+    /// tokens that are spelt out turned into those tokens.
+    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
+        self.shared.text.tokenizer.encode(text, Encode { add_bos: true, parse_special: true })
+    }
+
+    /// What a token shows, which may be part of a character. A control token, or an unknown one, shows nothing.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.shared.text.tokenizer.token_bytes(token)
     }
 
     /// Starts a conversation.
@@ -56,12 +81,21 @@ impl Model {
 
     /// Fails with [`Error::Device`](crate::Error::Device) once the GPU is lost. It waits while the model computes.
     pub fn check_device(&self) -> Result<()> {
-        self.shared.network().check_device()
+        self.shared.compute(|network| network.check_device())
     }
 }
 
 impl Shared {
-    pub(super) fn network(&self) -> MutexGuard<'_, Network> {
+    /// Waits for the model's turn, and runs `work`.
+    pub(super) fn compute<T>(&self, work: impl FnOnce(&mut Network) -> Result<T>) -> Result<T> {
+        let mut network = self.network();
+        match &self.borrowed {
+            Some(device) => device.catching_errors(|| work(&mut network)),
+            None => work(&mut network),
+        }
+    }
+
+    fn network(&self) -> MutexGuard<'_, Network> {
         self.network.lock().unwrap_or_else(|poisoned| {
             // A progress callback that panics leaves the cache half written, but the weights whole.
             let mut network = poisoned.into_inner();
@@ -74,6 +108,6 @@ impl Shared {
 
 impl fmt::Debug for Model {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Model").field("context", &self.shared.context).finish_non_exhaustive()
+        formatter.debug_struct("Model").field("context", &self.shared.plan.context).finish_non_exhaustive()
     }
 }

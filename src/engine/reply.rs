@@ -4,7 +4,7 @@ use std::fmt;
 use std::iter::FusedIterator;
 use std::time::{Duration, Instant};
 
-use super::{Progress, Prompt, Session};
+use super::{Network, Progress, Prompt, Session};
 use crate::text::{Sampler, Sampling, TextStream};
 use crate::{Cancel, Result};
 
@@ -114,7 +114,7 @@ impl<'a> Reply<'a> {
         let mut sampler = Sampler::new(options.sampling.as_ref().unwrap_or(&model.text.sampling), model.vocabulary)?;
         prompt.tokens.iter().for_each(|&token| sampler.observe(token));
         let stream = TextStream::new(&options.stop, prompt.drop_leading_space)?;
-        let room = options.max_tokens.unwrap_or(usize::MAX).min(model.context - prompt.tokens.len());
+        let room = options.max_tokens.unwrap_or(usize::MAX).min(model.plan.context - prompt.tokens.len());
         session.tokens.clone_from(&prompt.tokens);
         session.tokens.reserve(room);
         let statistics = Statistics { prompt_tokens: prompt.tokens.len(), ..Statistics::default() };
@@ -136,7 +136,8 @@ impl<'a> Reply<'a> {
             self.state = State::Ended(FinishReason::Length);
             return Ok("");
         }
-        let token = self.choose()?;
+        let model = self.session.model.clone();
+        let token = model.shared.compute(|network| self.choose(network))?;
         self.sampler.observe(token);
         self.session.tokens.push(token);
         self.statistics.reply_tokens += 1;
@@ -150,9 +151,8 @@ impl<'a> Reply<'a> {
         Ok(text)
     }
 
-    fn choose(&mut self) -> Result<u32> {
+    fn choose(&mut self, network: &mut Network) -> Result<u32> {
         let (model, tokens) = (&self.session.model.shared, &self.session.tokens);
-        let mut network = model.network();
         self.cancel.check()?;
         let start = Instant::now();
         let is_first = self.statistics.reply_tokens == 0;

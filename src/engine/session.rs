@@ -1,6 +1,6 @@
 //! One conversation with a model.
 
-use super::{Model, Reply, ReplyOptions};
+use super::{Model, Progress, Reply, ReplyOptions};
 use crate::text::{ChatTemplate, Encode, Message, TemplateOptions, Tokenizer};
 use crate::{Error, Result};
 
@@ -14,11 +14,13 @@ pub struct Session {
     pub(super) model: Model,
     /// The latest prompt, then its reply so far.
     pub(super) tokens: Vec<u32>,
+    /// What `feed` last returned.
+    logits: Vec<f32>,
 }
 
 impl Session {
     pub(super) fn new(model: Model) -> Self {
-        Self { model, tokens: Vec::new() }
+        Self { model, tokens: Vec::new(), logits: Vec::new() }
     }
 
     /// Asks for the model's next turn, through its chat template.
@@ -42,13 +44,42 @@ impl Session {
     }
 
     pub(crate) fn reply(&mut self, prompt: &Prompt, options: &ReplyOptions) -> Result<Reply<'_>> {
-        prompt.check(self.model.shared.context)?;
+        prompt.check(self.model.shared.plan.context)?;
         Reply::new(self, prompt, options)
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn tokens(&self) -> &[u32] {
+    /// Writes on from [`tokens`](Self::tokens), as plain text.
+    pub fn resume(&mut self, options: &ReplyOptions) -> Result<Reply<'_>> {
+        self.reply(&Prompt { tokens: self.tokens.clone(), drop_leading_space: false }, options)
+    }
+
+    /// The latest prompt, then all that has been written or fed since.
+    pub fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// Keeps only the first `length` of [`tokens`](Self::tokens). Those need not be computed again.
+    pub fn rewind(&mut self, length: usize) {
+        self.tokens.truncate(length);
+    }
+
+    /// Appends `tokens`, and returns the raw logits for the next one, indexed by token. With no `tokens`, it gives
+    /// those that follow what the session holds. After an error the session holds what it did before.
+    pub fn feed(&mut self, tokens: &[u32]) -> Result<&[f32]> {
+        let (model, held) = (&self.model.shared, self.tokens.len());
+        self.tokens.extend_from_slice(tokens);
+        let fed = model.compute(|network| {
+            // A single token is decoded, as a reply's would be.
+            network.mark_prompt(if tokens.len() == 1 { held } else { self.tokens.len() });
+            let fresh = network.keep_prefix(&self.tokens);
+            network.append(fresh, false, &mut |done, total| {
+                (model.on_progress)(Progress::Prompt { done, total });
+                Ok(())
+            })?;
+            network.logits().clone_into(&mut self.logits);
+            Ok(())
+        });
+        fed.inspect_err(|_| self.tokens.truncate(held)).map(|()| &self.logits[..])
     }
 }
 

@@ -6,7 +6,7 @@ use wgpu::{Adapter, AdapterInfo, DeviceType, Features};
 
 use super::memory::Ledger;
 use super::pipelines::Pipelines;
-use super::{Tuning, native};
+use super::{BorrowedDevice, Tuning, native};
 use crate::plan::GpuMemory;
 use crate::{Error, Result};
 
@@ -19,6 +19,8 @@ pub(crate) struct Gpu {
     pub info: AdapterInfo,
     pub tuning: Tuning,
     pub memory: GpuMemory,
+    /// The application may poll the device at any time, and so free a lost one's memory: none may be pinned.
+    pub is_borrowed: bool,
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pipelines: Pipelines,
@@ -29,17 +31,17 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub(crate) fn open(adapter: &Adapter) -> Result<Self> {
-        Self::open_with(adapter, Tuning::for_adapter(adapter)?)
+        Self::open_with(adapter, Tuning::for_device(adapter, adapter.features(), &adapter.limits())?)
     }
 
     pub(crate) fn open_with(adapter: &Adapter, tuning: Tuning) -> Result<Self> {
-        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let info = adapter.get_info();
         let free = native::heaps(adapter).and_then(|heaps| heaps.free);
         let block = 2 * PAGE as u64;
         let descriptor = wgpu::DeviceDescriptor {
             required_features: tuning.features()
                 | (adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE)),
-            required_limits: limits.clone(),
+            required_limits: adapter.limits(),
             experimental_features: native::experimental_features(),
             // By default the allocator takes blocks of 256 MiB, which no budget could count on.
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: block..block },
@@ -52,7 +54,28 @@ impl Gpu {
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| drop(on_error.set(error.to_string()))));
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(format!("it was lost ({message})"))));
+        Ok(Self::new(adapter, tuning, free, (device, queue), failure))
+    }
 
+    /// Leaves the application's callbacks as they are.
+    pub(crate) fn borrow(borrowed: &BorrowedDevice) -> Result<Self> {
+        borrowed.check_limits()?;
+        let BorrowedDevice { adapter, device, queue, failure } = borrowed.clone();
+        let tuning = Tuning::for_device(&adapter, device.features(), &device.limits())?;
+        let free = native::heaps(&adapter).and_then(|heaps| heaps.free);
+        let mut gpu = Self::new(&adapter, tuning, free, (device, queue), failure);
+        gpu.is_borrowed = true;
+        Ok(gpu)
+    }
+
+    fn new(
+        adapter: &Adapter,
+        tuning: Tuning,
+        free: Option<u64>,
+        (device, queue): (wgpu::Device, wgpu::Queue),
+        failure: Arc<OnceLock<String>>,
+    ) -> Self {
+        let (info, limits) = (adapter.get_info(), device.limits());
         let software = info.device_type == DeviceType::Cpu;
         let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
         let memory = GpuMemory {
@@ -65,7 +88,7 @@ impl Gpu {
             buffer_limit: size(limits.max_buffer_size),
         };
         let pipelines = Pipelines::new(&device, &info);
-        Ok(Self { info, tuning, memory, device, queue, pipelines, ledger: Arc::default(), failure })
+        Self { info, tuning, memory, is_borrowed: false, device, queue, pipelines, ledger: Arc::default(), failure }
     }
 
     pub(crate) fn is_software(&self) -> bool {
@@ -98,6 +121,15 @@ impl Gpu {
     /// Waits for all work, and so frees the buffers that were dropped.
     pub(crate) fn finish(&self) -> Result<()> {
         self.poll(Some(&self.submit([])?)).map(drop)
+    }
+}
+
+impl Drop for Gpu {
+    /// A device that lives on frees buffers only when it is next polled.
+    fn drop(&mut self) {
+        if self.is_borrowed {
+            let _ = self.poll(Some(&Submission::default()));
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The device, its memory, and the kernels that run on it.
 
 mod adapter;
+mod borrowed;
 mod call;
 mod device;
 mod disk_cache;
@@ -18,6 +19,7 @@ mod timer;
 mod tuning;
 
 pub(crate) use adapter::{adapters, choose, find_adapter};
+pub(crate) use borrowed::BorrowedDevice;
 pub(crate) use call::{Call, Command};
 pub(crate) use device::{Gpu, Submission};
 pub(crate) use disk_cache::CacheFile;

@@ -61,8 +61,9 @@ impl Tuning {
         copy_workgroups: 32,
     };
 
-    pub(super) fn for_adapter(adapter: &Adapter) -> Result<Self> {
-        let (info, features) = (adapter.get_info(), adapter.features());
+    /// For a device of `adapter` that has these features and limits.
+    pub(super) fn for_device(adapter: &Adapter, features: Features, limits: &wgpu::Limits) -> Result<Self> {
+        let info = adapter.get_info();
         let subgroups = features.contains(Features::SUBGROUP);
         // The cooperative kernels number their threads by subgroup, so its width must be certain.
         let cooperative = features.contains(Self::COOPERATIVE_FEATURES)
@@ -71,13 +72,13 @@ impl Tuning {
             && info.subgroup_min_size <= 64;
         let matrices = adapter.cooperative_matrix_properties();
         let has_side = |&(side, memory): &(u32, u32)| {
-            adapter.limits().max_compute_workgroup_storage_size >= memory
+            limits.max_compute_workgroup_storage_size >= memory
                 && matrices.iter().any(|it| {
                     [it.m_size, it.n_size, it.k_size] == [side; 3]
                         && (it.ab_type, it.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
                 })
         };
-        let workgroup_bytes = adapter.limits().max_compute_workgroup_storage_size as usize;
+        let workgroup_bytes = limits.max_compute_workgroup_storage_size as usize;
         let roomy = workgroup_bytes >= 32 << 10;
         let tuning = Self {
             subgroup_width: if subgroups { info.subgroup_min_size as usize } else { 0 },

@@ -7,11 +7,11 @@ use emberline::{Sampling, Session, Statistics};
 
 use crate::support::*;
 
-fn builder(model: impl AsRef<Path>) -> ModelBuilder {
+pub fn builder(model: impl AsRef<Path>) -> ModelBuilder {
     Model::builder(model).device("cpu").context(64)
 }
 
-fn greedy(tokens: usize) -> ReplyOptions {
+pub fn greedy(tokens: usize) -> ReplyOptions {
     let mut options = ReplyOptions::default();
     options.max_tokens = Some(tokens);
     options.sampling = Some(Sampling::greedy());
@@ -19,7 +19,7 @@ fn greedy(tokens: usize) -> ReplyOptions {
 }
 
 /// Checks that text comes first, in pieces that are not empty, and that `Done` comes last.
-fn finish(reply: Reply) -> (String, FinishReason, Statistics) {
+pub fn finish(reply: Reply) -> (String, FinishReason, Statistics) {
     let mut events: Vec<_> = reply.map(Result::unwrap).collect();
     let Some(Event::Done { reason, statistics, .. }) = events.pop() else { panic!("the reply has no end") };
     let text = events.into_iter().map(|event| match event {
@@ -29,7 +29,7 @@ fn finish(reply: Reply) -> (String, FinishReason, Statistics) {
     (text.collect(), reason, statistics)
 }
 
-fn complete(model: &Model, prompt: &str, options: &ReplyOptions) -> (String, FinishReason, Statistics) {
+pub fn complete(model: &Model, prompt: &str, options: &ReplyOptions) -> (String, FinishReason, Statistics) {
     finish(model.session().unwrap().complete(prompt, options).unwrap())
 }
 

@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench_and_plan;
 mod classifiers;
+mod embedding;
 mod eval;
 mod gpu;
 mod library;

@@ -44,7 +44,8 @@ pub(crate) fn rates(
 ) -> Result<Rates> {
     let software = gpu.is_some_and(Gpu::is_software);
     let roomy = vram_room >= VRAM_BYTES && !software;
-    let driver = gpu.map(|gpu| format!("{}-{}-{}", gpu.info.backend, gpu.info.driver_info, u8::from(roomy)));
+    let setting = u8::from(roomy) + 2 * u8::from(gpu.is_some_and(|gpu| gpu.is_borrowed));
+    let driver = gpu.map(|gpu| format!("{}-{}-{setting}", gpu.info.backend, gpu.info.driver_info));
     let (version, driver) = (env!("CARGO_PKG_VERSION"), driver.unwrap_or_default());
     let reading = if by_neuron { "neurons" } else { "matrices" };
     let file = CacheFile::new(&format!("lanes-{version}-{reading}-{}-{driver}-{}.json", machine.name, pool.threads()));

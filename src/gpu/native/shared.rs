@@ -1,7 +1,7 @@
 //! RAM that the CPU and the GPU both use, with no mapping between their turns.
 //!
 //! wgpu frees a lost device's buffers inside a poll or a submission, and both then return an error. So this memory is
-//! never in use during either, and never after an error.
+//! never in use during either, and never after an error. A borrowed device, which others may poll, gets none.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -30,6 +30,7 @@ impl Shared {
     /// A copy of `bytes` in the driver's own host memory.
     fn new(gpu: &Gpu, bytes: &[u8], access: BufferUses) -> Result<Self> {
         let shared = match gpu.info.backend {
+            _ if gpu.is_borrowed => None,
             #[cfg(not(target_vendor = "apple"))]
             wgpu::Backend::Vulkan => Self::mapped::<hal::api::Vulkan>(&gpu.device, bytes, access),
             #[cfg(target_vendor = "apple")]
@@ -79,7 +80,9 @@ impl Pinned {
     pub(crate) fn new(gpu: &Gpu, memory: HostMemory) -> Result<Self> {
         let memory = Arc::new(memory);
         #[cfg(not(target_vendor = "apple"))]
-        if let Some(buffer) = super::vulkan::import(&gpu.device, &memory) {
+        if !gpu.is_borrowed
+            && let Some(buffer) = super::vulkan::import(&gpu.device, &memory)
+        {
             return Ok(Self(Shared { binding: Binding::whole(buffer), start: NonNull::from(&memory[..]).cast() }));
         }
         Shared::new(gpu, &memory, BufferUses::empty()).map(Self)
