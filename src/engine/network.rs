@@ -333,7 +333,7 @@ impl Network {
 
     /// Fails if the device is lost.
     pub(super) fn check_device(&self) -> Result<()> {
-        self.hardware.gpu.as_ref().map_or(Ok(()), |gpu| gpu.finish())
+        self.hardware.gpu.as_ref().map_or(Ok(()), |gpu| gpu.ping())
     }
 
     pub(crate) fn vram_peak_bytes(&self) -> u64 {

@@ -6,7 +6,7 @@ use wgpu::{Adapter, AdapterInfo, DeviceType, Features};
 
 use super::memory::Ledger;
 use super::pipelines::Pipelines;
-use super::{BorrowedDevice, Tuning, native};
+use super::{BorrowedDevice, Mailbox, Tuning, native};
 use crate::plan::GpuMemory;
 use crate::{Error, Result};
 
@@ -116,6 +116,13 @@ impl Gpu {
         let wait = |it: &Submission| wgpu::PollType::Wait { submission_index: it.0.clone(), timeout: None };
         let status = self.device.poll(wait_for.map_or(wgpu::PollType::Poll, wait)).map_err(|error| self.fail(error))?;
         self.check().map(|()| status.is_queue_empty())
+    }
+
+    /// Fails if the device is lost. A borrowed one tells that only by refusing to map a buffer.
+    pub(crate) fn ping(&self) -> Result<()> {
+        let mailbox = Mailbox::for_download(self, 4)?;
+        mailbox.claim(self.submit([])?);
+        mailbox.read(self, |_| ())
     }
 
     /// Waits for all work, and so frees the buffers that were dropped.
