@@ -31,6 +31,8 @@ mod format;
 mod gpu;
 mod model;
 mod plan;
+#[cfg(feature = "cli")]
+mod server;
 mod text;
 #[cfg(feature = "cli")]
 mod tools;
@@ -44,7 +46,7 @@ pub use engine::{
     Statistics,
 };
 pub use error::{Error, Result};
-pub use text::{Message, Role, Sampling};
+pub use text::{Message, Role, Sampling, Tool, ToolCall, ToolChoice};
 /// The version of wgpu that [`ModelBuilder::wgpu_device`] takes.
 pub use wgpu;
 

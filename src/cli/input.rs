@@ -15,7 +15,7 @@ use crate::text::{Tokenizer, decode_text_file};
 const MAX_BYTES: u64 = 256 << 20;
 
 /// Millions of tokens, so past any context.
-const MAX_PROMPT_BYTES: u64 = 32 << 20;
+pub(super) const MAX_PROMPT_BYTES: u64 = 32 << 20;
 
 /// What messages call piped input.
 pub(super) const PIPE: &str = "standard input";
@@ -88,7 +88,7 @@ fn read_pipe_within(limit: u64) -> Outcome<Option<String>> {
     Ok(Some(text?).filter(|text| !text.is_empty()))
 }
 
-fn read(source: impl Read, name: &Path, limit: u64) -> Outcome<String> {
+pub(super) fn read(source: impl Read, name: &Path, limit: u64) -> Outcome<String> {
     let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes).map_err(|error| Failure::in_file(name, error))?;
     if bytes.len() as u64 > limit {
@@ -110,14 +110,6 @@ pub(super) fn drop_last_newline(mut text: String) -> String {
 
 /// Refuses a huge prompt that cannot fit, without the seconds that counting its tokens would take.
 pub(super) fn check_length(prompt: &str, tokenizer: &Tokenizer, context: usize) -> Outcome {
-    const QUICK_TO_COUNT: usize = 1 << 20;
-    let least = prompt.len() / tokenizer.longest_token();
-    if prompt.len() <= QUICK_TO_COUNT || least <= context {
-        return Ok(());
-    }
-    Err(Failure::Other(format!(
-        "{} bytes make at least {least} tokens, which do not fit in a context of {context}: \
-         shorten the text or enlarge the context with -c",
-        prompt.len()
-    )))
+    let refusal = tokenizer.surely_too_long(prompt.len(), context);
+    refusal.map_or(Ok(()), |refusal| Err(Failure::Other(format!("{refusal} with -c"))))
 }

@@ -9,6 +9,7 @@ use super::bars::Bars;
 use super::{Failure, Outcome, output, values};
 use crate::Result;
 use crate::engine::{Network, load_network};
+use crate::format::locate::DEFAULT_MODEL;
 use crate::model::{CacheType, Description, Quantisation, Weights};
 use crate::plan::{DEFAULT_CONTEXT, DeviceChoice, Lane, Options, Summary};
 
@@ -26,6 +27,10 @@ pub(super) struct ModelName {
 impl ModelName {
     pub(super) fn given(&self) -> Option<&Path> {
         self.first.as_deref().or(self.model.as_deref())
+    }
+
+    pub(super) fn or_default(&self) -> &Path {
+        self.given().unwrap_or(Path::new(DEFAULT_MODEL))
     }
 
     pub(super) fn required(&self) -> Outcome<&Path> {

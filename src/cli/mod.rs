@@ -2,6 +2,8 @@
 
 mod bars;
 mod bench;
+mod chat;
+mod completions;
 mod devices;
 mod eval;
 mod failure;
@@ -10,8 +12,10 @@ mod loading;
 mod output;
 mod plan;
 mod prepare;
+mod replying;
 mod report;
 mod run;
+mod serve;
 mod tasks;
 mod template;
 mod tokenize;
@@ -26,6 +30,8 @@ use self::failure::{Failure, Outcome};
 const EXAMPLES: &str = "\
 Examples:
   emberline run -p \"Why is the sky blue?\"
+  emberline chat qwen3-8b
+  emberline serve model.gguf --port 8080
   emberline plan model.gguf --vram-budget 8GiB
   emberline bench model.gguf --json
 
@@ -47,6 +53,10 @@ struct CommandLine {
 enum Command {
     /// Stream a reply to a prompt
     Run(Box<run::Arguments>),
+    /// Talk with a model in the terminal
+    Chat(Box<chat::Arguments>),
+    /// Answer OpenAI's API over HTTP
+    Serve(Box<serve::Arguments>),
     /// Show what would go where, and the speed to expect, without loading weights
     Plan(plan::Arguments),
     /// Profile a model, fit what picks its neurons, and write a prepared file
@@ -62,6 +72,8 @@ enum Command {
     Template(template::Arguments),
     /// List the adapters and the CPU back end, with their memory, features and lane speeds
     Devices(devices::Arguments),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Arguments),
 }
 
 /// The whole of the `emberline` binary. It is no part of the library's interface.
@@ -71,6 +83,9 @@ pub fn run_command_line() -> ExitCode {
     let CommandLine { command, json } = CommandLine::parse();
     let outcome = match command {
         Command::Run(arguments) => arguments.run(json),
+        Command::Chat(arguments) => arguments.run(json),
+        Command::Serve(arguments) => arguments.run(json),
+        Command::Completions(arguments) => arguments.run(json),
         Command::Plan(arguments) => arguments.run(json),
         Command::Prepare(arguments) => arguments.run(json),
         Command::Bench(arguments) => arguments.run(json),

@@ -1,7 +1,7 @@
 //! Results on standard output, all else on standard error. Unlike `println!`, nothing here panics on a closed pipe.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
 
@@ -24,6 +24,12 @@ pub(super) fn print_json(value: &impl Serialize) -> Outcome {
 /// Writes a line to standard error. If that fails there is nowhere left to say so.
 pub(super) fn say(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Writes to standard error at once, and faintly where that is a terminal.
+pub(super) fn murmur(text: &str) {
+    let is_styled = cfg!(unix) && io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let _ = if is_styled { write!(io::stderr(), "\x1b[2m{text}\x1b[0m") } else { write!(io::stderr(), "{text}") };
 }
 
 /// Labels and values in two columns.

@@ -58,6 +58,13 @@ pub(super) fn or_none<T: std::str::FromStr>(text: &str) -> Parsed<OrNone<T>> {
     }
 }
 
+/// A browser sends a scheme and a host, and nothing after them.
+pub(super) fn origin(text: &str) -> Parsed<String> {
+    let origin = text.trim_end_matches('/');
+    let is_sound = origin == "*" || origin.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*', ',']));
+    if is_sound { Ok(origin.into()) } else { Err("give one origin, such as http://localhost:3000, or *".into()) }
+}
+
 pub(super) fn template_variable(text: &str) -> Parsed<(String, Value)> {
     let (key, json) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write it as KEY=JSON")?;
     let value = serde_json::from_str(json).map_err(|_| "the value is not JSON: put a string in double quotes")?;

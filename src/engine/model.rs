@@ -46,6 +46,20 @@ impl Model {
         }
     }
 
+    pub(crate) fn text(&self) -> &TextModel {
+        &self.shared.text
+    }
+
+    /// The length of a row of logits.
+    pub(crate) fn vocabulary(&self) -> usize {
+        self.shared.vocabulary
+    }
+
+    /// Makes the next prompt be computed whole.
+    pub(crate) fn empty_cache(&self) {
+        self.shared.network().rewind(0);
+    }
+
     /// What went where.
     pub fn plan(&self) -> &Plan {
         &self.shared.plan

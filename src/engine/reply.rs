@@ -1,85 +1,12 @@
-//! A reply as it is written: compute, sample, show.
+//! A reply as it is written: compute, sample, sort, show.
 
-use std::fmt;
+use std::collections::VecDeque;
 use std::iter::FusedIterator;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::{Network, Progress, Prompt, Session};
-use crate::text::{Sampler, Sampling, TextStream};
-use crate::{Cancel, Result};
-
-/// How a reply is written, and when it ends.
-///
-/// ```
-/// let mut options = emberline::ReplyOptions::default();
-/// options.max_tokens = Some(200);
-/// options.stop.push("\n\n".into());
-/// ```
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct ReplyOptions {
-    /// The most tokens to write. Default: `None`, as many as the context has room for.
-    pub max_tokens: Option<usize>,
-    /// How tokens are chosen. Default: `None`, for [`Model::sampling`](crate::Model::sampling).
-    pub sampling: Option<Sampling>,
-    /// The reply ends where one of these would start. Default: none.
-    pub stop: Vec<String>,
-    /// Never chooses a token that ends the model's turn. Default: `false`.
-    pub ignore_eos: bool,
-    /// Lets another thread end the reply, within a token or a chunk of the prompt. Default: `None`.
-    pub cancel: Option<Cancel>,
-}
-
-/// What a [`Reply`] yields.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Event {
-    /// The next piece of the reply: whole characters, and at least one.
-    Text(String),
-    /// The reply is complete. This is the last event.
-    #[non_exhaustive]
-    Done {
-        /// Why it ended.
-        reason: FinishReason,
-        /// What it took.
-        statistics: Statistics,
-    },
-}
-
-/// Why a reply ended. Displays as `stop` or `length`, as in OpenAI's API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// The model ended its turn, or wrote a stop string.
-    Stop,
-    /// The reply reached [`ReplyOptions::max_tokens`], or filled the context.
-    Length,
-}
-
-impl fmt::Display for FinishReason {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Stop => "stop",
-            Self::Length => "length",
-        })
-    }
-}
-
-/// What a reply took. The times leave out waiting, whether for the caller or for other sessions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Statistics {
-    /// Tokens in the prompt.
-    pub prompt_tokens: usize,
-    /// Those of them that were in the cache, and so were not computed.
-    pub cached_tokens: usize,
-    /// Tokens written, counting the one that ended the turn.
-    pub reply_tokens: usize,
-    /// The time to the reply's first token.
-    pub prompt_time: Duration,
-    /// The time for all its other tokens.
-    pub decode_time: Duration,
-}
+use super::{Event, FinishReason, Model, Network, Progress, Prompt, ReplyOptions, Session, Statistics};
+use crate::text::{Constraint, Logprobs, Part, ReplyParser, Sampler, TextStream};
+use crate::{Cancel, Error, Result};
 
 /// A stream of [`Event`]s that ends with [`Event::Done`] or with an error.
 ///
@@ -88,67 +15,109 @@ pub struct Statistics {
 #[must_use = "the model writes nothing until the reply is iterated"]
 pub struct Reply<'a> {
     session: &'a mut Session,
-    sampler: Sampler,
+    chooser: Chooser,
     stream: TextStream,
-    ignore_eos: bool,
+    /// Whether the control tokens that mark reasoning and calls are read as text.
+    reads_markers: bool,
+    parser: ReplyParser,
     cancel: Cancel,
     /// The most tokens to write.
     room: usize,
+    calls: usize,
+    most_calls: usize,
     statistics: Statistics,
-    state: State,
+    ready: VecDeque<Event>,
+    is_over: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum State {
-    Writing,
-    /// Text that was held back is still to be shown.
-    Ended(FinishReason),
-    Flushed(FinishReason),
-    Over,
+/// All that decides the next token, beside its logits.
+#[derive(Debug)]
+struct Chooser {
+    sampler: Sampler,
+    constraint: Option<Constraint>,
+    ignore_eos: bool,
+    /// For the next token.
+    banned: Vec<u32>,
+    bias: Vec<(u32, f32)>,
+    /// `[vocabulary]`, if there is a bias.
+    biased: Vec<f32>,
+    top_logprobs: Option<usize>,
+    logprobs: Vec<Logprobs>,
 }
 
 impl<'a> Reply<'a> {
     /// `prompt` fits the context.
-    pub(super) fn new(session: &'a mut Session, prompt: &Prompt, options: &ReplyOptions) -> Result<Self> {
-        let model = &session.model.shared;
+    pub(super) fn new(session: &'a mut Session, prompt: Prompt, options: &ReplyOptions) -> Result<Self> {
+        let (model, extras) = (&session.model.shared, &options.extras);
+        let Prompt { tokens, drop_leading_space, is_chat, parser, constraint } = prompt;
+        let reads_markers = is_chat || constraint.is_some();
+        let mut named = tokens.iter().chain(extras.logit_bias.iter().map(|(token, _)| token));
+        if let Some(token) = named.find(|&&token| token as usize >= model.vocabulary) {
+            return Err(Error::InvalidInput(format!("token {token} is not among the model's {}", model.vocabulary)));
+        }
         let mut sampler = Sampler::new(options.sampling.as_ref().unwrap_or(&model.text.sampling), model.vocabulary)?;
-        prompt.tokens.iter().for_each(|&token| sampler.observe(token));
-        let stream = TextStream::new(&options.stop, prompt.drop_leading_space)?;
-        let room = options.max_tokens.unwrap_or(usize::MAX).min(model.plan.context - prompt.tokens.len());
-        session.tokens.clone_from(&prompt.tokens);
+        tokens.iter().for_each(|&token| sampler.observe(token));
+        let stream = TextStream::new(&options.stop, drop_leading_space)?;
+        let room = options.max_tokens.unwrap_or(usize::MAX).min(model.plan.context - tokens.len());
+        let statistics = Statistics { prompt_tokens: tokens.len(), ..Statistics::default() };
+        session.tokens = tokens;
         session.tokens.reserve(room);
-        let statistics = Statistics { prompt_tokens: prompt.tokens.len(), ..Statistics::default() };
+        let chooser = Chooser {
+            sampler,
+            constraint,
+            ignore_eos: options.ignore_eos,
+            banned: Vec::new(),
+            bias: extras.logit_bias.clone(),
+            biased: Vec::new(),
+            top_logprobs: extras.logprobs,
+            logprobs: Vec::new(),
+        };
         Ok(Self {
             session,
-            sampler,
+            chooser,
             stream,
-            ignore_eos: options.ignore_eos,
+            reads_markers,
+            parser,
             cancel: options.cancel.clone().unwrap_or_default(),
             room,
+            calls: 0,
+            most_calls: if extras.single_call { 1 } else { usize::MAX },
             statistics,
-            state: State::Writing,
+            ready: VecDeque::new(),
+            is_over: false,
         })
     }
 
-    /// Writes one more token, if there is room, and returns the text that it frees.
-    fn write(&mut self) -> Result<&str> {
+    /// Of the tokens written since the last call, but for one that ended the turn.
+    pub(crate) fn take_logprobs(&mut self) -> Vec<Logprobs> {
+        std::mem::take(&mut self.chooser.logprobs)
+    }
+
+    /// Writes one more token, if there is room, and readies the events that it frees.
+    fn write(&mut self) -> Result<()> {
         if self.statistics.reply_tokens == self.room {
-            self.state = State::Ended(FinishReason::Length);
-            return Ok("");
+            self.end(FinishReason::Length);
+            return Ok(());
         }
         let model = self.session.model.clone();
+        let text = model.text();
+        self.chooser.ban(&model)?;
         let token = model.shared.compute(|network| self.choose(network))?;
-        self.sampler.observe(token);
+        self.chooser.sampler.observe(token);
         self.session.tokens.push(token);
         self.statistics.reply_tokens += 1;
-
-        let tokenizer = &self.session.model.shared.text.tokenizer;
-        let (text, stopped) =
-            if tokenizer.ends_reply(token) { ("", true) } else { self.stream.push(tokenizer.token_bytes(token)) };
-        if stopped {
-            self.state = State::Ended(FinishReason::Stop);
+        if text.tokenizer.ends_reply(token) {
+            self.chooser.logprobs.pop();
+            self.end(FinishReason::Stop);
+            return Ok(());
         }
-        Ok(text)
+
+        let is_complete = self.chooser.constraint.as_mut().map_or(Ok(false), |it| it.take(token))?;
+        let bytes = if self.reads_markers { text.marked_bytes(token) } else { text.tokenizer.token_bytes(token) };
+        if self.sort(Some(bytes)) || is_complete || self.calls == self.most_calls {
+            self.end(FinishReason::Stop);
+        }
+        Ok(())
     }
 
     fn choose(&mut self, network: &mut Network) -> Result<u32> {
@@ -161,16 +130,67 @@ impl<'a> Reply<'a> {
         if is_first {
             self.statistics.cached_tokens = tokens.len() - fresh.len();
         }
-        let banned = if self.ignore_eos { model.text.tokenizer.end_tokens() } else { &[] };
-        network.append(fresh, self.sampler.shortlist_will_do(banned), &mut |done, total| {
+        network.append(fresh, self.chooser.shortlist_will_do(), &mut |done, total| {
             if is_first {
                 (model.on_progress)(Progress::Prompt { done, total });
             }
             self.cancel.check()
         })?;
-        let token = network.sample(&mut self.sampler, banned)?;
+        let token = self.chooser.choose(network)?;
         let time = if is_first { &mut self.statistics.prompt_time } else { &mut self.statistics.decode_time };
         *time += start.elapsed();
+        Ok(token)
+    }
+
+    /// Turns a token's bytes into events, or with `None` all that was held back. Returns whether a stop string came.
+    fn sort(&mut self, bytes: Option<&[u8]>) -> bool {
+        let (text, stopped) = match bytes {
+            Some(bytes) => self.stream.push(bytes),
+            None => (self.stream.finish(), false),
+        };
+        self.parser.push(text, bytes.is_none(), &mut |part| match part {
+            _ if self.calls == self.most_calls => {}
+            Part::Text(text) => self.ready.push_back(Event::Text(text)),
+            Part::Reasoning(text) => self.ready.push_back(Event::Reasoning(text)),
+            Part::Call(call) => {
+                self.calls += 1;
+                self.ready.push_back(Event::ToolCall(call));
+            }
+        });
+        stopped
+    }
+
+    fn end(&mut self, reason: FinishReason) {
+        self.sort(None);
+        let reason = if reason == FinishReason::Stop && self.calls > 0 { FinishReason::ToolCalls } else { reason };
+        self.ready.push_back(Event::Done { reason, statistics: self.statistics });
+        self.is_over = true;
+    }
+}
+
+impl Chooser {
+    fn ban(&mut self, model: &Model) -> Result<()> {
+        let tokenizer = &model.text().tokenizer;
+        self.banned.clear();
+        if self.ignore_eos {
+            self.banned.extend(tokenizer.end_tokens());
+        }
+        self.constraint.as_mut().map_or(Ok(()), |it| it.ban(tokenizer, model.vocabulary(), &mut self.banned))
+    }
+
+    fn shortlist_will_do(&self) -> bool {
+        self.bias.is_empty() && self.top_logprobs.is_none() && self.sampler.shortlist_will_do(&self.banned)
+    }
+
+    fn choose(&mut self, network: &Network) -> Result<u32> {
+        let token = if self.bias.is_empty() {
+            network.sample(&mut self.sampler, &self.banned)?
+        } else {
+            network.logits().clone_into(&mut self.biased);
+            self.bias.iter().for_each(|&(token, bias)| self.biased[token as usize] += bias);
+            self.sampler.sample(&self.biased, &self.banned)?
+        };
+        self.logprobs.extend(self.top_logprobs.map(|top| Logprobs::new(network.logits(), token, top)));
         Ok(token)
     }
 }
@@ -179,28 +199,13 @@ impl Iterator for Reply<'_> {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Result<Event>> {
-        loop {
-            let text = match self.state {
-                State::Writing => self.write(),
-                State::Ended(reason) => {
-                    self.state = State::Flushed(reason);
-                    Ok(self.stream.finish())
-                }
-                State::Flushed(reason) => {
-                    self.state = State::Over;
-                    return Some(Ok(Event::Done { reason, statistics: self.statistics }));
-                }
-                State::Over => return None,
-            };
-            match text {
-                Ok("") => {}
-                Ok(text) => return Some(Ok(Event::Text(text.to_owned()))),
-                Err(error) => {
-                    self.state = State::Over;
-                    return Some(Err(error));
-                }
+        while self.ready.is_empty() && !self.is_over {
+            if let Err(error) = self.write() {
+                self.is_over = true;
+                return Some(Err(error));
             }
         }
+        self.ready.pop_front().map(Ok)
     }
 }
 

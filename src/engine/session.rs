@@ -1,8 +1,8 @@
 //! One conversation with a model.
 
-use super::{Model, Progress, Reply, ReplyOptions};
-use crate::text::{ChatTemplate, Encode, Message, TemplateOptions, Tokenizer};
-use crate::{Error, Result};
+use super::{Model, Progress, Prompt, Reply, ReplyOptions};
+use crate::Result;
+use crate::text::Message;
 
 /// One conversation with a [`Model`]. Each call takes the whole of it, and computes only what the cache lacks.
 ///
@@ -25,32 +25,36 @@ impl Session {
 
     /// Asks for the model's next turn, through its chat template.
     ///
-    /// Fails with [`Error::Template`] if the model has none, or [`Error::ContextFull`] if the messages do not fit.
+    /// Fails with [`Error::Template`](crate::Error::Template) if the model has none, or
+    /// [`Error::ContextFull`](crate::Error::ContextFull) if the messages do not fit.
     pub fn chat(&mut self, messages: &[Message], options: &ReplyOptions) -> Result<Reply<'_>> {
-        let text = &self.model.shared.text;
-        let Some(template) = &text.template else {
-            return Err(Error::Template("this model has none: give it plain text with `Session::complete`".into()));
-        };
-        let prompt = Prompt::chat(&text.tokenizer, template, messages, &TemplateOptions::default())?;
-        self.reply(&prompt, options)
+        self.reply(Prompt::chat(self.model.text(), messages, options)?, options)
     }
 
     /// Continues `text`, with no template. Control tokens that are spelt out in it become those tokens, so text that
     /// you do not trust belongs in [`chat`](Self::chat).
     ///
-    /// Fails with [`Error::ContextFull`] if the text does not fit.
+    /// Fails with [`Error::ContextFull`](crate::Error::ContextFull) if the text does not fit.
     pub fn complete(&mut self, text: &str, options: &ReplyOptions) -> Result<Reply<'_>> {
-        self.reply(&Prompt::raw(&self.model.shared.text.tokenizer, text)?, options)
+        self.reply(Prompt::raw(self.model.text(), text, options)?, options)
     }
 
-    pub(crate) fn reply(&mut self, prompt: &Prompt, options: &ReplyOptions) -> Result<Reply<'_>> {
-        prompt.check(self.model.shared.plan.context)?;
+    pub(crate) fn reply(&mut self, mut prompt: Prompt, options: &ReplyOptions) -> Result<Reply<'_>> {
+        let context = self.model.plan().context;
+        prompt.check(context)?;
+        if prompt.is_chat {
+            let respelt = self.model.text().tokenizer.respell(&prompt.tokens, &self.tokens);
+            // It may be longer, which a context that is nearly full cannot afford.
+            if respelt.len() <= prompt.tokens.len().max(context - context / 4) {
+                prompt.tokens = respelt;
+            }
+        }
         Reply::new(self, prompt, options)
     }
 
     /// Writes on from [`tokens`](Self::tokens), as plain text.
     pub fn resume(&mut self, options: &ReplyOptions) -> Result<Reply<'_>> {
-        self.reply(&Prompt { tokens: self.tokens.clone(), drop_leading_space: false }, options)
+        self.reply(Prompt::of_tokens(self.model.text(), self.tokens.clone(), options)?, options)
     }
 
     /// The latest prompt, then all that has been written or fed since.
@@ -80,37 +84,5 @@ impl Session {
             Ok(())
         });
         fed.inspect_err(|_| self.tokens.truncate(held)).map(|()| &self.logits[..])
-    }
-}
-
-/// What a reply follows.
-pub(crate) struct Prompt {
-    pub tokens: Vec<u32>,
-    /// Whether a space at the start of the reply is only the tokenizer's.
-    pub(super) drop_leading_space: bool,
-}
-
-impl Prompt {
-    pub(crate) fn chat(
-        tokenizer: &Tokenizer,
-        template: &ChatTemplate,
-        messages: &[Message],
-        options: &TemplateOptions,
-    ) -> Result<Self> {
-        let tokens = template.encode(tokenizer, messages, options)?;
-        Ok(Self { tokens, drop_leading_space: tokenizer.adds_leading_space() })
-    }
-
-    pub(crate) fn raw(tokenizer: &Tokenizer, text: &str) -> Result<Self> {
-        let tokens = tokenizer.encode(text, Encode { add_bos: true, parse_special: true })?;
-        Ok(Self { tokens, drop_leading_space: false })
-    }
-
-    pub(crate) fn check(&self, context: usize) -> Result<()> {
-        match self.tokens.len() {
-            0 => Err(Error::InvalidInput("the prompt is empty: give the model some text to follow".into())),
-            needed if needed > context => Err(Error::ContextFull { needed, context }),
-            _ => Ok(()),
-        }
     }
 }

@@ -38,7 +38,9 @@ fn missing_and_clashing_arguments_are_wrong_usage() {
 
 #[test]
 fn every_command_has_help_with_an_example() {
-    for command in ["", "run", "plan", "bench", "eval perplexity", "eval kl", "tokenize", "template", "devices"] {
+    let replying = ["", "run", "chat", "serve", "completions"];
+    let others = ["plan", "prepare", "bench", "eval perplexity", "eval kl", "tokenize", "template", "devices"];
+    for command in replying.into_iter().chain(others) {
         let (help, _) = emberline(&format!("{command} --help")).exits(0);
         assert!(help.contains(&format!("\n  emberline {command}")), "{help}");
     }

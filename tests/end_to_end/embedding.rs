@@ -115,7 +115,7 @@ fn activity_counts_the_neurons_that_each_layer_ran() {
 }
 
 /// With WebGPU's default limits, but for this one.
-fn open_device(storage_buffers: u32) -> Option<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
+pub fn open_device(storage_buffers: u32) -> Option<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.flags = wgpu::InstanceFlags::empty();
     let Ok(adapter) = pollster::block_on(wgpu::Instance::new(descriptor).request_adapter(&Default::default())) else {

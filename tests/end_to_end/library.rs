@@ -40,6 +40,9 @@ fn a_session_outlives_its_model_on_another_thread() {
     }
     let model = builder(DENSE).load().unwrap();
     let mut session: Session = model.session().unwrap();
+    let reply = session.complete(PROMPT, &greedy(1)).unwrap();
+    let _: &(dyn Send + Sync) = &reply;
+    drop(reply);
     share(model);
     let write = move || finish(session.complete(PROMPT, &greedy(COMPLETION_TOKENS)).unwrap());
     let (text, reason, statistics) = std::thread::spawn(write).join().unwrap();

@@ -2,13 +2,17 @@
 
 mod bad_input;
 mod bench_and_plan;
+mod chat;
 mod classifiers;
+mod client;
 mod embedding;
 mod eval;
 mod gpu;
 mod library;
+mod load;
 mod prepare;
 mod run;
+mod serve;
 mod support;
 mod tasks;
 mod template;

@@ -100,6 +100,11 @@ pub fn assert_near(json: &Value, field: &str, expected: f64, share: f64) {
     assert!((found / expected - 1.0).abs() <= share, "{field} is {found}, not {expected}");
 }
 
+#[cfg(unix)]
+pub fn signal(child: &std::process::Child, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).status().unwrap().success());
+}
+
 pub fn file(contents: impl AsRef<[u8]>) -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(contents.as_ref()).unwrap();

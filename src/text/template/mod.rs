@@ -21,7 +21,7 @@ use serde_json::{Map, Value, json};
 
 use self::limits::{MAX_PROMPT_BYTES, MAX_SOURCE_BYTES, MAX_TAG_BYTES, STACK_BYTES};
 use self::mask::Mask;
-use super::{Message, Tokenizer};
+use super::{CallFormat, Message, Tokenizer};
 use crate::{Error, Result};
 
 const WAY_OUT: &str = "use another template, or a raw prompt";
@@ -62,15 +62,24 @@ impl ChatTemplate {
         }
     }
 
-    /// [`encode_json`](Self::encode_json) for messages of plain text.
+    /// [`encode_json`](Self::encode_json) for messages of the library.
     pub(crate) fn encode(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
         options: &TemplateOptions,
     ) -> Result<Vec<u32>> {
-        let messages = messages.iter().map(|message| json!({"role": message.role.name(), "content": message.content}));
-        self.encode_json(tokenizer, &messages.collect(), options)
+        let format = self.call_format();
+        let messages = messages.iter().map(|message| message.to_json(format));
+        self.encode_json(tokenizer, &messages.collect::<Result<_>>()?, options)
+    }
+
+    pub(crate) fn call_format(&self) -> Option<CallFormat> {
+        CallFormat::of(self.source_for_tools.as_ref().unwrap_or(&self.source))
+    }
+
+    pub(super) fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
     }
 
     /// The tokens of the prompt that [`render`](Self::render) gives. Only the template's own control tokens become

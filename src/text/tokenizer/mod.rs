@@ -106,9 +106,47 @@ impl Tokenizer {
         self.vocabulary.longest
     }
 
-    #[cfg(test)]
-    fn len(&self) -> usize {
+    /// The text of `tokens`, spelt with the start of `held` as far as that says the same. A model may write a word in
+    /// other tokens than the tokenizer would, and only its own are in the cache.
+    pub(crate) fn respell(&self, tokens: &[u32], held: &[u32]) -> Vec<u32> {
+        // Counts of tokens, and the bytes that those have beyond the last place where both agree.
+        let (mut agreed, mut read, mut bytes) = ([0; 2], [0; 2], [Vec::new(), Vec::new()]);
+        loop {
+            if bytes[0] == bytes[1] {
+                let same = tokens[read[0]..].iter().zip(&held[read[1]..]).take_while(|(a, b)| a == b).count();
+                read = read.map(|count| count + same);
+                (agreed, bytes) = (read, Default::default());
+            }
+            let behind = usize::from(bytes[1].len() < bytes[0].len());
+            // A control token shows nothing, and equals only itself.
+            let next = [tokens, held][behind].get(read[behind]).map_or(&[][..], |&token| self.token_bytes(token));
+            if next.is_empty() || !bytes[1 - behind].starts_with(&bytes[behind]) {
+                return [&held[..agreed[1]], &tokens[agreed[0]..]].concat();
+            }
+            bytes[behind].extend_from_slice(next);
+            read[behind] += 1;
+        }
+    }
+
+    /// Says why, if a text is too long to be worth counting and cannot fit.
+    pub(crate) fn surely_too_long(&self, bytes: usize, context: usize) -> Option<String> {
+        const QUICK_TO_COUNT: usize = 1 << 20;
+        let least = bytes / self.longest_token();
+        (bytes > QUICK_TO_COUNT && least > context).then(|| {
+            format!(
+                "{bytes} bytes make at least {least} tokens, which do not fit in a context of {context}: \
+                 shorten the text or enlarge the context"
+            )
+        })
+    }
+
+    pub(super) fn len(&self) -> usize {
         self.vocabulary.len()
+    }
+
+    /// The control token that is spelt `text`, if there is one.
+    pub(super) fn control_token(&self, text: &str) -> Option<u32> {
+        self.control_tokens.find(text, 0).filter(|(_, range)| range.len() == text.len()).map(|(token, _)| token)
     }
 
     /// The byte at which the first control token in `text` starts.

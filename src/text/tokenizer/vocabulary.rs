@@ -96,7 +96,6 @@ impl Vocabulary {
         Self { bytes, longest: pieces.iter().zip(&tokens).map(length).fold(1, usize::max), tokens }
     }
 
-    #[cfg(test)]
     pub(super) fn len(&self) -> usize {
         self.tokens.len()
     }

@@ -1,0 +1,78 @@
+//! The turns of a chat, kept within the context.
+
+use crate::engine::Prompt;
+use crate::text::TextModel;
+use crate::{Message, ReplyOptions, Result};
+
+#[derive(Clone)]
+pub(super) struct Conversation {
+    system: Option<String>,
+    /// Each question with its answer.
+    turns: Vec<[Message; 2]>,
+    /// One that has no answer yet.
+    question: Option<String>,
+    /// Whether `question` was the last turn's, whose answer is to be replaced.
+    is_again: bool,
+}
+
+impl Conversation {
+    pub(super) fn new(system: Option<String>) -> Self {
+        Self { system, turns: Vec::new(), question: None, is_again: false }
+    }
+
+    pub(super) fn clear(&mut self) {
+        *self = Self::new(self.system.take());
+    }
+
+    pub(super) fn asking(&self, question: String) -> Self {
+        Self { question: Some(question), is_again: false, ..self.clone() }
+    }
+
+    pub(super) fn asking_again(&self) -> Option<Self> {
+        let mut again = self.clone();
+        if again.question.is_none() {
+            let [question, _] = again.turns.pop()?;
+            (again.question, again.is_again) = (Some(question.content), true);
+        }
+        Some(again)
+    }
+
+    /// Keeps the question of an `attempt` that got no answer, until another is asked.
+    pub(super) fn remember_unanswered(&mut self, attempt: &Self) {
+        self.question = attempt.question.clone().filter(|_| !attempt.is_again);
+    }
+
+    pub(super) fn answer(&mut self, text: &str, reasoning: &str) {
+        let answer =
+            Message { reasoning: (!reasoning.is_empty()).then(|| reasoning.into()), ..Message::assistant(text) };
+        self.turns.extend(self.question.take().map(|question| [Message::user(question), answer]));
+        self.is_again = false;
+    }
+
+    /// Drops the oldest turns if the reply would lack room. Returns the prompt, and how many were dropped.
+    pub(super) fn fit(&mut self, text: &TextModel, options: &ReplyOptions, context: usize) -> Result<(Prompt, usize)> {
+        let without = |dropped: usize| {
+            let (system, question) = (self.system.iter().map(Message::system), self.question.iter().map(Message::user));
+            let messages: Vec<_> = system.chain(self.turns[dropped..].concat()).chain(question).collect();
+            Prompt::chat(text, &messages, options)
+        };
+        let most = context - options.max_tokens.unwrap_or(usize::MAX).min(context / 4);
+        let whole = without(0)?;
+        if whole.tokens.len() <= most {
+            return Ok((whole, 0));
+        }
+        let (mut prompt, mut dropped) = (without(self.turns.len())?, self.turns.len());
+        prompt.check(context)?;
+        // All that is kept must be computed again, so this leaves room for several turns and not just one.
+        let target = prompt.tokens.len().midpoint(most).min(most);
+        while let Some(fewer) = dropped.checked_sub(1) {
+            let longer = without(fewer)?;
+            if longer.tokens.len() > target {
+                break;
+            }
+            (prompt, dropped) = (longer, fewer);
+        }
+        self.turns.drain(..dropped);
+        Ok((prompt, dropped))
+    }
+}

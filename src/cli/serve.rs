@@ -1,0 +1,115 @@
+//! `emberline serve`
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::sync::Arc;
+
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+use serde_json::json;
+
+use super::bars::Bars;
+use super::loading::{LoadFlags, ModelName};
+use super::replying::{Opened, ReplyFlags};
+use super::{Failure, Outcome, output, values};
+use crate::server::{Settings, serve};
+
+const EXAMPLES: &str = "\
+With no MODEL, smollm2-360m is downloaded and used. The flags for replies are defaults, which a request may change.
+
+Examples:
+  emberline serve model.gguf --vram-budget 22GiB -c 16384
+  curl localhost:8080/v1/chat/completions --json '{\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}]}'
+  EMBERLINE_API_KEY=secret emberline serve qwen3-8b --host 0.0.0.0 --port 9000";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    model: ModelName,
+
+    /// The address to listen on; 0.0.0.0 lets other machines in
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+
+    /// The port to listen on; 0 is any that is free
+    #[arg(long, value_name = "N", default_value_t = 8080)]
+    port: u16,
+
+    /// Refuse requests that lack `Authorization: Bearer KEY`
+    #[arg(long, value_name = "KEY", env = "EMBERLINE_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+
+    /// What clients are told the model is called [default: its name, or its file's]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    alias: Option<String>,
+
+    /// Let web pages from this origin, such as http://localhost:3000, call the server; * is any; may be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = values::origin)]
+    cors_origin: Vec<String>,
+
+    /// The largest body of a request
+    #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = values::size)]
+    max_body: u64,
+
+    /// The most requests that may wait while one is answered
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = values::count::<0>)]
+    max_queue: usize,
+
+    /// Compute every prompt whole, so that no reply depends on the requests before it
+    #[arg(long)]
+    no_prefix_reuse: bool,
+
+    #[command(flatten)]
+    reply: ReplyFlags,
+
+    #[command(flatten)]
+    load: LoadFlags,
+}
+
+impl Arguments {
+    pub(super) fn run(&self, json: bool) -> Outcome {
+        // Not clap's check, whose message would quote the key.
+        if self.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|it| it.is_ascii_graphic())) {
+            return Err(Failure::Usage("the API key must be one or more ASCII characters, with no spaces".into()));
+        }
+        // Before the load, so that a port in use is found at once. Clients that connect meanwhile wait.
+        let refused = |error| {
+            Failure::Other(format!("cannot listen on {} port {}: {error}: see --host and --port", self.host, self.port))
+        };
+        let listener = TcpListener::bind((self.host.trim_matches(['[', ']']), self.port)).map_err(refused)?;
+        let address = listener.local_addr().map_err(refused)?;
+
+        let bars = Bars::default();
+        let opened = Opened::new(&self.model, &self.reply, &self.load, &bars)?;
+        if opened.text.template.is_none() {
+            output::say("note: the model has no chat template, so chats need --chat-template-file");
+        }
+        let settings = Settings {
+            name: self.alias.clone().unwrap_or_else(|| public_name(self.model.or_default())),
+            api_key: self.api_key.clone(),
+            cors_origins: self.cors_origin.clone(),
+            max_body_bytes: usize::try_from(self.max_body).unwrap_or(usize::MAX),
+            max_queue: self.max_queue,
+            reuses_prefixes: !self.no_prefix_reuse,
+            defaults: opened.options.clone(),
+            report: Box::new(move |line| output::say(line)),
+        };
+        let model = opened.load(&self.load, &bars, Arc::new(|_| {}))?;
+
+        if !address.ip().is_loopback() && self.api_key.is_none() {
+            output::say("note: whoever can reach this machine can use the model: set --api-key");
+        }
+        output::say(format_args!("serving {} at http://{address}/v1", settings.name));
+        if json {
+            output::print_json(&json!({"url": format!("http://{address}/v1"), "model": settings.name}))?;
+        }
+        serve(listener, model, settings).map_err(|error| Failure::Other(format!("the server failed: {error}")))
+    }
+}
+
+/// Clients need not know where a file lies.
+fn public_name(model: &Path) -> String {
+    let file = model.file_name().filter(|_| model.exists());
+    file.unwrap_or(model.as_os_str()).to_string_lossy().into_owned()
+}

@@ -1,0 +1,58 @@
+//! Who may call the server: the API key, and web pages.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderName, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use super::Server;
+use super::failure::{Failure, Outcome};
+
+pub(super) async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) -> Outcome<Response> {
+    if let Some(key) = &server.settings.api_key {
+        check_key(request.headers(), key)?;
+    }
+    check_origin(request.headers(), &server.settings.cors_origins)?;
+    Ok(next.run(request).await)
+}
+
+pub(super) fn cors(origins: Vec<String>) -> CorsLayer {
+    let allow = AllowOrigin::predicate(move |origin, _| origin.to_str().is_ok_and(|it| is_allowed(it, &origins)));
+    let layer = CorsLayer::new().allow_origin(allow).allow_methods([Method::GET, Method::POST]);
+    layer.allow_headers(AllowHeaders::mirror_request())
+}
+
+fn is_allowed(origin: &str, origins: &[String]) -> bool {
+    origins.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(origin))
+}
+
+fn text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn check_key(headers: &HeaderMap, key: &str) -> Outcome<()> {
+    let (scheme, given) = text(headers, header::AUTHORIZATION).split_once(' ').unwrap_or_default();
+    if scheme.eq_ignore_ascii_case("bearer") && given.trim().as_bytes().ct_eq(key.as_bytes()).into() {
+        return Ok(());
+    }
+    let message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`";
+    Err(Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+}
+
+/// A browser asks leave before it sends JSON to another site. But it sends a form without asking, and anything at all
+/// for a page whose own name has been pointed at this machine.
+fn check_origin(headers: &HeaderMap, origins: &[String]) -> Outcome<()> {
+    let (origin, kind) = (text(headers, header::ORIGIN), text(headers, header::CONTENT_TYPE));
+    let is_own_name = origin.split_once("://").is_some_and(|(_, host)| host == text(headers, header::HOST));
+    let has_body = !matches!(text(headers, header::CONTENT_LENGTH), "" | "0");
+    let is_unasked = is_own_name || (has_body && !kind.starts_with("application/json"));
+    if origin.is_empty() || !is_unasked || is_allowed(origin, origins) {
+        return Ok(());
+    }
+    let message = format!("pages from {origin} may not call this server: start it with --cors-origin");
+    Err(Failure::new(StatusCode::FORBIDDEN, "origin_not_allowed", message))
+}
