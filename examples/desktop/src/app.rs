@@ -115,13 +115,15 @@ impl App {
             let field = ui.add(TextEdit::singleline(&mut self.draft).hint_text("Ask something").desired_width(width));
             let model = self.model.clone().filter(|_| self.busy.is_none() && !self.draft.trim().is_empty());
             let entered = field.lost_focus() && ui.input(|input| input.key_pressed(Key::Enter));
+            if entered {
+                field.request_focus();
+            }
             if (ui.add_enabled(model.is_some(), Button::new("Send")).clicked() || entered)
                 && let Some(model) = model
             {
                 self.messages.push(Message::user(std::mem::take(&mut self.draft)));
                 self.busy = Some(self.worker.reply(model, self.messages.clone()));
                 self.status = Ok("Writing…".into());
-                field.request_focus();
             }
             if ui.add_enabled(self.busy.is_some(), Button::new("Stop")).clicked() {
                 self.busy.iter().for_each(Cancel::cancel);
