@@ -96,10 +96,10 @@ class Checks:
             and "Paris" in Weather.model_validate_json(call.function.arguments).city
         )
         result = {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees celsius in Paris."}
-        # Left to itself, so small a model calls the tool again.
+        # Left to itself, so small a model calls the tool again. Its answer shows only that the result reached it.
         messages = [*WEATHER_QUESTION, choice.message, result]
         answer = self.chat(messages=messages, tools=TOOLS, tool_choice="none").choices[0].message
-        assert "23" in answer.content
+        assert "23" in answer.content, answer.content
         return f"{call.function.arguments} then {answer.content}"
 
     def streamed_required_tool(self) -> str:
