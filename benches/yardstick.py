@@ -54,13 +54,14 @@ RELU_70B = Workload("relu-70b", "relu.Q4_0.powerinfer.gguf", "llama2-70b", 4.149
 FALCON_40B = Workload("falcon-40b", "falcon/falcon.Q4_0.powerinfer.gguf", "falcon-40b", 52.35, 54.09, "small-falcon")
 PLAIN_FALCON_40B = Workload("plain-falcon-40b", "falcon/falcon.Q4_0.gguf", "falcon-40b", 54.19, None, "small-falcon")
 OPT_66B = Workload("opt-66b", "opt/opt.Q4_0.powerinfer.gguf", "opt-66b", 68.87, 69.43, "small-opt")
+MOE_30B = Workload("moe-30b", "moe.Q4_0.gguf", "qwen3-30b-a3b", 9.248, None, "small-moe")
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     workload: Workload
-    budget_gib: int | None = None
+    budget_gib: float | None = None
     lanes: str | None = None
     context: int | None = None
     depth: int = 0
@@ -73,9 +74,13 @@ class Row:
     exact: bool = False
     # Prepares the model and skips by its sketches. That breaks a grown model's output, so the check is an exact run.
     fetch: float | None = None
+    ram_gib: int | None = None
+    # Also times a sampled reply, as the peer's cache of experts was timed.
+    samples: bool = False
 
     def flags(self) -> list[str]:
         budget = ["--vram-budget", f"{self.budget_gib}GiB"] if self.budget_gib else []
+        budget += ["--ram-budget", f"{self.ram_gib}GiB"] if self.ram_gib else []
         return budget + (["--lanes", self.lanes] if self.lanes else []) + (["--exact"] if self.exact else [])
 
     def context_flags(self) -> list[str]:
@@ -115,6 +120,9 @@ ROWS = [
     Row("plain-falcon-40b-22", PLAIN_FALCON_40B, 22, tokens=16, peers=("-ngl 58",)),
     # OPT's cache takes 2.25 MiB a token.
     *sparse_and_exact_rows(OPT_66B, context=1024),
+    Row("moe-30b", MOE_30B, repeats=3, peers=ALL_LAYERS),
+    Row("moe-30b-8", MOE_30B, 8000 / 1024, tokens=512, peers=("-ngl 99 -ncmoe 30",), samples=True),
+    Row("moe-30b-disk", MOE_30B, 4, ram_gib=4),
 ]
 
 
@@ -167,6 +175,8 @@ class Line:
             ),
             "Tokens/s (plan)": beside(number(self.decode, ".1f"), number(plan("expected_tokens_per_second"), ".1f")),
             "Cold MB a token": number(self.bench.get("cold_bytes_per_token"), ",.0f", 1e6),
+            "Experts found in VRAM": number(self.bench.get("expert_hit_rate"), ".0%"),
+            "Disk MB a token": number(self.bench.get("disk_bytes_per_token"), ",.0f", 1e6),
             "Share of the floor": number(self.bench.get("floor_share"), ".0%"),
         }
 
@@ -240,6 +250,7 @@ class Runner:
         # Read once, before any run: the driver takes a moment to free what a process held.
         self.idle_vram = idle_vram_mib()
         self.perplexities: dict[tuple[str, ...], float] = {}
+        self.last_errors = ""
 
     def run(
         self, command: Sequence[object], line: Line | None = None, env: dict[str, str] | None = None, timeout: float = 0
@@ -262,6 +273,7 @@ class Runner:
                 output, errors = process.communicate()
                 errors += f"\nstopped after {timeout:g} s"
         log(f"{time.monotonic() - start:6.1f} s  {shlex.join(words)}")
+        self.last_errors = errors
         if process.returncode != 0 or self.options.verbose:
             log(errors.strip()[-2000:])
         if process.returncode != 0:
@@ -336,8 +348,15 @@ class Runner:
         result = line.bench = json.loads(self.run(command, line))
         line.device = result["device"]
         line.decode, line.prompt = result["decode_tokens_per_second"], result["prompt_tokens_per_second"]
+        if row.samples:
+            start = self.text.read_bytes()[:600].decode(errors="ignore")
+            sampling = ["--raw", "-p", start, "-n", row.tokens, "--temp", 1, "--seed", 1, "--ignore-eos"]
+            self.run([self.options.emberline, "run", model, *sampling, *flags])
+            line.engine += (
+                "; " + re.findall(r"reply: \d+ tokens at ([\d.]+ tokens/s)", self.last_errors)[0] + " sampled"
+            )
         peak = max(result["vram_peak_bytes"], (line.sampled_vram_mib or 0) * MIB)
-        if row.budget_gib and peak > row.budget_gib << 30:
+        if row.budget_gib and peak > row.budget_gib * GIB:
             raise StepError("over the budget")
 
     def time_llama(self, program: Path, placement: str, model: Path, line: Line) -> None:
@@ -409,7 +428,7 @@ def parse_options() -> argparse.Namespace:
     add("--check", choices=["all", "speed", "none"], default="speed", help="speed, the default, omits sizing rows")
     add("--shape", choices=["small"], help="grow every workload to this shape, for a trial with no GPU")
     add("--folder", type=Path, default=Path("/dev/shm/yardstick"), help="for the grown models (default: %(default)s)")
-    add("--delete", action="store_true", help="delete each grown model after its last row; together they take 230 GB")
+    add("--delete", action="store_true", help="delete each grown model after its last row; together they take 250 GB")
     add("--timeout", type=float, default=240, metavar="SECONDS", help="for one command (default: %(default)s)")
     add("--verbose", action="store_true", help="show what each command wrote to standard error")
     options = parser.parse_intermixed_args()

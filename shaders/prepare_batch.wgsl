@@ -16,8 +16,9 @@
 const HALF_TARGET = 16384.0;
 
 @compute @workgroup_size(THREADS)
-fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
-    let token = workgroup.y;
+fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    // A token has a row for each of its experts, if the grid is that deep.
+    let token = workgroup.y * grid.z + workgroup.z;
     let chunks = params.input_pitch / 4u;
 #if LAYER_NORM
     measure_row(thread, token);

@@ -3,7 +3,7 @@
 // matrices. The next step's loads are in flight while this one is multiplied.
 
 #import cooperative
-#import batch
+#import tile_tokens
 #import tile_weights
 
 #buffer read input: array<vec4<u32>> // [token][input_pitch / 8], f16
@@ -43,7 +43,7 @@ fn load_step(id: u32, first: vec2<u32>, step: u32) -> Loads {
 #end
 #unroll load INPUT_LOADS
     let at = load * THREADS + id;
-    let token = min(first.y + at / 8u, batch.tokens - 1u);
+    let token = input_row(min(first.y + at / 8u, token_count() - 1u));
     loads.inputs[load] = input[token * params.input_pitch / 8u + 8u * step + at % 8u];
 #end
     return loads;
@@ -77,6 +77,12 @@ fn main(
     let first = TILE * workgroup.xy;
     let corner = vec2(subgroup % 2u * 4u, subgroup / 2u * 2u) * SIDE;
     let steps = params.input_pitch / 64u;
+    take_tokens(workgroup.z);
+#if ROUTED
+    if first.y >= token_count() {
+        return;
+    }
+#endif
 
     var sums: array<Sums, 8>;
     var loads = load_step(id, first, 0u);
@@ -111,8 +117,8 @@ fn main(
     for (var at = lane; at < SIDE * SIDE / 2u; at += SUBGROUP_WIDTH) {
         let token = start.y + at / (SIDE / 2u);
         let pair = start.x / 2u + at % (SIDE / 2u);
-        if token < batch.tokens && pair < output_pairs() {
-            finish(token, pair, results[own_results + at] * input_scales[token]);
+        if token < token_count() && pair < output_pairs() {
+            finish(output_row(token), pair, results[own_results + at] * input_scales[input_row(token)]);
         }
     }
     workgroupBarrier();

@@ -1,7 +1,7 @@
 // Row dot products, or with BY_NEURON scaled row sums, for many tokens (GEMM) on any device.
 // A workgroup of 16 × 16 threads takes 64 outputs × 64 tokens, 32 inner values a step.
 
-#import batch
+#import tile_tokens
 #import tile_weights
 
 #buffer read input: array<vec4<f32>> // [token][input_pitch / 4]
@@ -43,6 +43,12 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
     let first_token = 64u * workgroup.y;
     let x = id % 16u;
     let y = id / 16u;
+    take_tokens(workgroup.z);
+#if ROUTED
+    if first_token >= token_count() {
+        return;
+    }
+#endif
 
     var sums: array<vec4<f32>, 4>;
     for (var step = 0u; step < params.input_pitch / 32u; step++) {
@@ -51,7 +57,7 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
         }
 #unroll part 2
         let at = THREADS * part + id;
-        let token = min(first_token + at / 8u, batch.tokens - 1u);
+        let token = input_row(min(first_token + at / 8u, token_count() - 1u));
         input_tile[at] = input[token * params.input_pitch / 4u + 8u * step + at % 8u];
 #end
         workgroupBarrier();
@@ -68,8 +74,8 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
     for (var index = 0u; index < 8u; index++) {
         let token = first_token + index / 2u * 16u + y;
         let four = sums[index / 2u];
-        if token < batch.tokens && pair + index % 2u < output_pairs() {
-            finish(token, pair + index % 2u, select(four.xy, four.zw, index % 2u == 1u));
+        if token < token_count() && pair + index % 2u < output_pairs() {
+            finish(output_row(token), pair + index % 2u, select(four.xy, four.zw, index % 2u == 1u));
         }
     }
 }

@@ -5,6 +5,11 @@
 #import input
 #import rows/$ROWS
 #import finish/$FINISH
+#if ROUTED
+#import routed
+#else
+const choice = 0u;
+#endif
 
 const TEAMS = THREADS / TEAM;
 const TEAM_PAIRS = TEAM_ROWS / 2u;
@@ -40,12 +45,20 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
     let id = thread_id(thread);
     let member = id % TEAM;
     let pairs = pair_count();
+#if ROUTED
+    if !take_route(workgroup.y) {
+        return;
+    }
+#endif
     // The grid is fixed, though a list's length varies and a matrix may exceed any grid.
     for (var start = workgroup.x * TEAMS * TEAM_PAIRS; start < pairs; start += grid.x * TEAMS * TEAM_PAIRS) {
+#if FILLS
+        fill(id, start, min(start + TEAMS * TEAM_PAIRS, pairs));
+#endif
         let first_pair = start + id / TEAM * TEAM_PAIRS;
         let sums = reduce(thread, dot_rows(first_pair, member), TEAM, SUM);
         if member < TEAM_PAIRS && first_pair + member < pairs {
-            finish(0u, first_pair + member, select(sums.xy, sums.zw, member == 1u));
+            finish(choice, first_pair + member, select(sums.xy, sums.zw, member == 1u));
         }
     }
 }

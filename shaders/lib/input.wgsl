@@ -3,15 +3,31 @@
 
 #import weights
 
+#if OWN_INPUTS
+// Each of the token's experts has a part of one long input.
+const INPUT_GROUPS = USED * GROUPS;
+
+fn input_group(group: u32) -> u32 {
+    return choice * GROUPS + group;
+}
+#else
+const INPUT_GROUPS = GROUPS;
+
+fn input_group(group: u32) -> u32 {
+    return group;
+}
+#endif
+
 #if INTEGER_DOT
-#buffer read input_quants: array<vec4<u32>> // [2][GROUPS]: the low halves, then the high ones
-#buffer read input_scales: array<vec2<f32>> // [GROUPS] of (scale, sum of the values)
+#buffer read input_quants: array<vec4<u32>> // [2][INPUT_GROUPS]: the low halves, then the high ones
+#buffer read input_scales: array<vec2<f32>> // [INPUT_GROUPS] of (scale, sum of the values)
 
 struct Input { low: vec4<u32>, high: vec4<u32>, scale: f32, sum: f32 }
 
 fn load_input(group: u32) -> Input {
-    let scales = input_scales[group];
-    return Input(input_quants[group], input_quants[GROUPS + group], scales.x, scales.y);
+    let at = input_group(group);
+    let scales = input_scales[at];
+    return Input(input_quants[at], input_quants[INPUT_GROUPS + at], scales.x, scales.y);
 }
 
 fn dot_bytes(a: vec4<u32>, b: vec4<u32>) -> i32 {
@@ -30,14 +46,14 @@ fn dot_group(raw: Raw, input: Input) -> f32 {
     return scaled * input.scale - select(offsets, 0.0, SIGNED);
 }
 #else
-#buffer read input: array<vec4<f32>> // [GROUPS][8]
+#buffer read input: array<vec4<f32>> // [INPUT_GROUPS][8]
 
 alias Input = Floats;
 
 fn load_input(group: u32) -> Floats {
     var values: Floats;
 #unroll chunk 8
-    values[chunk] = input[8u * group + chunk];
+    values[chunk] = input[8u * input_group(group) + chunk];
 #end
     return values;
 }

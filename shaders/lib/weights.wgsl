@@ -3,7 +3,11 @@
 // A format provides `fetch`, which only loads one group of 32 weights, and `floats`, which decodes
 // it. They are apart so that a kernel can work while the loads are in flight.
 
+#if FILLS
+#buffer write weights: array<vec4<u32>>
+#else
 #buffer read weights: array<vec4<u32>>
+#endif
 
 #if HELD_CHUNKS
 // The kernel brings rows here itself, and addresses count from here.
@@ -17,16 +21,23 @@ fn weight_word(at: u32) -> u32 {
     return held[at / 4u][at % 4u];
 }
 #else
-// The same bytes, for the narrow planes.
-#buffer read weight_words: array<u32>
-
 fn weight_chunk(at: u32) -> vec4<u32> {
     return weights[at];
 }
 
+#if FILLS
+// What is written may be bound only once.
+fn weight_word(at: u32) -> u32 {
+    return weights[at / 4u][at % 4u];
+}
+#else
+// The same bytes, for the narrow planes.
+#buffer read weight_words: array<u32>
+
 fn weight_word(at: u32) -> u32 {
     return weight_words[at];
 }
+#endif
 #endif
 
 alias Floats = array<vec4<f32>, 8>;

@@ -112,10 +112,18 @@ impl Results<'_> {
         table.row_if("weights read", report.weight_bytes_per_second.map(output::bandwidth));
         table.row_if("plain read", plain_read);
         table.row_if("neurons picked", report.picked.map(output::percent));
+        table.row_if("experts found in VRAM", report.expert_hit_rate.map(output::percent));
+        table.row_if("hot bytes a token", report.hot_bytes_per_token.map(|bytes| HumanBytes(bytes as u64)));
         table.row_if("cold bytes a token", report.cold_bytes_per_token.map(|bytes| HumanBytes(bytes as u64)));
         for (lane, &bytes) in &report.lane_bytes_per_token {
             table.row(format!("  {lane}"), HumanBytes(bytes as u64));
         }
+        let disk = report.disk_bytes_per_token.zip(report.disk_reads_per_token);
+        table.row_if("found in RAM, not on disk", report.ram_hit_rate.map(output::percent));
+        table.row_if(
+            "disk bytes a token",
+            disk.map(|(bytes, reads)| format!("{} in {reads:.0} reads", HumanBytes(bytes as u64))),
+        );
         let floor = report.floor_seconds_per_token.zip(report.floor_share).map(|(seconds, share)| {
             format!("{:.2} ms a token at the lanes' speed, {} of its time", seconds * 1e3, output::percent(share))
         });

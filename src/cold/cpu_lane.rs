@@ -1,8 +1,47 @@
 //! Hands places of the store to the CPU's kernels, without allocating.
 
-use super::Store;
+use super::{Store, expert_units};
+use crate::Result;
 use crate::cpu::{Activations, FeedForward, Pool};
-use crate::plan::Units;
+use crate::plan::routes::Route;
+use crate::plan::{MixtureLayout, Tier, Units};
+
+/// Items in a batch on the stack.
+const BATCH: usize = 8;
+
+/// Adds the weighted outputs of one token's experts to `out`.
+pub(crate) fn run_routes<'a>(
+    (pool, feed_forward): (&Pool, &mut FeedForward),
+    store: &Store,
+    mixture: &MixtureLayout,
+    routes: impl Iterator<Item = &'a Route> + Clone,
+    input: &Activations,
+    out: &mut [f32],
+) -> Result<()> {
+    for (shelf, home) in mixture.shelves.iter().filter_map(|shelf| Some((shelf, shelf.home?))) {
+        let own = routes.clone().filter(|route| shelf.experts.contains(&(route.expert as usize)));
+        if home.tier == Tier::Disk {
+            let mut weights = own.clone().map(|route| [route.weight]);
+            store.each_expert(mixture, shelf, own.map(|route| (route.expert, 1)), |_, bytes| {
+                let (expert, weight) = ([expert_units(bytes, mixture)], weights.next().unwrap_or_default());
+                feed_forward.weighted_runs(pool, &expert, &weight, input, out);
+                Ok(())
+            })?;
+            continue;
+        }
+        // Several at once, since one is too little work for many threads.
+        in_batches(own, |some| {
+            let route = |index: usize| some[index.min(some.len() - 1)];
+            let bytes = |index| {
+                &store.bytes(home)[(route(index).expert as usize - shelf.experts.start) * mixture.rows.bytes()..]
+            };
+            let experts: [_; BATCH] = std::array::from_fn(|index| expert_units(bytes(index), mixture));
+            let weights: [_; BATCH] = std::array::from_fn(|index| route(index).weight);
+            feed_forward.weighted_runs(pool, &experts[..some.len()], &weights, input, out);
+        });
+    }
+    Ok(())
+}
 
 /// Runs units whose `down` is by output, adding to `out`. `meanwhile` may be called more than once.
 pub(crate) fn run_whole_units<'a>(
@@ -19,7 +58,7 @@ pub(crate) fn run_whole_units<'a>(
 /// Gives `items` to `take` a few at a time, from the stack.
 pub(crate) fn in_batches<T: Copy>(mut items: impl Iterator<Item = T>, mut take: impl FnMut(&[T])) {
     while let Some(first) = items.next() {
-        let mut batch = [first; 8];
+        let mut batch = [first; BATCH];
         let more = batch[1..].iter_mut().zip(&mut items).map(|(place, item)| *place = item).count();
         take(&batch[..=more]);
     }

@@ -5,6 +5,8 @@ use std::sync::{Mutex, PoisonError};
 
 use wgpu::WriteOnly;
 
+use super::disk::Reading;
+use crate::Result;
 use crate::cpu::{self, Activations, Pool, copy_streaming, multiply_listed};
 use crate::model::{Activation, Description};
 use crate::plan::{Parts, RowLayout, Units, WHOLE_SHARE};
@@ -24,6 +26,15 @@ pub(crate) fn stage(
     let jobs = source.chunks(JOB_BYTES).map(|part| (take(&mut out, part.len()), part));
     share_out(pool, jobs, |(out, part)| copy_streaming(out, part), meanwhile);
     source.len()
+}
+
+/// As [`stage`], for all that is being read from disk.
+pub(crate) fn stage_from_disk(pool: &Pool, mut out: WriteOnly<[u8]>, mut reading: Reading) -> Result<usize> {
+    let mut staged = 0;
+    while let Some((_, bytes)) = reading.next_items()? {
+        staged += stage(pool, take(&mut out, bytes.len()), bytes, &mut || ());
+    }
+    Ok(staged)
 }
 
 fn take<'a>(out: &mut WriteOnly<'a, [u8]>, bytes: usize) -> WriteOnly<'a, [u8]> {

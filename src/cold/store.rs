@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use super::disk::{Disk, DiskCounts, Reading};
 use super::staging::share_out;
 use crate::cpu::{self, HostMemory, Pool, Rows, copy_streaming};
 use crate::gpu::{Allocation, Binding, Gpu, Mailbox, Pinned};
-use crate::plan::{Band, Place, Plan, RowLayout, Slab, Tier, Units};
+use crate::plan::{Band, MixtureLayout, Place, Plan, RowLayout, Shelf, Slab, Tier, Units};
 use crate::{Error, Result};
 
 /// What a thread packs before it asks for more. It stays in the thread's cache.
@@ -14,12 +15,16 @@ const JOB_BYTES: usize = 256 << 10;
 /// For each thread. Enough that they seldom wait for the slowest.
 const JOBS_PER_REPORT: usize = 16;
 
-pub(crate) struct Store(Vec<Memory>);
+pub(crate) struct Store {
+    slabs: Vec<Memory>,
+    disk: Option<Disk>,
+}
 
 enum Memory {
     Vram(Allocation),
     Pinned(Pinned),
     Host(HostMemory),
+    Disk,
 }
 
 /// Why a load failed. A smaller plan may get past a lack of VRAM, or of memory to pin.
@@ -44,11 +49,15 @@ impl Store {
         progress: &dyn Fn(u64, u64) -> Result<()>,
     ) -> Result<Self, Refusal> {
         let slabs = &plan.layout.slabs;
-        let total: usize = slabs.iter().map(|slab| slab.bytes).sum();
+        let total = slabs.iter().map(|slab| slab.bytes).sum::<usize>() - plan.layout.bytes_in(Tier::Disk);
         let mut uploader = gpu.map(|gpu| Uploader::new(gpu, plan.upload_bytes)).transpose()?;
         let (mut memories, mut done, mut pinned) = (Vec::new(), 0, 0);
         progress(0, total as u64)?;
         for slab in slabs {
+            if slab.tier == Tier::Disk {
+                memories.push(Memory::Disk);
+                continue;
+            }
             let reached = &|offset: usize| progress((done + offset) as u64, total as u64);
             memories.push(match (slab.tier, &mut uploader) {
                 (Tier::Vram, Some(uploader)) => Memory::Vram(uploader.upload(slab, pool, reached)?),
@@ -71,26 +80,27 @@ impl Store {
             drop(uploader);
             gpu.finish()?;
         }
-        Ok(Self(memories))
+        let disk = plan.layout.disk_cache.map(|cache| Disk::new(&plan.layout, cache)).transpose()?;
+        Ok(Self { slabs: memories, disk })
     }
 
     /// `None` for a place that the GPU cannot read.
     pub(crate) fn binding(&self, place: Place) -> Option<Binding> {
-        let slab = match &self.0[place.slab] {
+        let slab = match &self.slabs[place.slab] {
             Memory::Vram(allocation) => allocation.binding(),
             Memory::Pinned(pinned) => pinned.binding(),
-            Memory::Host(_) => return None,
+            Memory::Host(_) | Memory::Disk => return None,
         };
         Some(slab.slice(place.offset, place.bytes))
     }
 
     /// The slabs in RAM.
     pub(crate) fn host_slabs(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().filter_map(Memory::bytes)
+        self.slabs.iter().filter_map(Memory::bytes)
     }
 
     pub(crate) fn bytes(&self, place: Place) -> &[u8] {
-        &self.0[place.slab].bytes().expect("the plan gives the host nothing in VRAM")[place.offset..][..place.bytes]
+        &self.slabs[place.slab].bytes().expect("the place is in RAM")[place.offset..][..place.bytes]
     }
 
     pub(crate) fn rows(&self, place: Place, layout: RowLayout) -> Rows<'_> {
@@ -102,6 +112,53 @@ impl Store {
         let gate_bias = units.gate_bias.as_ref().map(|bias| &bias.values[units.first_neuron..][..units.neurons()]);
         cpu::Units { gate: rows(units.gate), gate_bias, up: units.up.map(rows), down: rows(units.down) }
     }
+
+    /// Starts to read some neurons of a place on disk, while the caller does other work.
+    pub(crate) fn read_neurons(&self, place: Place, neurons: impl Iterator<Item = u32>) -> Reading<'_> {
+        self.disk().start(place, neurons.map(|neuron| (neuron, 1)))
+    }
+
+    /// As `read_neurons`, for all of them.
+    pub(crate) fn read_all(&self, place: Place) -> Reading<'_> {
+        self.read_neurons(place, 0..self.disk().items_in(place) as u32)
+    }
+
+    /// Gives `take` each of the `wanted` experts of a shelf in turn, from its home. Each comes with its tokens' number.
+    pub(crate) fn each_expert(
+        &self,
+        mixture: &MixtureLayout,
+        shelf: &Shelf,
+        mut wanted: impl Iterator<Item = (u32, u32)>,
+        mut take: impl FnMut(u32, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (Some(home), first, bytes) = (shelf.home, shelf.experts.start as u32, mixture.rows.bytes()) else {
+            return Ok(());
+        };
+        if home.tier != Tier::Disk {
+            return wanted
+                .try_for_each(|(it, _)| take(it, &self.bytes(home)[(it - first) as usize * bytes..][..bytes]));
+        }
+        let mut reading = self.disk().start(home, wanted.map(|(expert, tokens)| (expert - first, tokens)));
+        while let Some((experts, bytes)) = reading.next_items()? {
+            take(first + experts[0], bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Ends a pass of so many tokens, and returns what it read from disk.
+    pub(crate) fn end_pass(&self, tokens: usize) -> DiskCounts {
+        self.disk.as_ref().map_or_else(DiskCounts::default, |disk| disk.end_pass(tokens))
+    }
+
+    fn disk(&self) -> &Disk {
+        self.disk.as_ref().expect("a plan with a place on disk has a cache for it")
+    }
+}
+
+/// The expert at the start of `bytes`.
+pub(crate) fn expert_units<'a>(bytes: &'a [u8], mixture: &MixtureLayout) -> cpu::Units<'a> {
+    let [gate, up, down] = [mixture.rows.gate, mixture.rows.up, mixture.rows.down].map(|layout| rows(bytes, layout));
+    cpu::Units { gate, gate_bias: None, up: Some(up), down }
 }
 
 pub(super) fn rows(place: &[u8], layout: RowLayout) -> Rows<'_> {
@@ -112,7 +169,7 @@ pub(super) fn rows(place: &[u8], layout: RowLayout) -> Rows<'_> {
 impl Memory {
     fn bytes(&self) -> Option<&[u8]> {
         match self {
-            Self::Vram(_) => None,
+            Self::Vram(_) | Self::Disk => None,
             Self::Pinned(pinned) => Some(pinned.bytes()),
             Self::Host(memory) => Some(memory),
         }

@@ -2,7 +2,7 @@
 
 use super::adaptive::Eased;
 use crate::model::Description;
-use crate::plan::{Choice, LayerLayout, Layout, PredictorLayout, Product, SketchLayout, Units, Vector};
+use crate::plan::{Choice, LayerLayout, Layout, MixtureLayout, PredictorLayout, Product, SketchLayout, Units, Vector};
 use crate::text::Candidate;
 
 /// The tokens of one forward pass.
@@ -53,6 +53,8 @@ pub(super) trait Steps {
     fn choose(&mut self, layer: usize, sketch: Option<&SketchLayout>) -> bool;
     /// residual += down · (activate(gate · input + bias) × (up · input)), over the neurons selected in this layer, or all
     fn feed_forward(&mut self, layer: usize, units: &[Units], selected: bool);
+    /// residual += Σ weight × expert(input), over those that the router chooses, and the `shared` units by their gate
+    fn mix_experts(&mut self, layer: usize, mixture: &MixtureLayout, shared: &[Units]);
     /// residual += bias
     fn add_bias(&mut self, bias: &Vector);
     /// logits = output · norm(the last token's residual)
@@ -77,7 +79,10 @@ pub(super) fn forward(description: &Description, layout: &Layout, steps: &mut im
             layer.predictor.iter().for_each(|predictor| steps.select(predictor));
         }
         let selected = layer.selects() && steps.choose(index, layer.sketch.as_ref());
-        steps.feed_forward(index, &layer.units, selected);
+        match &layer.mixture {
+            Some(mixture) => steps.mix_experts(index, mixture, &layer.units),
+            None => steps.feed_forward(index, &layer.units, selected),
+        }
         vectors.down_bias.iter().for_each(|bias| steps.add_bias(bias));
     }
     steps.logits(&layout.output_norm, &layout.output);

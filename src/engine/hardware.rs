@@ -19,13 +19,20 @@ pub(super) struct Hardware {
     pub pool: Pool,
 }
 
-/// In bytes: all of it, and what is available. A container's limit counts.
+/// In bytes: all of it, and what is available. A limit on the process's control group counts.
 fn ram() -> (u64, u64) {
     let memory = sysinfo::MemoryRefreshKind::nothing().with_ram();
-    let Ok(system) = sysinfo::System::new_with_specifics(sysinfo::RefreshKind::nothing().with_memory(memory)) else {
+    let Ok(mut system) = sysinfo::System::new_with_specifics(sysinfo::RefreshKind::nothing().with_memory(memory))
+    else {
         return (ASSUMED_RAM, ASSUMED_RAM);
     };
-    let total = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory());
+    let own_limits = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let nothing = sysinfo::ProcessRefreshKind::nothing().without_tasks();
+        system.refresh_processes_specifics(sysinfo::ProcessesToUpdate::Some(&[pid]), false, nothing);
+        system.process(pid)?.cgroup_limits()
+    });
+    let limit = own_limits.or_else(|| system.cgroup_limits()).map_or(u64::MAX, |limits| limits.total_memory);
+    let total = limit.min(system.total_memory());
     (total, system.available_memory().min(total))
 }
 

@@ -1,6 +1,7 @@
 //! Counts what decoding reads.
 
-use crate::plan::{Lane, Layout, Units};
+use crate::cold::DiskCounts;
+use crate::plan::{Lane, Layout, MixtureLayout, Units};
 
 /// Means over the decoded tokens.
 pub(crate) struct Traffic {
@@ -15,6 +16,18 @@ pub(crate) struct Traffic {
     /// The share of the squared activations that lay in picked neurons, as a mean over layers. Needs an audit.
     pub energy_kept: Option<f64>,
     pub layers: Vec<LayerTraffic>,
+    /// The share of the routed experts that were in VRAM.
+    pub expert_hit_rate: Option<f64>,
+    /// Of the cold bytes, if any weights are on disk.
+    pub disk: Option<DiskTraffic>,
+}
+
+pub(crate) struct DiskTraffic {
+    /// The share of its experts or neurons that the cache in RAM held.
+    pub hit_rate: f64,
+    pub reads_per_token: f64,
+    /// As the file holds them, with the gaps that were read over.
+    pub bytes_per_token: f64,
 }
 
 /// A layer's neurons. Each pair is of the hot ones, then the cold.
@@ -37,6 +50,9 @@ struct Counts {
     picked: u64,
     hot_bytes: u64,
     lane_bytes: [u64; 3],
+    experts: u64,
+    missed_experts: u64,
+    disk: DiskCounts,
 }
 
 impl Counts {
@@ -51,6 +67,8 @@ pub(super) struct Meter {
     fixed: Counts,
     /// In all layers.
     neurons: usize,
+    /// By a token in a layer.
+    experts_used: usize,
     tokens: u64,
     selected: Counts,
     layers: Vec<LayerCounts>,
@@ -59,7 +77,7 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub(super) fn new(layout: &Layout, on_gpu: bool, audit: bool) -> Self {
+    pub(super) fn new(layout: &Layout, experts_used: usize, on_gpu: bool, audit: bool) -> Self {
         let mut fixed = Counts::default();
         for piece in layout.pieces() {
             fixed.add(piece.place.tier.lane().filter(|_| on_gpu), 0, piece.place.bytes);
@@ -74,11 +92,16 @@ impl Meter {
                 counts.neurons[side] += units.neurons();
                 counts.fixed[side] += if units.by_neuron { 0 } else { units.neurons() };
             }
+            if let Some(mixture) = &layer.mixture {
+                counts.neurons[0] += mixture.slots() * mixture.rows.gate.rows;
+                counts.neurons[1] += (mixture.experts() - mixture.slots()) * mixture.rows.gate.rows;
+            }
         }
         let energies = vec![[0.0; 2]; if audit { layout.layers.len() } else { 0 }];
         Self {
             fixed,
-            neurons: layout.units().map(Units::neurons).sum(),
+            neurons: layers.iter().flat_map(|layer| layer.neurons).sum(),
+            experts_used,
             tokens: 0,
             selected: Counts::default(),
             layers,
@@ -86,8 +109,20 @@ impl Meter {
         }
     }
 
-    pub(super) fn add_token(&mut self) {
+    pub(super) fn add_token(&mut self, disk: DiskCounts) {
         self.tokens += 1;
+        self.selected.disk += disk;
+    }
+
+    /// Counts one token's experts, of which some were brought to the GPU and some left to the CPU lane.
+    pub(super) fn add_experts(&mut self, layer: usize, mixture: &MixtureLayout, [brought, on_host]: [usize; 2]) {
+        let (neurons, hits) = (mixture.rows.gate.rows, self.experts_used - brought - on_host);
+        for (lane, experts) in [(None, hits), (Some(mixture.lane), brought), (Some(Lane::Cpu), on_host)] {
+            self.selected.add(lane, experts * neurons, experts * mixture.rows.bytes());
+            self.layers[layer].selected[usize::from(lane.is_some())] += (experts * neurons) as u64;
+        }
+        self.selected.experts += self.experts_used as u64;
+        self.selected.missed_experts += (brought + on_host) as u64;
     }
 
     /// Counts a list of `units` that are stored by neuron.
@@ -126,6 +161,13 @@ impl Meter {
             weight_bytes_per_token: cold + mean(self.fixed.hot_bytes, selected.hot_bytes),
             lane_bytes_per_token: lanes,
             energy_kept,
+            expert_hit_rate: (selected.experts > 0)
+                .then(|| 1.0 - selected.missed_experts as f64 / selected.experts as f64),
+            disk: (selected.disk.wanted > 0).then(|| DiskTraffic {
+                hit_rate: selected.disk.held as f64 / selected.disk.wanted as f64,
+                reads_per_token: mean(0, selected.disk.reads),
+                bytes_per_token: mean(0, selected.disk.bytes),
+            }),
         }
     }
 }

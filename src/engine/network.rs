@@ -33,6 +33,8 @@ pub(crate) struct Network {
     plan: Plan,
     description: Description,
     embedding: Matrix,
+    /// A row of it, as its file has it.
+    stored_row: Vec<u8>,
     /// Learned positions, and room for one of them.
     positions: Option<(Matrix, Vec<f32>)>,
     /// A logit.
@@ -98,7 +100,12 @@ impl Network {
 
         let Weights { description, embedding, positions, predictor_threshold, symbols, .. } = weights;
         Ok(Self {
-            meter: Meter::new(&plan.layout, hardware.gpu.is_some(), options.audit),
+            meter: Meter::new(
+                &plan.layout,
+                description.routing.map_or(0, |it| it.used),
+                hardware.gpu.is_some(),
+                options.audit,
+            ),
             threshold: options.threshold.map_or(predictor_threshold, |share| (share / (1.0 - share)).ln()),
             symbols: if options.adaptive_threshold { symbols } else { Arc::default() },
             exact: false,
@@ -117,6 +124,7 @@ impl Network {
             plan,
             description,
             embedding,
+            stored_row: Vec::new(),
         })
     }
 
@@ -200,7 +208,7 @@ impl Network {
         let mut done = 0;
         while done < tokens.len() {
             let chunk = &tokens[done..][..self.chunk_length(tokens.len() - done)];
-            self.embed(chunk);
+            self.embed(chunk)?;
             self.run(chunk, shortlist_will_do, tokens.len() > 1 || self.tokens.len() < self.prompt_length)?;
             self.tokens.extend(chunk);
             done += chunk.len();
@@ -233,7 +241,7 @@ impl Network {
     /// Appends one chunk to a model of one layer. It reads `residual`, unless it is to `embed`, and then replaces it.
     pub(super) fn trace(&mut self, tokens: &[u32], embed: bool, residual: &mut [f32], trace: &mut Trace) -> Result<()> {
         if embed {
-            self.embed(tokens);
+            self.embed(tokens)?;
         } else {
             self.residual[..residual.len()].copy_from_slice(residual);
         }
@@ -266,7 +274,7 @@ impl Network {
         let (width, end) = (self.description.width, self.tokens.len() + tokens.len());
         let mut outputs = Vec::new();
         for chunk in tokens.chunks(chunk_at(end, self.plan.chunk, self.description.query_width())) {
-            self.embed(chunk);
+            self.embed(chunk)?;
             self.run(chunk, false, false)?;
             self.tokens.extend(chunk);
             let residual = &mut self.residual[..chunk.len() * width];
@@ -278,15 +286,16 @@ impl Network {
         Ok(outputs)
     }
 
-    fn embed(&mut self, tokens: &[u32]) {
+    fn embed(&mut self, tokens: &[u32]) -> Result<()> {
         let rows = tokens.iter().zip(self.residual.chunks_mut(self.description.width));
         for (position, (&token, residual)) in (self.tokens.len()..).zip(rows) {
-            self.embedding.read_row(token as usize, residual);
+            self.embedding.fetch_row(token as usize, &mut self.stored_row, residual)?;
             if let Some((table, row)) = &mut self.positions {
-                table.read_row(position, row);
+                table.fetch_row(position, &mut self.stored_row, row)?;
                 cpu::add_to_each(residual, row);
             }
         }
+        Ok(())
     }
 
     fn run(&mut self, tokens: &[u32], shortlist_will_do: bool, is_prompt: bool) -> Result<()> {
@@ -312,14 +321,15 @@ impl Network {
         self.scores.shortlist.clear();
         let weights = (&self.plan.layout, &self.store, &self.hardware.pool);
         match &mut self.backend {
-            Backend::Cpu(cpu) => cpu.run(weights, pass, &mut self.scores, &mut self.meter),
+            Backend::Cpu(cpu) => cpu.run(weights, pass, &mut self.scores, &mut self.meter)?,
             Backend::Gpu(on_gpu) => {
                 let gpu = self.hardware.gpu.as_ref().expect("the GPU back end has a GPU");
                 on_gpu.run(gpu, weights, &pass, &mut self.scores, &mut self.meter)?;
             }
         }
+        let from_disk = self.store.end_pass(tokens.len());
         if tokens.len() == 1 {
-            self.meter.add_token();
+            self.meter.add_token(from_disk);
         }
         // Not `all`, whose early exit keeps it from being vectorised.
         let finite = || self.scores.logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
@@ -379,10 +389,11 @@ fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options, 
     if hardware.machine.rates.is_none() && (for_speed || hardware.gpu.is_some()) {
         // What goes to RAM depends on the lanes, so its budget is left for the real plan.
         let rough = plan(weights, &hardware.machine, &Options { ram_budget: Some(u64::MAX), ..options.clone() })?;
-        if !for_speed && rough.summary.host_bytes == 0 {
+        if for_speed || rough.summary.host_bytes > 0 {
+            hardware.measure(rough.summary.vram_budget_bytes, weights.is_by_neuron())?;
+        } else if hardware.machine.gpu.as_ref().is_some_and(|memory| !memory.unified) {
             return Ok(rough);
         }
-        hardware.measure(rough.summary.vram_budget_bytes, weights.is_by_neuron())?;
     }
     plan(weights, &hardware.machine, options)
 }

@@ -1,8 +1,10 @@
-//! Read-only memory maps of model files.
+//! Model files, mapped for loading and kept open for what is read later.
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::path::Path;
+use std::io::{self, ErrorKind};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
@@ -10,7 +12,63 @@ use memmap2::Mmap;
 use crate::{Error, Result};
 
 /// The bytes of a whole file, shared by every tensor that lies in it.
-pub(crate) type Map = Arc<Mmap>;
+pub(crate) type Map = Arc<Mapped>;
+
+#[derive(Debug)]
+pub(crate) struct Mapped {
+    bytes: Mmap,
+    file: Option<(File, PathBuf)>,
+}
+
+impl Deref for Mapped {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Mapped {
+    pub(crate) fn in_memory(bytes: Mmap) -> Map {
+        Arc::new(Self { bytes, file: None })
+    }
+
+    fn new(file: File, path: &Path) -> Result<Map> {
+        // SAFETY: the map is read-only, and stays sound while no other process rewrites or shortens the
+        // file. No portable call can forbid that, so it is the condition of loading a model.
+        let bytes = unsafe { Mmap::map(&file) }.map_err(|error| Error::io(path, error))?;
+        Ok(Arc::new(Self { bytes, file: Some((file, path.to_owned())) }))
+    }
+
+    /// Fills `out` from the file itself. A fault that would kill a reader of the map is an error here.
+    pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let Some((file, path)) = &self.file else {
+            out.copy_from_slice(&self.bytes[offset..][..out.len()]);
+            return Ok(());
+        };
+        let mut done = 0;
+        while done < out.len() {
+            match read_some(file, &mut out[done..], (offset + done) as u64) {
+                Ok(0) => {
+                    let reason = "the file became shorter while the model was in use: restore it, and load it again";
+                    return Err(Error::invalid_model(path, reason));
+                }
+                Ok(bytes) => done += bytes,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(Error::io(path, error)),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Many threads may call it at once.
+fn read_some(file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {
+    cfg_select! {
+        windows => { std::os::windows::fs::FileExt::seek_read(file, out, offset) }
+        _ => { std::os::unix::fs::FileExt::read_at(file, out, offset) }
+    }
+}
 
 /// Maps a model's file, refusing what a failed download leaves in its place.
 pub(crate) fn open(path: &Path) -> Result<Map> {
@@ -21,13 +79,10 @@ pub(crate) fn open(path: &Path) -> Result<Map> {
     if super::ollama::is_unfinished(path) {
         return Err(Error::invalid_model(path, "this download is not finished: run `ollama pull` again"));
     }
-    let file = File::open(path).map_err(|error| Error::io(path, error))?;
-    // SAFETY: the map is read-only, and stays sound while no other process rewrites or shortens the
-    // file. No portable call can forbid that, so it is the condition of reading a model in place.
-    let map = unsafe { Mmap::map(&file) }.map_err(|error| Error::io(path, error))?;
+    let map = Mapped::new(File::open(path).map_err(|error| Error::io(path, error))?, path)?;
     match failed_download(&map) {
         Some(reason) => Err(Error::invalid_model(path, reason)),
-        None => Ok(Arc::new(map)),
+        None => Ok(map),
     }
 }
 

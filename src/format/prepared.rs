@@ -12,6 +12,8 @@ pub(crate) const VERSION: u64 = 1;
 pub(crate) const ARCHITECTURE: &str = "emberline";
 /// Starts the name of every key and tensor that the source did not have.
 pub(crate) const PREFIX: &str = "emberline.";
+/// Each run of this many neurons fires together, and is read from disk together.
+pub(crate) const CLUSTER_NEURONS: usize = 16;
 
 pub(crate) mod key {
     pub(crate) const ARCHITECTURE: &str = "general.architecture";

@@ -32,6 +32,8 @@ pub(crate) struct Call {
     pub(super) bindings: BTreeMap<&'static str, Binding>,
     pub(super) params: BTreeMap<&'static str, u32>,
     pub(super) grid: (usize, Height),
+    /// The workgroups along the grid's z.
+    pub(super) depth: usize,
     /// Starts a pass, so that no barrier separates it from the next call and the two run at once.
     pub(super) runs_beside_next: bool,
     /// Its line in a profile.
@@ -47,6 +49,7 @@ impl Call {
             bindings: BTreeMap::new(),
             params: BTreeMap::new(),
             grid: (1, Height::Fixed(1)),
+            depth: 1,
             runs_beside_next: false,
             label: kernel,
             weight_bytes: 0,

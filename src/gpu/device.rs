@@ -81,6 +81,7 @@ impl Gpu {
         let memory = GpuMemory {
             free,
             shared_with_cpu: info.device_type != DeviceType::DiscreteGpu,
+            unified: info.device_type == DeviceType::IntegratedGpu,
             driver_reserve: if software { 0 } else { DRIVER_RESERVE },
             page: if software { 256 } else { PAGE },
             // The kernels count bytes in 31 bits.

@@ -24,10 +24,10 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn new(gpu: &Gpu, width: usize, neurons: usize) -> Result<Self> {
+    pub(crate) fn new(gpu: &Gpu, width: usize, mask_bits: usize) -> Result<Self> {
         let posted_start = width.next_multiple_of(ALIGNMENT / 4);
         let mask_start = posted_start + width;
-        Ok(Self { shared: SharedWords::new(gpu, &vec![EMPTY; mask_start + neurons / 16])?, posted_start, mask_start })
+        Ok(Self { shared: SharedWords::new(gpu, &vec![EMPTY; mask_start + mask_bits / 16])?, posted_start, mask_start })
     }
 
     pub(crate) fn sum(&self) -> Binding {

@@ -25,6 +25,7 @@ struct Dispatch {
     pipeline: Arc<Pipeline>,
     group: wgpu::BindGroup,
     grid: (usize, Height),
+    depth: usize,
     runs_beside_next: bool,
     label: &'static str,
     weight_bytes: usize,
@@ -101,9 +102,9 @@ impl Linker<'_> {
         });
         let entries = &entries.collect::<Vec<_>>();
         let descriptor = wgpu::BindGroupDescriptor { label: Some(call.label), layout: &pipeline.layout, entries };
-        let Call { grid, runs_beside_next, label, weight_bytes, .. } = *call;
+        let Call { grid, depth, runs_beside_next, label, weight_bytes, .. } = *call;
         let group = self.gpu.device.create_bind_group(&descriptor);
-        Dispatch { group, pipeline, grid, runs_beside_next, label, weight_bytes }
+        Dispatch { group, pipeline, grid, depth, runs_beside_next, label, weight_bytes }
     }
 }
 
@@ -140,13 +141,13 @@ fn encode_pass(
     timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
 ) {
     let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-    for Dispatch { pipeline, group, grid: (width, height), .. } in dispatches {
+    for Dispatch { pipeline, group, grid: (width, height), depth, .. } in dispatches {
         let height = match *height {
             Height::Fixed(height) => height,
             Height::PerTokens(each) => tokens.div_ceil(each),
         };
         pass.set_pipeline(&pipeline.compute);
         pass.set_bind_group(0, group, &[]);
-        pass.dispatch_workgroups(*width as u32, height as u32, 1);
+        pass.dispatch_workgroups(*width as u32, height as u32, *depth as u32);
     }
 }

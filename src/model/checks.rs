@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::Description;
 use super::family::unsupported;
+use super::{Description, MAX_EXPERTS, Routing};
 use crate::format::block::GROUP;
 use crate::{Error, Result};
 
@@ -47,7 +47,18 @@ pub(super) fn description(path: &Path, description: &Description) -> Result<()> 
     if !description.rope_frequencies.iter().chain([&description.rope_scale]).all(|value| value.is_finite()) {
         return invalid("the RoPE frequencies are not finite".into());
     }
-    for (what, size) in [("a width", width), ("a feed-forward size", neurons), ("a query", description.query_width())] {
+    if let Some(Routing { experts, used, .. }) = description.routing {
+        if used > experts {
+            return invalid(format!("a token cannot use {used} of {experts} experts"));
+        } else if experts > MAX_EXPERTS {
+            return Err(unsupported(path, format_args!("{experts} experts a layer (supported: up to {MAX_EXPERTS})")));
+        } else if neurons > 0 && !experts.is_multiple_of(2) {
+            // The shared expert's gate follows the router's rows, and products write in pairs.
+            return Err(unsupported(path, "a shared expert beside an odd number of others"));
+        }
+    }
+    let sizes = [("a width", width), ("a feed-forward size", neurons), ("a query", description.query_width())];
+    for (what, size) in sizes.into_iter().chain(description.routing.map(|it| ("an expert's size", it.neurons))) {
         if !size.is_multiple_of(GROUP) {
             return Err(unsupported(path, format_args!("{what} of {size} (supported: multiples of {GROUP})")));
         }

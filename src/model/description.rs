@@ -9,13 +9,30 @@ pub(crate) enum Norm {
     Layer,
 }
 
+/// How a mixture of experts chooses among them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Routing {
+    /// In a layer; at most [`MAX_EXPERTS`].
+    pub experts: usize,
+    /// By each token: those with the highest scores, weighted by a softmax.
+    pub used: usize,
+    /// In an expert; a multiple of 32.
+    pub neurons: usize,
+    /// The softmax is over the experts that are used, and not over all.
+    pub renormalises: bool,
+}
+
+/// The GPU routes with a thread for each expert, in one workgroup.
+pub(crate) const MAX_EXPERTS: usize = 256;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Description {
     pub layers: usize,
     /// Length of the residual stream; a multiple of 32.
     pub width: usize,
-    /// Feed-forward neurons in a layer; a multiple of 32.
+    /// Feed-forward neurons in a layer; a multiple of 32. With `routing`, those of the shared expert, or none.
     pub neurons: usize,
+    pub routing: Option<Routing>,
     pub heads: usize,
     /// Divides `heads`.
     pub kv_heads: usize,
@@ -47,6 +64,7 @@ impl Description {
             layers: 1,
             width,
             neurons,
+            routing: None,
             heads: 1,
             kv_heads: 1,
             head_size: 32,
@@ -60,6 +78,11 @@ impl Description {
             rope_frequencies: Vec::new(),
             rope_scale: 1.0,
         }
+    }
+
+    /// The most neurons that one token runs in one step.
+    pub(crate) fn neurons_at_once(&self) -> usize {
+        self.routing.map_or(0, |routing| routing.used * routing.neurons).max(self.neurons)
     }
 
     pub(crate) fn query_width(&self) -> usize {

@@ -31,6 +31,13 @@ pub(super) enum Role {
     DownByNeuron,
     PredictorReduce,
     PredictorExpand,
+    Router,
+    /// With it, `Gate`, `Up` and `Down` are those of a shared expert.
+    SharedGate,
+    /// One tensor for all of a layer's experts, or one for each, where `@` stands for the expert.
+    ExpertGate,
+    ExpertUp,
+    ExpertDown,
     OutputNorm,
     Output,
     /// What each RoPE frequency is divided by.
@@ -42,7 +49,10 @@ pub(super) enum Role {
 pub(super) enum Dialect {
     Llama,
     Mistral,
+    Mixtral,
     Qwen,
+    Qwen2Moe,
+    Qwen3Moe,
     Falcon,
     Opt,
 }
@@ -96,7 +106,23 @@ const GGUF_GATED: Names = &[(Role::Gate, "blk.#.ffn_gate.weight"), (Role::Up, "b
 const GGUF_UNGATED: Names = &[(Role::Gate, "blk.#.ffn_up.weight")];
 const GGUF_HEAD_NORMS: Names =
     &[(Role::QueryNorm, "blk.#.attn_q_norm.weight"), (Role::KeyNorm, "blk.#.attn_k_norm.weight")];
+const GGUF_EXPERTS: Names = &[
+    (Role::Router, "blk.#.ffn_gate_inp.weight"),
+    (Role::ExpertGate, "blk.#.ffn_gate.@.weight"),
+    (Role::ExpertGate, "blk.#.ffn_gate_exps.weight"),
+    (Role::ExpertUp, "blk.#.ffn_up.@.weight"),
+    (Role::ExpertUp, "blk.#.ffn_up_exps.weight"),
+    (Role::ExpertDown, "blk.#.ffn_down.@.weight"),
+    (Role::ExpertDown, "blk.#.ffn_down_exps.weight"),
+];
+const GGUF_SHARED_EXPERT: Names = &[
+    (Role::SharedGate, "blk.#.ffn_gate_inp_shexp.weight"),
+    (Role::Gate, "blk.#.ffn_gate_shexp.weight"),
+    (Role::Up, "blk.#.ffn_up_shexp.weight"),
+    (Role::Down, "blk.#.ffn_down_shexp.weight"),
+];
 
+/// Mixtral's files are among its own.
 const LLAMA: Layout = Layout {
     architecture: "llama",
     dialect: Dialect::Llama,
@@ -104,10 +130,28 @@ const LLAMA: Layout = Layout {
     activation: Activation::Silu,
     parallel: false,
     pairs_halves: false,
-    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED],
+    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED, GGUF_EXPERTS],
     redundant: &[],
 };
-const QWEN2: Layout = Layout { architecture: "qwen2", dialect: Dialect::Qwen, pairs_halves: true, ..LLAMA };
+const QWEN2: Layout = Layout {
+    architecture: "qwen2",
+    dialect: Dialect::Qwen,
+    pairs_halves: true,
+    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED],
+    ..LLAMA
+};
+const QWEN2_MOE: Layout = Layout {
+    architecture: "qwen2moe",
+    dialect: Dialect::Qwen2Moe,
+    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_EXPERTS, GGUF_SHARED_EXPERT],
+    ..QWEN2
+};
+const QWEN3_MOE: Layout = Layout {
+    architecture: "qwen3moe",
+    dialect: Dialect::Qwen3Moe,
+    tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_EXPERTS, GGUF_HEAD_NORMS],
+    ..QWEN2
+};
 const QWEN3: Layout =
     Layout { architecture: "qwen3", tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED, GGUF_HEAD_NORMS], ..QWEN2 };
 const FALCON: Layout = Layout {
@@ -130,7 +174,7 @@ const OPT: Layout = Layout {
 };
 const BAMBOO: Layout = Layout { architecture: "bamboo", activation: Activation::ReluOnBoth, ..LLAMA };
 
-pub(super) const GGUF_LAYOUTS: &[Layout] = &[LLAMA, QWEN2, QWEN3, FALCON, OPT, BAMBOO];
+pub(super) const GGUF_LAYOUTS: &[Layout] = &[LLAMA, QWEN2, QWEN3, QWEN2_MOE, QWEN3_MOE, FALCON, OPT, BAMBOO];
 
 const FOLDER_LLAMA: Names = &[
     (Role::Embedding, "model.embed_tokens.weight"),
@@ -149,6 +193,24 @@ const FOLDER_LLAMA: Names = &[
 const FOLDER_HEAD_NORMS: Names = &[
     (Role::QueryNorm, "model.layers.#.self_attn.q_norm.weight"),
     (Role::KeyNorm, "model.layers.#.self_attn.k_norm.weight"),
+];
+const FOLDER_MIXTRAL: Names = &[
+    (Role::Router, "model.layers.#.block_sparse_moe.gate.weight"),
+    (Role::ExpertGate, "model.layers.#.block_sparse_moe.experts.@.w1.weight"),
+    (Role::ExpertUp, "model.layers.#.block_sparse_moe.experts.@.w3.weight"),
+    (Role::ExpertDown, "model.layers.#.block_sparse_moe.experts.@.w2.weight"),
+];
+const FOLDER_QWEN_EXPERTS: Names = &[
+    (Role::Router, "model.layers.#.mlp.gate.weight"),
+    (Role::ExpertGate, "model.layers.#.mlp.experts.@.gate_proj.weight"),
+    (Role::ExpertUp, "model.layers.#.mlp.experts.@.up_proj.weight"),
+    (Role::ExpertDown, "model.layers.#.mlp.experts.@.down_proj.weight"),
+];
+const FOLDER_SHARED_EXPERT: Names = &[
+    (Role::SharedGate, "model.layers.#.mlp.shared_expert_gate.weight"),
+    (Role::Gate, "model.layers.#.mlp.shared_expert.gate_proj.weight"),
+    (Role::Up, "model.layers.#.mlp.shared_expert.up_proj.weight"),
+    (Role::Down, "model.layers.#.mlp.shared_expert.down_proj.weight"),
 ];
 const FOLDER_FALCON: Names = &[
     (Role::Embedding, "transformer.word_embeddings.weight"),
@@ -177,11 +239,33 @@ const FOLDER_OPT: Names = &[
     (Role::Output, "lm_head.weight"),
 ];
 
+const MIXTRAL: Layout =
+    Layout { architecture: "mixtral", dialect: Dialect::Mixtral, ..LLAMA }.in_folder(&[FOLDER_LLAMA, FOLDER_MIXTRAL]);
+/// Every neuron of a routed expert runs, so the predictors inside the experts go unused.
+const TURBO_SPARSE: Layout = Layout {
+    architecture: "turbosparsemixtral",
+    activation: Activation::ReluOnBoth,
+    redundant: &[".rotary_emb.inv_freq", ".predictor.fc1.weight", ".predictor.fc2.weight"],
+    ..MIXTRAL
+};
+
 pub(super) const SAFETENSORS_LAYOUTS: &[Layout] = &[
     LLAMA.in_folder(&[FOLDER_LLAMA]),
     Layout { architecture: "mistral", dialect: Dialect::Mistral, ..LLAMA }.in_folder(&[FOLDER_LLAMA]),
     QWEN2.in_folder(&[FOLDER_LLAMA]),
     QWEN3.in_folder(&[FOLDER_LLAMA, FOLDER_HEAD_NORMS]),
+    MIXTRAL,
+    TURBO_SPARSE,
+    Layout { architecture: "qwen2_moe", ..QWEN2_MOE }.in_folder(&[
+        FOLDER_LLAMA,
+        FOLDER_QWEN_EXPERTS,
+        FOLDER_SHARED_EXPERT,
+    ]),
+    Layout { architecture: "qwen3_moe", ..QWEN3_MOE }.in_folder(&[
+        FOLDER_LLAMA,
+        FOLDER_QWEN_EXPERTS,
+        FOLDER_HEAD_NORMS,
+    ]),
     FALCON.in_folder(&[FOLDER_FALCON]),
     OPT.in_folder(&[FOLDER_OPT]),
 ];
@@ -210,14 +294,16 @@ impl Layout {
     pub(super) fn has(&self, role: Role) -> bool {
         self.name(role, 0).is_some()
     }
-}
 
-pub(super) fn activation(name: &str, path: &Path) -> Result<Activation> {
-    match name {
-        "silu" | "swish" => Ok(Activation::Silu),
-        "gelu" => Ok(Activation::Gelu),
-        "relu" => Ok(Activation::Relu),
-        _ => Err(unsupported(path, format_args!("the activation {name:?} (supported: silu, gelu, relu)"))),
+    /// What a model of this family means by that name.
+    pub(super) fn named_activation(&self, name: &str, path: &Path) -> Result<Activation> {
+        match name {
+            "silu" | "swish" => Ok(Activation::Silu),
+            "gelu" => Ok(Activation::Gelu),
+            "relu" if self.activation.is_relu() => Ok(self.activation),
+            "relu" => Ok(Activation::Relu),
+            _ => Err(unsupported(path, format_args!("the activation {name:?} (supported: silu, gelu, relu)"))),
+        }
     }
 }
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::family::{self, Dialect, Layout, Role, SAFETENSORS_LAYOUTS, unsupported};
+use super::family::{Dialect, Layout, Role, SAFETENSORS_LAYOUTS, unsupported};
 use super::rope::{self, Llama3Scaling, Rope, Yarn};
 use super::source::Source;
-use super::{Description, Quantisation, Weights, checks};
+use super::{Description, Quantisation, Routing, Weights, checks};
 use crate::format::tensor::Tensors;
 use crate::format::{json, safetensors};
 use crate::{Error, Result};
@@ -96,7 +96,10 @@ impl Config<'_> {
         let width = self.size("hidden_size", None)?;
         let heads = self.size("num_attention_heads", None)?;
         let layers = self.size("num_hidden_layers", None)?;
-        let usual_head_size = if layout.has(Role::QueryNorm) { 128 } else { width / heads };
+        let is_qwen3 = layout.dialect == Dialect::Qwen && layout.has(Role::QueryNorm);
+        let usual_head_size = if is_qwen3 { 128 } else { width / heads };
+        let (usual_epsilon, usual_base) =
+            if layout.dialect == Dialect::Mixtral { (1e-5, 1e6) } else { (1e-6, rope::DEFAULT_BASE) };
         let head_size = checks::head_size(path, self.size("head_dim", Some(usual_head_size))?)?;
         let max_context = self.size("max_position_embeddings", Some(2048))?;
         let (neurons, kv_heads, norm_epsilon, activation_key) = match layout.dialect {
@@ -108,9 +111,13 @@ impl Config<'_> {
             ),
             Dialect::Opt => (self.size("ffn_dim", None)?, heads, 1e-5, "activation_function"),
             _ => (
-                self.size("intermediate_size", None)?,
+                match layout.dialect {
+                    Dialect::Mixtral | Dialect::Qwen3Moe => 0,
+                    Dialect::Qwen2Moe => self.size("shared_expert_intermediate_size", None)?,
+                    _ => self.size("intermediate_size", None)?,
+                },
                 self.size("num_key_value_heads", Some(heads))?,
-                self.required("rms_norm_eps", Some(1e-6))?,
+                self.required("rms_norm_eps", Some(usual_epsilon))?,
                 "hidden_act",
             ),
         };
@@ -119,12 +126,13 @@ impl Config<'_> {
         let rope = if layout.has(Role::Positions) {
             Rope::none(head_size)
         } else {
-            self.rope_settings()?.rope(head_size, max_context)?
+            self.rope_settings()?.rope(head_size, max_context, usual_base)?
         };
         Ok(Description {
             layers,
             width,
             neurons,
+            routing: layout.has(Role::Router).then(|| self.routing(layout.dialect)).transpose()?,
             heads,
             kv_heads,
             head_size,
@@ -132,12 +140,27 @@ impl Config<'_> {
             max_context: max_context.max(rope.context),
             norm: layout.norm,
             norm_epsilon,
-            activation: activation.map_or(Ok(layout.activation), |name| family::activation(&name, path))?,
+            activation: activation.map_or(Ok(layout.activation), |name| layout.named_activation(&name, path))?,
             parallel: layout.parallel,
             // A damaged count of layers may be vast, but no more layers than tensors can exist.
             windows: self.windows(layout.dialect, layers.min(source.tensors.len()))?,
             rope_frequencies: rope.frequencies,
             rope_scale: rope.scale,
+        })
+    }
+
+    fn routing(&self, dialect: Dialect) -> Result<Routing> {
+        let dense_layers = self.optional::<Vec<u64>>("mlp_only_layers")?.unwrap_or_default();
+        if !dense_layers.is_empty() || self.size("decoder_sparse_step", Some(1))? != 1 {
+            return Err(unsupported(self.path, "a mixture in which some layers have no experts"));
+        }
+        let is_mixtral = dialect == Dialect::Mixtral;
+        let count_key = if self.values.contains_key("num_local_experts") { "num_local_experts" } else { "num_experts" };
+        Ok(Routing {
+            experts: self.size(count_key, None)?,
+            used: self.size("num_experts_per_tok", None)?,
+            neurons: self.size(if is_mixtral { "intermediate_size" } else { "moe_intermediate_size" }, None)?,
+            renormalises: is_mixtral || self.required("norm_topk_prob", Some(false))?,
         })
     }
 
@@ -152,8 +175,13 @@ impl Config<'_> {
     fn windows(&self, dialect: Dialect, layers: usize) -> Result<Vec<Option<usize>>> {
         let first_layer = match dialect {
             Dialect::Mistral => 0,
+            Dialect::Mixtral if self.values.contains_key("sliding_window") => 0,
             Dialect::Qwen if self.required("use_sliding_window", Some(false))? => {
                 self.required("max_window_layers", Some(28))?
+            }
+            // Versions of transformers disagree on which layers have one.
+            Dialect::Qwen2Moe | Dialect::Qwen3Moe if self.required("use_sliding_window", Some(false))? => {
+                return Err(unsupported(self.path, "sliding windows in Qwen's mixtures of experts"));
             }
             _ => return Ok(Vec::new()),
         };
@@ -191,12 +219,12 @@ impl Config<'_> {
         Ok(Self { path: self.path, values })
     }
 
-    fn rope(&self, head_size: usize, max_context: usize) -> Result<Rope> {
+    fn rope(&self, head_size: usize, max_context: usize, usual_base: f64) -> Result<Rope> {
         // Transformers' own Llama ignores it or fails on it, so there is no right answer to match.
         if self.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
             return Err(unsupported(self.path, "partial_rotary_factor in this architecture"));
         }
-        let base = self.positive("rope_theta", Some(rope::DEFAULT_BASE))?;
+        let base = self.positive("rope_theta", Some(usual_base))?;
         let scaled = |divisor: &dyn Fn(f64) -> f64| {
             Rope::new(rope::frequencies(head_size, head_size, base, |_, it| divisor(it)))
         };

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::family::{self, FIRST_POSITION_ROW, GGUF_LAYOUTS, Layout, Role, unsupported};
+use super::family::{Dialect, FIRST_POSITION_ROW, GGUF_LAYOUTS, Layout, Role, unsupported};
 use super::rope::{self, Rope, Yarn};
 use super::source::Source;
-use super::{Activation, Description, Norm, Quantisation, Weights, checks, counts, prepared};
+use super::{Activation, Description, Norm, Quantisation, Routing, Weights, checks, counts, prepared};
 use crate::format::gguf::{Gguf, Metadata};
 use crate::format::prepared::Container;
 use crate::format::tensor::Tensors;
@@ -33,7 +33,10 @@ pub(super) fn read(gguf: Gguf) -> Result<Weights> {
     let Gguf { metadata, powerinfer, tensors } = gguf;
     let mut weights = assemble(&metadata, powerinfer, tensors)?;
     // Other models may share the folder, and the counts are not theirs.
-    if powerinfer && let Some(counts) = counts::read_beside(path, &weights.description)? {
+    if powerinfer
+        && weights.description.routing.is_none()
+        && let Some(counts) = counts::read_beside(path, &weights.description)?
+    {
         weights.layers.iter_mut().zip(counts).for_each(|(layer, counts)| layer.firing_counts = Some(counts));
     }
     Ok(weights)
@@ -89,10 +92,12 @@ impl Keys<'_> {
             Norm::Rms => ("attention.layer_norm_rms_epsilon", None),
             Norm::Layer => ("attention.layer_norm_epsilon", Some(1e-5)),
         };
+        let (neurons, routing) = self.feed_forward(layout)?;
         Ok(Description {
             layers: self.size("block_count", None)?,
             width,
-            neurons: self.size("feed_forward_length", None)?,
+            neurons,
+            routing,
             heads,
             kv_heads: self.size("attention.head_count_kv", Some(heads))?,
             head_size,
@@ -101,7 +106,7 @@ impl Keys<'_> {
             norm: layout.norm,
             norm_epsilon: required(path, &self.key(epsilon_key), self.float(epsilon_key)?.or(usual_epsilon))?,
             activation: match self.metadata.string(&self.key("hidden_activation"))? {
-                Some(name) => family::activation(name, path)?,
+                Some(name) => layout.named_activation(name, path)?,
                 None if powerinfer && !layout.activation.is_relu() => Activation::Relu,
                 None => layout.activation,
             },
@@ -112,11 +117,35 @@ impl Keys<'_> {
         })
     }
 
+    /// A layer's own neurons, and its experts. The defaults are those of llama.cpp.
+    fn feed_forward(&self, layout: &Layout) -> Result<(usize, Option<Routing>)> {
+        let (path, length) = (self.metadata.path(), self.size("feed_forward_length", None)?);
+        let is_qwen = matches!(layout.dialect, Dialect::Qwen2Moe | Dialect::Qwen3Moe);
+        if !is_qwen && self.metadata.integer(&self.key("expert_count"))?.is_none_or(|count| count == 0) {
+            return Ok((length, None));
+        } else if !layout.has(Role::Router) {
+            return Err(unsupported(path, format_args!("experts in the architecture {:?}", self.architecture)));
+        }
+        let is_softmax = self.metadata.integer(&self.key("expert_gating_func"))?.is_none_or(|kind| kind <= 1);
+        let is_grouped = self.metadata.integer(&self.key("expert_group_count"))?.is_some_and(|groups| groups > 1);
+        if !is_softmax || is_grouped || self.float("expert_weights_scale")?.is_some_and(|it| it != 0.0 && it != 1.0) {
+            return Err(unsupported(path, "experts that are weighted other than by a plain softmax"));
+        }
+        let used = self.size("expert_used_count", None)?;
+        let renormalises = self.metadata.boolean(&self.key("expert_weights_norm"))?;
+        let routing = Routing {
+            experts: self.size("expert_count", None)?,
+            used,
+            neurons: self
+                .size("expert_feed_forward_length", Some(if is_qwen { length.div_ceil(used) } else { length }))?,
+            renormalises: renormalises.unwrap_or(layout.dialect != Dialect::Qwen2Moe),
+        };
+        let shared = layout.has(Role::SharedGate).then(|| self.size("expert_shared_feed_forward_length", Some(length)));
+        Ok((shared.transpose()?.unwrap_or(0), Some(routing)))
+    }
+
     fn refuse_what_is_not_computed(&self) -> Result<()> {
         let path = self.metadata.path();
-        if self.metadata.integer(&self.key("expert_count"))?.is_some_and(|count| count > 0) {
-            return Err(unsupported(path, "mixtures of experts"));
-        }
         if self.metadata.boolean(&self.key("attention.causal"))? == Some(false) {
             return Err(unsupported(path, "attention that is not causal"));
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::family::{Role, unsupported};
 use super::matrix::RowPick;
 use super::source::Source;
-use super::{Description, Down, LayerVectors, LayerWeights, Matrix, Predictor};
+use super::{Description, Down, Expert, LayerVectors, LayerWeights, Matrix, Mixture, Predictor, Routing};
 use crate::Result;
 use crate::format::block::Format;
 
@@ -55,6 +55,10 @@ impl<'a> LayerReader<'a> {
         if reader.predictors && !(reader.down_by_neuron && description.activation.is_relu()) {
             return Err(unsupported(source.path, "predictors, except in ReLU models that store `down` by neuron"));
         }
+        let has_biases = reader.biased.iter().any(|role| matches!(role, Role::Gate | Role::Down));
+        if description.routing.is_some() && (reader.down_by_neuron || has_biases) {
+            return Err(unsupported(source.path, "experts beside biases or a `down` that is stored by neuron"));
+        }
         Ok(reader)
     }
 
@@ -80,8 +84,13 @@ impl<'a> LayerReader<'a> {
         };
         let gate_bias = self.biased.contains(&Role::Gate).then(|| source.take_bias(Role::Gate, layer, neurons));
         let gated = source.layout.has(Role::Up);
-        let mut take =
-            |role, rows, columns| source.take(role, layer, rows, columns).map(|it| it.quantised(self.format));
+        let mixture = self.description.routing.map(|routing| self.mixture(source, layer, routing)).transpose()?;
+        let mut take = |role, rows, columns| match mixture.as_ref().map(|mixture| &mixture.experts[0]) {
+            // With no shared expert, a layer has no neurons of its own.
+            Some(expert) if rows == 0 => Ok(expert.gate.clone().pick(RowPick::ALL, 0)),
+            Some(expert) if columns == 0 => Ok(expert.down.clone().without_columns()),
+            _ => source.take(role, layer, rows, columns).map(|it| it.quantised(self.format)),
+        };
         Ok(LayerWeights {
             vectors,
             query,
@@ -98,7 +107,23 @@ impl<'a> LayerReader<'a> {
             },
             predictor,
             firing_counts: None,
+            mixture,
         })
+    }
+
+    fn mixture(&self, source: &mut Source, layer: usize, Routing { experts, neurons, .. }: Routing) -> Result<Mixture> {
+        let (width, shares) = (self.description.width, self.description.neurons > 0);
+        let router = source.take(Role::Router, layer, experts, width)?;
+        let shared_gate = shares.then(|| source.take(Role::SharedGate, layer, 1, width)).transpose()?;
+        let mut take = |role, rows, columns| -> Result<_> {
+            Ok(source
+                .take_experts(role, layer, [experts, rows, columns])?
+                .into_iter()
+                .map(|it| it.quantised(self.format)))
+        };
+        let inputs = take(Role::ExpertGate, neurons, width)?.zip(take(Role::ExpertUp, neurons, width)?);
+        let all = inputs.zip(take(Role::ExpertDown, width, neurons)?);
+        Ok(Mixture { router, shared_gate, experts: all.map(|((gate, up), down)| Expert { gate, up, down }).collect() })
     }
 
     fn bias(&self, source: &mut Source, role: Role, layer: usize, length: usize) -> Result<MaybeVector> {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::Result;
 use crate::format::block::{self, Format, GROUP};
 use crate::format::map::Map;
 use crate::format::tensor::Tensor;
@@ -88,7 +89,7 @@ impl Matrix {
         assert_eq!(bytes.len(), rows * format.file_bytes(columns));
         let mut map = memmap2::MmapMut::map_anon(bytes.len()).unwrap();
         map.copy_from_slice(bytes);
-        Self::new(map.make_read_only().unwrap().into(), 0, format, rows, columns)
+        Self::new(crate::format::map::Mapped::in_memory(map.make_read_only().unwrap()), 0, format, rows, columns)
     }
 
     /// Packs rows as `format`, Q8_0 or Q4_0, if there is one and the file holds floats.
@@ -101,13 +102,21 @@ impl Matrix {
         Self { picked, rows, ..self }
     }
 
+    pub(super) fn without_columns(self) -> Self {
+        Self { columns: 0, ..self }
+    }
+
     /// Packs `columns` of one row, without allocating. They start at a multiple of
     /// [`Format::cut_columns`], and `out` has their [`Format::packed_bytes`].
     pub(crate) fn pack_row(&self, row: usize, columns: Range<usize>, out: &mut [u8]) {
         assert!(columns.start.is_multiple_of(self.format.cut_columns()), "a row is cut between blocks");
         assert!(columns.end.is_multiple_of(self.format.block_weights()), "a row is cut between blocks");
         assert_eq!(out.len(), self.format.packed_bytes(columns.len()), "`out` is one packed row");
-        let bytes = &self.file_row(row)[self.stored.file_bytes(columns.start)..self.stored.file_bytes(columns.end)];
+        self.pack(&self.file_row(row)[self.stored.file_bytes(columns.start)..self.stored.file_bytes(columns.end)], out);
+    }
+
+    /// Packs whole blocks of a row, as the file has them.
+    pub(crate) fn pack(&self, bytes: &[u8], out: &mut [u8]) {
         if self.format == self.stored {
             return block::pack(self.format, bytes, out);
         }
@@ -116,6 +125,13 @@ impl Matrix {
             Format::Q4_0 => self.quantise_and_pack::<16>(bytes, out),
             other => unreachable!("nothing is quantised to {other} on load"),
         }
+    }
+
+    /// As `read_row`, but by a read of the file into `stored`, so that a fault is an error.
+    pub(crate) fn fetch_row(&self, row: usize, stored: &mut Vec<u8>, out: &mut [f32]) -> Result<()> {
+        let (file, bytes) = self.locate(row);
+        stored.resize(bytes.len(), 0);
+        file.read_at(bytes.start, stored).map(|()| block::dequantise(self.stored, stored, out))
     }
 
     /// One row as floats, from the file's own precision, without allocating.
@@ -130,8 +146,15 @@ impl Matrix {
     }
 
     pub(crate) fn file_row(&self, row: usize) -> &[u8] {
+        let (file, bytes) = self.locate(row);
+        &file[bytes]
+    }
+
+    /// The file that holds a row, and where.
+    pub(crate) fn locate(&self, row: usize) -> (&Map, Range<usize>) {
         assert!(row < self.rows, "row {row} of {}", self.rows);
-        &self.map[self.offset + self.picked.stored_row(row) * self.stride..][..self.stored.file_bytes(self.columns)]
+        let start = self.offset + self.picked.stored_row(row) * self.stride;
+        (&self.map, start..start + self.stored.file_bytes(self.columns))
     }
 
     /// A block is an f16 scale and `QUANTS` bytes. Each part goes straight to its plane, so that a

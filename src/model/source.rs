@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::family::{Layout, Role, unsupported};
+use super::matrix::RowPick;
 use super::{Matrix, Norm, prepared};
 use crate::format::block::Format;
 use crate::format::tensor::Tensors;
@@ -39,6 +40,27 @@ impl Source<'_> {
         self.take_named(&self.name(role, layer), rows, columns)
     }
 
+    /// One matrix for each expert, all in one format.
+    pub(super) fn take_experts(&mut self, role: Role, layer: usize, shape: [usize; 3]) -> Result<Vec<Matrix>> {
+        let [experts, rows, columns] = shape;
+        let of_expert = |name: &str, expert: usize| name.replace('@', &expert.to_string());
+        let present = self.layout.names(role, layer).find(|name| self.tensors.contains_key(&of_expert(name, 0)));
+        let name = present.or(self.layout.names(role, layer).last()).unwrap_or_else(|| format!("{role:?}"));
+        if !name.contains('@') {
+            let all = self.take_shaped(&name, &shape)?;
+            let own = |expert: usize| all.clone().pick(RowPick { first: expert * rows, ..RowPick::ALL }, rows);
+            return Ok((0..experts).map(own).collect());
+        }
+        let matrices = (0..experts).map(|expert| self.take_named(&of_expert(&name, expert), rows, columns));
+        let matrices = matrices.collect::<Result<Vec<_>>>()?;
+        match matrices.iter().position(|it| it.format != matrices[0].format) {
+            Some(odd) => {
+                Err(unsupported(self.path, format_args!("experts of mixed types, as in {:?}", of_expert(&name, odd))))
+            }
+            None => Ok(matrices),
+        }
+    }
+
     pub(super) fn take_vector(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<f32>> {
         Ok(self.take(role, layer, 1, length)?.row(0))
     }
@@ -57,14 +79,20 @@ impl Source<'_> {
     }
 
     fn take_named(&mut self, name: &str, rows: usize, columns: usize) -> Result<Matrix> {
+        self.take_shaped(name, &[rows, columns])
+    }
+
+    /// All but the last of the dimensions become rows.
+    fn take_shaped(&mut self, name: &str, needed: &[usize]) -> Result<Matrix> {
+        let (columns, rows) = (needed[needed.len() - 1], needed[..needed.len() - 1].iter().product());
         let tensor = self.tensors.remove(name).ok_or_else(|| self.missing(name))?;
         let format = tensor.format.map_err(|kind| {
             let known = Format::ALL.map(|format| format.to_string()).join(", ");
             unsupported(self.path, format_args!("the type {kind} of tensor {name:?} (supported: {known})"))
         })?;
-        if !(tensor.shape == [rows, columns] || rows == 1 && tensor.shape == [columns]) {
+        if !(tensor.shape == needed || rows == 1 && tensor.shape == [columns]) {
             let shape = tensor.shape;
-            let reason = format!("tensor {name:?} has the shape {shape:?}, but the model needs [{rows}, {columns}]");
+            let reason = format!("tensor {name:?} has the shape {shape:?}, but the model needs {needed:?}");
             return Err(Error::invalid_model(self.path, reason));
         }
         Ok(Matrix::new(tensor.map, tensor.offset, format, rows, columns).with_stride(tensor.row_stride))

@@ -35,6 +35,8 @@ pub(crate) struct RandomModel {
     pub predictor_rank: Option<usize>,
     /// Adds an `activation` folder beside a PowerInfer model.
     pub firing_counts: bool,
+    /// How many a layer has and how many a token uses, as in Mixtral. Each has `neurons`.
+    pub experts: Option<(usize, usize)>,
 }
 
 impl Default for RandomModel {
@@ -55,6 +57,7 @@ impl Default for RandomModel {
             powerinfer: false,
             predictor_rank: None,
             firing_counts: false,
+            experts: None,
         }
     }
 }
@@ -63,6 +66,10 @@ impl RandomModel {
     /// A ReLU model with predictors and counts.
     pub(crate) fn powerinfer() -> Self {
         Self { powerinfer: true, predictor_rank: Some(32), firing_counts: true, ..Self::default() }
+    }
+
+    pub(crate) fn mixture() -> Self {
+        Self { experts: Some((12, 3)), neurons: 96, ..Self::default() }
     }
 
     /// Writes `model.gguf` and any counts into `folder`, and returns the model's path.
@@ -85,6 +92,14 @@ impl RandomModel {
         let mut rng = Pcg64::seed_from_u64(self.seed);
         let mut writer = self.keys();
         for (role, layer, rows, columns, format) in self.tensors() {
+            let of_experts =
+                [(Role::Gate, Role::ExpertGate), (Role::Up, Role::ExpertUp), (Role::Down, Role::ExpertDown)];
+            if let Some(((experts, _), (_, role))) = self.experts.zip(of_experts.into_iter().find(|it| it.0 == role)) {
+                let bytes = (0..experts * rows).flat_map(|_| random_row(format, columns, &mut rng)).collect();
+                let name = GGUF_LAYOUTS[0].names(role, layer).last().unwrap();
+                writer = writer.tensor(&name, &[experts, rows, columns], format, bytes);
+                continue;
+            }
             let name = GGUF_LAYOUTS[0].name(role, layer).unwrap();
             writer = if matches!(role, Role::AttentionNorm | Role::FfnNorm | Role::OutputNorm) {
                 let bytes = (0..columns).flat_map(|_| rng.random_range(0.5f32..1.5).to_le_bytes()).collect();
@@ -121,6 +136,7 @@ impl RandomModel {
                     (Role::Down, layer, width, neurons, down_format)
                 },
             ]);
+            tensors.extend(self.experts.map(|(experts, _)| (Role::Router, layer, experts, width, Format::F32)));
             if let Some(rank) = self.predictor_rank {
                 let format = if rank.is_multiple_of(format.block_weights()) { format } else { Format::F16 };
                 tensors.push((Role::PredictorReduce, layer, rank, width, format));
@@ -139,7 +155,12 @@ impl RandomModel {
         assert!(self.vocabulary >= pieces.len());
         pieces.extend((pieces.len()..self.vocabulary).map(|id| (format!("[{id}]"), normal)));
         let (tokens, types): (Vec<String>, Vec<i64>) = pieces.into_iter().unzip();
-        Writer { powerinfer: self.powerinfer, ..Writer::new() }
+        let mut writer = Writer { powerinfer: self.powerinfer, ..Writer::new() };
+        if let Some((experts, used)) = self.experts {
+            writer =
+                writer.integer("llama.expert_count", experts as u64).integer("llama.expert_used_count", used as u64);
+        }
+        writer
             .string("general.architecture", "llama")
             .integer("llama.block_count", self.layers as u64)
             .integer("llama.embedding_length", self.width as u64)

@@ -28,6 +28,23 @@ pub(crate) struct Predictor {
     pub expand: Matrix,
 }
 
+#[derive(Clone, Debug)]
+pub(crate) struct Expert {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Mixture {
+    /// `experts × width`, never quantised on load.
+    pub router: Matrix,
+    /// One row. Its sigmoid scales the output of the layer's own neurons, which are the shared expert.
+    pub shared_gate: Option<Matrix>,
+    /// All in the same formats.
+    pub experts: Arc<[Expert]>,
+}
+
 /// A layer's norms, and its biases but the gate's. A [`Norm::Layer`](super::Norm) is its weights and then its biases.
 #[derive(Clone, Debug)]
 pub(crate) struct LayerVectors<V = Arc<[f32]>> {
@@ -74,6 +91,8 @@ pub(crate) struct LayerWeights {
     pub predictor: Option<Predictor>,
     /// One for each neuron; finite and not negative.
     pub firing_counts: Option<Vec<f32>>,
+    /// Only with [`Down::ByOutput`].
+    pub mixture: Option<Mixture>,
 }
 
 #[derive(Clone, Debug)]

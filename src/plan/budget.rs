@@ -1,22 +1,22 @@
 //! Finds the largest hot set that the budget holds.
 
+use super::allowance::Allowance;
 use super::fetch::DEFAULT_KL;
 use super::lanes::Mix;
-use super::placement::{HotSet, Rules, greatest, neuron_bytes};
+use super::mixture::miss_rate;
+use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::workspace::{activations, buffers, cache_bytes};
-use super::{ALIGNMENT, CurvePoint, GpuMemory, Lane, Layout, Machine, Options, Plan, Thinning, Tier, Work};
+use super::{
+    ALIGNMENT, CurvePoint, DiskCache, GpuMemory, Lane, Layout, Machine, Options, Plan, Rates, Thinning, Tier, Work,
+};
 use crate::error::Size;
 use crate::model::Weights;
 use crate::{Error, Result};
 
 const MIB: usize = 1 << 20;
 pub(crate) const DEFAULT_CONTEXT: usize = 4096;
-/// Left free by default, for the desktop and for other programs.
-const MARGIN: u64 = 512 << 20;
-/// Assumed of a discrete GPU whose back end cannot say what is free.
-const ASSUMED_VRAM: u64 = 3 << 30;
 /// Larger chunks and slots make prompts no quicker.
 pub(crate) const MAX_CHUNK: usize = 512;
 const MAX_SLOT: usize = 128 * MIB;
@@ -34,17 +34,13 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
     let ranking = Ranking::new(weights);
     let mut rules = Rules::for_cpu(weights, !options.exact);
     (rules.trial, rules.sketches) = (options.trial, weights.sketches.as_ref().filter(|_| options.trial));
-    let planner = Planner { rules, ranking: &ranking, machine, options, context, chunk: SMALL_CHUNK.min(context) };
-    let mut plan = planner.plan(None)?;
+    let (allowance, chunk) = (Allowance::new(machine, options), SMALL_CHUNK.min(context));
+    let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, chunk };
+    let mut plan = planner.within_ram(None)?;
     if let Some(sketches) = weights.sketches.as_ref().filter(|_| !options.exact && !options.trial) {
         plan = Planner { rules: Rules { sketches: Some(sketches), ..rules }, ..planner }.thinned(plan);
     }
 
-    let needed = plan.summary.host_bytes;
-    let budget = options.ram_budget.unwrap_or(less_margin(machine.available_ram));
-    if needed > budget {
-        return Err(Error::Budget { memory: "RAM", needed, budget });
-    }
     // The system would refuse such a cache outright, whatever the budget, and a refused allocation aborts.
     if machine.gpu.is_none() && plan.summary.cache_bytes > machine.available_ram {
         let available = Size(machine.available_ram);
@@ -75,15 +71,13 @@ pub(crate) fn kl_curve(weights: &Weights, hot_ratio: f64) -> Vec<CurvePoint> {
 fn units_at(rules: &Rules, ranking: &Ranking, hot_ratio: f64) -> usize {
     let bytes = |units| -> usize {
         let layers = rules.weights.layers.iter().zip(ranking.hot_neurons(units)).enumerate();
-        layers.map(|(index, (layer, hot))| neuron_bytes(layer, hot) + rules.sketch_bytes(index, hot)).sum()
+        let neurons = layers.map(|(index, (layer, hot))| neuron_bytes(layer, hot) + rules.sketch_bytes(index, hot));
+        let experts = rules.weights.layers.iter().zip(ranking.slots(units)).map(|(it, slots)| slots * expert_bytes(it));
+        neurons.chain(experts).sum()
     };
     let all = ranking.units();
     let allowed = hot_ratio * bytes(all) as f64 - rules.predictor_bytes() as f64;
     if hot_ratio >= 1.0 { all } else { greatest(all, |units| bytes(units) as f64 <= allowed) }
-}
-
-fn less_margin(free: u64) -> u64 {
-    free - MARGIN.min(free / 4)
 }
 
 #[derive(Clone, Copy)]
@@ -92,6 +86,7 @@ struct Planner<'a> {
     ranking: &'a Ranking,
     machine: &'a Machine,
     options: &'a Options,
+    allowance: Allowance,
     context: usize,
     /// The most tokens of a prompt that run at once.
     chunk: usize,
@@ -107,24 +102,62 @@ struct Draft {
 
 impl Planner<'_> {
     fn hot_set(&self, products: usize, units: usize) -> HotSet {
-        let neurons = self.ranking.hot_neurons(units);
-        HotSet { products, orders: vec![None; neurons.len()], neurons }
+        let (weights, neurons) = (self.rules.weights, self.ranking.hot_neurons(units));
+        let (orders, loaded) = (vec![None; neurons.len()], vec![weights.description.neurons; neurons.len()]);
+        let mut hot = HotSet { products, orders, neurons, slots: self.ranking.slots(units), loaded, disk_cache: None };
+        if !self.rules.spills {
+            return hot;
+        }
+        if weights.is_by_neuron() {
+            hot.loaded.clone_from(&hot.neurons);
+        }
+        let ram = usize::try_from(self.allowance.ram).unwrap_or(usize::MAX);
+        let room = ram.saturating_sub(self.rules.lay_out(&hot).host_bytes()).saturating_sub(self.kv_bytes_in_ram());
+        hot.disk_cache = DiskCache::new(weights, room);
+        if let Some(cache) = hot.disk_cache.filter(|_| weights.is_by_neuron()) {
+            // Each place is padded, and a layer's neurons take a few, or one for each binding.
+            let padding = ALIGNMENT * (2 * weights.layers.len() + 2 * (room / self.rules.most_listed_bytes()));
+            let unit_bytes: Vec<_> = weights.layers.iter().map(|layer| neuron_bytes(layer, 1)).collect();
+            let end = self.ranking.end_of_room(units, room.saturating_sub(cache.bytes() + padding), &unit_bytes);
+            hot.loaded = self.ranking.hot_neurons(end);
+        }
+        hot
+    }
+
+    fn kv_bytes_in_ram(&self) -> usize {
+        let description = &self.rules.weights.description;
+        let layers = if self.machine.gpu.is_none() { description.layers } else { 0 };
+        cache_bytes(description, self.options.cache_type, self.context).saturating_mul(layers)
+    }
+
+    /// As `plan`, with the disk's help if RAM is short.
+    fn within_ram(&self, exact_bytes: Option<usize>) -> Result<Plan> {
+        let mut plan = self.plan(exact_bytes)?;
+        // A trace wants a layer's activations in one piece.
+        let least_cache = DiskCache::new(self.rules.weights, 0).filter(|_| !self.options.trace);
+        // In one memory, an expert's home in RAM and its slot would be two copies.
+        let doubles = self.allowance.together.is_some() && plan.layout.mixtures().any(|it| it.can_miss());
+        if let Some(least_cache) = least_cache.filter(|_| doubles || self.allowance.check(&plan.summary).is_err()) {
+            let allowance = self.allowance.leaving_in_ram(least_cache.bytes() as u64, plan.summary.vram_bytes);
+            plan = Self { rules: Rules { spills: true, ..self.rules }, allowance, ..*self }.plan(exact_bytes)?;
+        }
+        self.allowance.check(&plan.summary).map(|()| plan)
     }
 
     /// Sorting is left until the hot set is final, since it changes no size.
     fn ordered(&self, hot: HotSet) -> HotSet {
         // A trial treats any number of the first neurons as hot.
-        let order = |(layer, &hot)| {
-            if self.rules.trial { self.ranking.hottest_first(layer) } else { self.ranking.order(layer, hot) }
+        let order = |(layer, (&hot, &loaded))| {
+            if self.rules.trial { self.ranking.hottest_first(layer) } else { self.ranking.order(layer, hot, loaded) }
         };
-        HotSet { orders: hot.neurons.iter().enumerate().map(order).collect(), ..hot }
+        HotSet { orders: hot.neurons.iter().zip(&hot.loaded).enumerate().map(order).collect(), ..hot }
     }
 
     /// `exact_bytes` are the cold bytes of a plan with no sketches, if this one has them.
     fn plan(&self, exact_bytes: Option<usize>) -> Result<Plan> {
         let (planner, hot, mut draft, vram_budget) = match &self.machine.gpu {
             Some(memory) => {
-                let budget = self.vram_budget(memory);
+                let budget = self.allowance.vram;
                 let planner = self.sized_for(memory, usize::try_from(budget).unwrap_or(usize::MAX))?;
                 let hot = self.ordered(planner.largest_hot_set(memory, budget)?);
                 let draft = planner.draft(memory, &hot);
@@ -160,21 +193,16 @@ impl Planner<'_> {
         }
         let has_room =
             |plan: &Plan| self.machine.gpu.is_none() || plan.layout.pieces().all(|it| it.place.tier == Tier::Vram);
-        let reason = match self.plan(Some(exact_bytes)).ok().filter(has_room) {
+        let reason = match self.within_ram(Some(exact_bytes)).ok().filter(has_room) {
             Some(plan) if plan.summary.fetch != Some(1.0) => return plan,
             Some(plan) => {
                 exact.summary.kl_curve = plan.summary.kl_curve;
                 format!("any skipping would add a KL of {DEFAULT_KL} or more: use --fetch to skip all the same")
             }
-            None => "the VRAM budget has no room for the sketches: raise it to skip neurons".into(),
+            None => "the budget has no room for the sketches: raise it to skip neurons".into(),
         };
         exact.summary.notes.push(format!("this run is exact, since {reason}"));
         exact
-    }
-
-    fn vram_budget(&self, memory: &GpuMemory) -> u64 {
-        let guess = if memory.shared_with_cpu { self.machine.available_ram / 2 } else { ASSUMED_VRAM };
-        self.options.vram_budget.or(memory.free.map(less_margin)).unwrap_or(guess)
     }
 
     fn largest_hot_set(&self, memory: &GpuMemory, budget: u64) -> Result<HotSet> {
@@ -240,10 +268,7 @@ impl Planner<'_> {
         let largest = if memory.shared_with_cpu { SMALL_CHUNK } else { MAX_CHUNK };
         let chunk = (0..=largest.ilog2()).rev().map(|power| 1 << power).find(|&chunk| suits(chunk)).unwrap_or(1);
         let rules = Rules {
-            mix: match &self.machine.rates {
-                Some(rates) => Mix::choose(rates, weights.is_by_neuron(), self.options.lanes.as_deref()),
-                None => Mix { staged: 1.0, ..Mix::default() },
-            },
+            mix: self.machine.rates.map_or(Mix { staged: 1.0, ..Mix::default() }, |rates| self.mix(rates, budget)),
             hot_tier: Tier::Vram,
             binding_limit,
             buffer_limit: memory.buffer_limit,
@@ -252,6 +277,19 @@ impl Planner<'_> {
             ..self.rules
         };
         Ok(Self { rules, chunk: usize::min(chunk, self.context), ..*self })
+    }
+
+    fn mix(&self, rates: Rates, budget: usize) -> Mix {
+        let (weights, asked) = (self.rules.weights, self.options.lanes.as_deref());
+        let Some(routing) = weights.description.routing else {
+            return Mix::choose(&rates, weights.is_by_neuron(), asked);
+        };
+        let all_bytes = routing.experts * weights.layers.iter().map(expert_bytes).sum::<usize>();
+        // The slots are not yet known, since they depend on the lanes' buffers.
+        let share = self.options.hot_ratio.unwrap_or((budget as f64 / all_bytes as f64).min(0.9));
+        // What the disk's cache holds is not pinned.
+        let rates = Rates { direct: rates.direct.filter(|_| !self.rules.spills), ..rates };
+        Mix::for_experts(&rates, asked, routing.used, miss_rate(share), expert_bytes(&weights.layers[0]))
     }
 
     /// The VRAM for the first `products` and the hottest `units`.

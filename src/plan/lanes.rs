@@ -73,6 +73,54 @@ impl Mix {
         Self { pins: pins || mix.pins, ..mix }
     }
 
+    /// As `choose`, for layers that each miss some of their `used` experts of `bytes`. The CPU lane never runs alone,
+    /// since the cache follows the text only by what is brought in.
+    pub(super) fn for_experts(
+        rates: &Rates,
+        asked: Option<&[Lane]>,
+        used: usize,
+        miss_rate: f64,
+        bytes: usize,
+    ) -> Self {
+        if let Some(lanes) = asked {
+            return Self::of(rates, lanes);
+        }
+        let seconds = |mix: &Self| {
+            let trips = if mix.direct == 0.0 || mix.cpu > 0.0 { LOST_TRIPS } else { 0.0 };
+            // The binomial distribution, term by term.
+            let mut ways = 1.0;
+            let with_misses = |misses: usize| {
+                ways *= if misses == 0 { 1.0 } else { (used + 1 - misses) as f64 / misses as f64 };
+                let chance = ways * miss_rate.powi(misses as i32) * (1.0 - miss_rate).powi((used - misses) as i32);
+                chance * mix.seconds_a_byte(misses) * bytes as f64
+            };
+            trips * rates.round_trip + (0..=used).map(with_misses).sum::<f64>()
+        };
+        let quickest = |sets: [&[Lane]; 2]| {
+            let [first, second] = sets.map(|lanes| Self::of(rates, lanes));
+            if seconds(&first) <= seconds(&second) { first } else { second }
+        };
+        let alone = quickest([&[Lane::Direct], &[Lane::Staged]]);
+        let both = quickest([&[Lane::Direct, Lane::Cpu], &[Lane::Staged, Lane::Cpu]]);
+        if GAIN_OVER_DIRECT * seconds(&both) < seconds(&alone) { both } else { alone }
+    }
+
+    /// For so many whole experts, shared as `route.wgsl` shares them.
+    fn seconds_a_byte(&self, misses: usize) -> f64 {
+        let bus = self.staged + self.direct;
+        if self.cpu == 0.0 {
+            return misses as f64 / bus;
+        }
+        let fills = misses as f64 * bus / self.total();
+        let slower = |fills: f64| (fills / bus).max((misses as f64 - fills) / self.cpu);
+        (1.0 - fills.fract()) * slower(fills.floor()) + fills.fract() * slower(fills.ceil())
+    }
+
+    /// For a shared expert, whose lanes must not wait for the host.
+    pub(super) fn without_cpu(self) -> Self {
+        Self { cpu: 0.0, staged: if self.direct > 0.0 { self.staged } else { self.total() }, ..self }
+    }
+
     fn of(rates: &Rates, lanes: &[Lane]) -> Self {
         let direct = rates.direct.filter(|_| lanes.contains(&Lane::Direct));
         let staged = lanes.contains(&Lane::Staged) || (lanes.contains(&Lane::Direct) && direct.is_none());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Choice, Lane, Share};
+use super::{Choice, DiskCache, Lane, MixtureLayout, Share};
 use crate::format::block::Format;
 use crate::model::{LayerVectors, Matrix};
 
@@ -16,6 +16,8 @@ pub(crate) enum Tier {
     /// RAM that the GPU can read too.
     Pinned,
     Host,
+    /// The model's own files. A place here has a slab to itself, which is never loaded whole.
+    Disk,
 }
 
 impl Tier {
@@ -24,7 +26,7 @@ impl Tier {
         match self {
             Self::Vram => None,
             Self::Pinned => Some(Lane::Direct),
-            Self::Host => Some(Lane::Staged),
+            Self::Host | Self::Disk => Some(Lane::Staged),
         }
     }
 }
@@ -171,16 +173,23 @@ pub(crate) struct LayerLayout {
     pub sketch: Option<SketchLayout>,
     /// Hot first.
     pub units: Vec<Units>,
+    pub mixture: Option<MixtureLayout>,
 }
 
 impl LayerLayout {
     pub(crate) fn pieces(&self) -> impl Iterator<Item = &Piece> {
         let predictor = self.predictor.iter().flat_map(|predictor| predictor.reduce.iter().chain(&predictor.expand));
-        self.qkv.iter().chain(&self.attention_output).chain(predictor).chain(self.sketch_pieces())
+        let router = self.mixture.iter().flat_map(|mixture| &mixture.router);
+        self.qkv.iter().chain(&self.attention_output).chain(predictor).chain(router).chain(self.sketch_pieces())
     }
 
     pub(crate) fn sketch_pieces(&self) -> impl Iterator<Item = &Piece> {
         self.sketch.iter().flat_map(|sketch| &sketch.records)
+    }
+
+    /// Whether decoding sends any unit or expert by this lane.
+    pub(crate) fn uses(&self, lane: Lane) -> bool {
+        self.units.iter().any(|units| units.uses(lane)) || self.mixture.iter().any(|mixture| mixture.uses(lane))
     }
 
     /// Whether a decoded token runs only some of the neurons.
@@ -220,10 +229,16 @@ impl Band {
         self.rows.len() * self.record_bytes()
     }
 
+    /// The matrices' row that a record holds.
+    pub(crate) fn source_row(&self, record: usize) -> usize {
+        let row = self.rows.start + record;
+        self.order.as_ref().map_or(row, |order| order[row] as usize)
+    }
+
     /// Fills `out` with whole records, from the band's `first` on.
     pub(crate) fn write(&self, first: usize, out: &mut [u8]) {
-        for (row, mut record) in (self.rows.start + first..).zip(out.chunks_exact_mut(self.record_bytes())) {
-            let row = self.order.as_ref().map_or(row, |order| order[row] as usize);
+        for (index, mut record) in (first..).zip(out.chunks_exact_mut(self.record_bytes())) {
+            let row = self.source_row(index);
             if self.verbatim {
                 record.copy_from_slice(self.parts[0].0.file_row(row));
                 continue;
@@ -247,6 +262,8 @@ pub(crate) struct Layout {
     pub choices: Vec<Choice>,
     pub output_norm: Vector,
     pub output: Product,
+    /// If anything is on disk.
+    pub disk_cache: Option<DiskCache>,
 }
 
 impl Layout {
@@ -256,6 +273,15 @@ impl Layout {
 
     pub(crate) fn units(&self) -> impl Iterator<Item = &Units> {
         self.layers.iter().flat_map(|layer| &layer.units)
+    }
+
+    pub(crate) fn mixtures(&self) -> impl Iterator<Item = &MixtureLayout> {
+        self.layers.iter().filter_map(|layer| layer.mixture.as_ref())
+    }
+
+    /// Of the weights in RAM, and of the cache for those on disk.
+    pub(crate) fn host_bytes(&self) -> usize {
+        self.bytes_in(Tier::Pinned) + self.bytes_in(Tier::Host) + self.disk_cache.map_or(0, |cache| cache.bytes())
     }
 
     pub(crate) fn bytes_in(&self, tier: Tier) -> usize {

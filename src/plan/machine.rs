@@ -20,7 +20,10 @@ pub(crate) struct Machine {
 pub(crate) struct GpuMemory {
     /// `None` if the back end cannot say.
     pub free: Option<u64>,
+    /// Anything but a discrete card, a software adapter included.
     pub shared_with_cpu: bool,
+    /// An integrated GPU: what it takes is gone from RAM, so the two have one budget.
+    pub unified: bool,
     /// What the driver takes for itself, and small allocations for their blocks.
     pub driver_reserve: usize,
     /// The size of a page of VRAM.

@@ -1,19 +1,24 @@
 //! Budgets and placement. Planning is a pure function, and the plan lists every buffer.
 
+mod allowance;
 mod budget;
+mod disk;
 mod fetch;
 mod lanes;
 mod layout;
 mod machine;
+mod mixture;
 mod options;
 mod placement;
 mod ranking;
+pub(crate) mod routes;
 mod summary;
 #[cfg(test)]
 mod tests;
 mod workspace;
 
 pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, kl_curve, plan};
+pub(crate) use disk::DiskCache;
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
@@ -21,11 +26,12 @@ pub(crate) use layout::{
     Units, Vector,
 };
 pub(crate) use machine::{DirectRates, GpuMemory, Machine, Rates};
+pub(crate) use mixture::{ExpertRows, MixtureLayout, Shelf};
 pub(crate) use options::{DeviceChoice, Lane, MAX_THREADS, Options};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
     BATCH_BYTES, Bank, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SHORTLIST_CAPACITY, SLOTS, STAGING_RING, Side, Work,
-    cached_head_bytes, widest,
+    cached_head_bytes, selection_words, widest,
 };
 
 #[derive(Clone, Debug)]

@@ -7,8 +7,8 @@ use super::lanes::Mix;
 use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
-    ALIGNMENT, Band, LayerLayout, Layout, Parts, Piece, Place, PredictorLayout, Product, RowLayout, Share,
-    SketchLayout, Slab, Tier, Units, Vector, WHOLE_SHARE,
+    ALIGNMENT, Band, DiskCache, ExpertRows, Lane, LayerLayout, Layout, Parts, Piece, Place, PredictorLayout, Product,
+    RowLayout, Share, SketchLayout, Slab, Tier, Units, Vector, WHOLE_SHARE,
 };
 use crate::model::sketch::{Sketch, Sketches};
 use crate::model::{Down, LayerWeights, Matrix, Predictor, Weights};
@@ -33,14 +33,21 @@ pub(super) struct Rules<'a> {
     pub pinned_limit: usize,
     /// The most bytes that move to the GPU in one step.
     pub slot_bytes: usize,
+    /// RAM is short, so the experts are on disk, or some of the neurons.
+    pub spills: bool,
 }
 
-/// What stays in VRAM.
+/// What stays in VRAM, and what on disk.
 pub(super) struct HotSet {
     /// How many of the products, in the order of the forward pass.
     pub products: usize,
     /// Of each layer.
     pub neurons: Vec<usize>,
+    /// For each layer's experts.
+    pub slots: Vec<usize>,
+    /// Each layer's neurons that are not on disk, the hot ones included.
+    pub loaded: Vec<usize>,
+    pub disk_cache: Option<DiskCache>,
     /// Of each layer's neurons, if not the file's.
     pub orders: Vec<Option<Arc<[u32]>>>,
 }
@@ -57,6 +64,11 @@ pub(super) fn neuron_bytes(layer: &LayerWeights, neurons: usize) -> usize {
         Down::ByNeuron(down) => neurons * row(down),
     };
     neurons * (row(&layer.gate) + layer.up.as_ref().map_or(0, row)) + down
+}
+
+/// The bytes of one of a layer's experts, or 0 if it has none.
+pub(super) fn expert_bytes(layer: &LayerWeights) -> usize {
+    layer.mixture.as_ref().map_or(0, |mixture| ExpertRows::of(mixture).bytes())
 }
 
 /// The greatest `n` up to `most` that `fits`, given that 0 does.
@@ -82,6 +94,7 @@ impl<'a> Rules<'a> {
             buffer_limit: usize::MAX,
             pinned_limit: 0,
             slot_bytes: usize::MAX,
+            spills: false,
         }
     }
 
@@ -95,6 +108,7 @@ impl<'a> Rules<'a> {
         for layer in &self.weights.layers {
             products.extend([vec![&layer.query, &layer.key, &layer.value], vec![&layer.attention_output]]);
             products.extend(self.predictor(layer).into_iter().flat_map(|it| [vec![&it.reduce], vec![&it.expand]]));
+            products.extend(layer.mixture.iter().map(|it| [&it.router].into_iter().chain(&it.shared_gate).collect()));
         }
         products.push(vec![&self.weights.output]);
         products
@@ -111,10 +125,16 @@ impl<'a> Rules<'a> {
         records.map_or(0, |records| (records.rows - hot) * records.format.file_bytes(records.columns))
     }
 
+    /// Of a place of cold neurons that are stored by neuron: the smallest share of its list must still fit in a slot.
+    pub(super) fn most_listed_bytes(&self) -> usize {
+        self.binding_limit.min(self.slot_bytes.saturating_mul(WHOLE_SHARE / 4))
+    }
+
     /// The largest thing that cannot be cut further.
     pub(super) fn indivisible_bytes(&self) -> usize {
         let pairs = self.products().into_iter().flatten().map(|it| 2 * it.format.packed_bytes(it.columns));
-        let runs = self.weights.layers.iter().map(|layer| neuron_bytes(layer, unit_neurons(layer).max(RUN_NEURONS)));
+        let run = |layer: &LayerWeights| neuron_bytes(layer, unit_neurons(layer).max(RUN_NEURONS).min(layer.gate.rows));
+        let runs = self.weights.layers.iter().flat_map(|layer| [run(layer), expert_bytes(layer)]);
         pairs.chain(runs).max().unwrap_or(0).next_multiple_of(ALIGNMENT)
     }
 
@@ -122,10 +142,10 @@ impl<'a> Rules<'a> {
         let Weights { description, layers, output_norm, output, .. } = self.weights;
         // Cold products are pinned first, since the CPU lane cannot take them.
         let cold_products: usize = self.products()[hot.products..].iter().flatten().map(|it| matrix_bytes(it)).sum();
-        let cold_neurons = layers.iter().zip(&hot.neurons).map(|(it, hot)| neuron_bytes(it, description.neurons - hot));
+        let cold_neurons: usize =
+            (0..layers.len()).map(|it| neuron_bytes(&layers[it], hot.loaded[it] - hot.neurons[it])).sum();
         let pinned_limit = if self.mix.pins { self.pinned_limit } else { 0 };
-        let pinned_share =
-            pinned_limit.saturating_sub(cold_products) as f64 / cold_neurons.sum::<usize>().max(1) as f64;
+        let pinned_share = pinned_limit.saturating_sub(cold_products) as f64 / cold_neurons.max(1) as f64;
 
         let mut placer = Placer {
             rules: self,
@@ -134,6 +154,7 @@ impl<'a> Rules<'a> {
             hot_products_left: hot.products,
             pinned_left: pinned_limit,
             pinned_share: pinned_share.min(1.0),
+            pinned_for_experts: pinned_limit.saturating_sub(cold_products + cold_neurons),
         };
         // Sketches go cold before any product does.
         let sketch_tier = if cold_products == 0 { self.hot_tier } else { Tier::Host };
@@ -142,17 +163,22 @@ impl<'a> Rules<'a> {
             let sketched = if self.trial { 0 } else { neurons }..description.neurons;
             let sketch = self.sketches.filter(|_| !sketched.is_empty()).map(|sketches| &sketches.layers[index]);
             let sketch = sketch.map(|sketch| placer.sketch(sketch, sketched, order, sketch_tier));
-            LayerLayout { sketch, ..placer.layer(&layers[index], neurons, order) }
+            let placed = placer.layer(&layers[index], neurons, hot.loaded[index], order);
+            let mixture = layers[index].mixture.as_ref().zip(description.routing);
+            let mixture = mixture.map(|(mixture, routing)| placer.mixture(index, mixture, routing, hot.slots[index]));
+            LayerLayout { sketch, mixture, ..placed }
         };
         let layers = (0..layers.len()).map(place_layer).collect();
         let output = placer.product(&[output], &None);
         let output_norm = placer.vector(output_norm.clone());
-        Layout { slabs: placer.slabs, vectors: placer.vectors, layers, choices: Vec::new(), output_norm, output }
+        let Placer { slabs, vectors, .. } = placer;
+        let disk_cache = hot.disk_cache.filter(|_| slabs.iter().any(|slab| slab.tier == Tier::Disk));
+        Layout { slabs, vectors, layers, choices: Vec::new(), output_norm, output, disk_cache }
     }
 }
 
-struct Placer<'a> {
-    rules: &'a Rules<'a>,
+pub(super) struct Placer<'a> {
+    pub rules: &'a Rules<'a>,
     slabs: Vec<Slab>,
     vectors: Vec<Vector>,
     hot_products_left: usize,
@@ -160,15 +186,16 @@ struct Placer<'a> {
     pinned_left: usize,
     /// Of each layer's cold neurons.
     pinned_share: f64,
+    pub pinned_for_experts: usize,
 }
 
 type Order = Option<Arc<[u32]>>;
 
 impl<'a> Placer<'a> {
     /// Puts `bands` side by side.
-    fn place(&mut self, tier: Tier, bands: Vec<Band>) -> Place {
+    pub(super) fn place(&mut self, tier: Tier, bands: Vec<Band>) -> Place {
         let bytes: usize = bands.iter().map(Band::bytes).sum();
-        let limit = SLAB_BYTES.min(self.rules.buffer_limit);
+        let limit = if tier == Tier::Disk { 0 } else { SLAB_BYTES.min(self.rules.buffer_limit) };
         let last = self.slabs.iter().rposition(|slab| slab.tier == tier);
         let slab = last.filter(|&last| self.slabs[last].bytes + bytes <= limit).unwrap_or_else(|| {
             self.slabs.push(Slab { tier, bytes: 0, bands: Vec::new() });
@@ -191,7 +218,7 @@ impl<'a> Placer<'a> {
         vector
     }
 
-    fn layer(&mut self, layer: &'a LayerWeights, hot_neurons: usize, order: &Order) -> LayerLayout {
+    fn layer(&mut self, layer: &'a LayerWeights, hot: usize, loaded: usize, order: &Order) -> LayerLayout {
         let gate_bias = layer.gate_bias.as_ref().map(|bias| {
             let values = bias.row(0);
             self.vector(match order {
@@ -208,7 +235,8 @@ impl<'a> Placer<'a> {
                 expand: self.product(&[&predictor.expand], order),
             }),
             sketch: None,
-            units: self.spans(layer, hot_neurons).into_iter().flat_map(|it| self.units(layer, it, order)).collect(),
+            units: self.spans(layer, hot, loaded).into_iter().flat_map(|it| self.units(layer, it, order)).collect(),
+            mixture: None,
         };
         placed.units.iter_mut().for_each(|units| units.gate_bias.clone_from(&gate_bias));
         placed
@@ -232,7 +260,7 @@ impl<'a> Placer<'a> {
         SketchLayout { records, input: self.vector(sketch.input.clone()) }
     }
 
-    fn product(&mut self, matrices: &[&Matrix], order: &Order) -> Product {
+    pub(super) fn product(&mut self, matrices: &[&Matrix], order: &Order) -> Product {
         let bytes = matrices.iter().map(|it| matrix_bytes(it)).sum();
         let (tier, limit) = if self.hot_products_left > 0 {
             self.hot_products_left -= 1;
@@ -267,9 +295,11 @@ impl<'a> Placer<'a> {
     }
 
     /// Divides a layer's neurons among the tiers and the lanes.
-    fn spans(&self, layer: &LayerWeights, hot: usize) -> Vec<Span> {
-        let (neurons, unit, mix) = (layer.gate.rows, unit_neurons(layer), self.rules.mix);
-        let cold_units = (neurons - hot) / unit;
+    fn spans(&self, layer: &LayerWeights, hot: usize, loaded: usize) -> Vec<Span> {
+        let is_shared_expert = layer.mixture.is_some() && self.rules.hot_tier == Tier::Vram;
+        let (unit, mix) =
+            (unit_neurons(layer), if is_shared_expert { self.rules.mix.without_cpu() } else { self.rules.mix });
+        let cold_units = (loaded - hot) / unit;
         let pinned_units = (cold_units as f64 * self.pinned_share) as usize;
         let pinned_end = hot + pinned_units * unit;
         let direct = (mix.direct / mix.total() * cold_units as f64 / pinned_units.max(1) as f64).min(1.0);
@@ -277,7 +307,7 @@ impl<'a> Placer<'a> {
         let read = if self.rules.weights.description.activation.is_relu() { 2.0 / 3.0 } else { 1.0 };
         let lead = (mix.lead_bytes / (neuron_bytes(layer, unit) as f64 * read)) as usize;
         let mut spans = vec![Span { neurons: 0..hot, tier: self.rules.hot_tier, shares: Vec::new() }];
-        for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..neurons, 0.0)]
+        for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..loaded, 0.0)]
         {
             if matches!(layer.down, Down::ByNeuron(_)) {
                 spans.push(Span { neurons, tier, shares: mix.shares(direct, lead) });
@@ -290,16 +320,19 @@ impl<'a> Placer<'a> {
                 Span { neurons, tier, shares: vec![Share { lane, parts: Parts::WHOLE }] }
             }));
         }
+        // The disk is far slower than any lane, so its neurons run where they arrive.
+        let shares = vec![Share { lane: Lane::Cpu, parts: Parts::WHOLE }];
+        spans.push(Span { neurons: loaded..layer.gate.rows, tier: Tier::Disk, shares });
         spans
     }
 
     fn units(&mut self, layer: &LayerWeights, span: Span, order: &Order) -> Vec<Units> {
         let Rules { binding_limit, slot_bytes, .. } = *self.rules;
         let limit = match (&layer.down, span.shares.is_empty()) {
+            _ if span.tier == Tier::Disk => usize::MAX,
             (_, true) => binding_limit,
             (Down::ByOutput(_), false) => slot_bytes,
-            // The smallest share of a list must still fit in a slot.
-            (Down::ByNeuron(_), false) => binding_limit.min(slot_bytes.saturating_mul(WHOLE_SHARE / 4)),
+            (Down::ByNeuron(_), false) => self.rules.most_listed_bytes(),
         };
         let unit = unit_neurons(layer);
         let most = unit * greatest(span.neurons.len() / unit, |units| neuron_bytes(layer, units * unit) <= limit);

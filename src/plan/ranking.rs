@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::model::{Down, LayerWeights, Weights};
+use super::mixture::deal_slots;
+use crate::model::{Down, LayerWeights, Routing, Weights};
 
 pub(super) struct Ranking {
     /// The layer of each unit, hottest first.
@@ -11,6 +12,8 @@ pub(super) struct Ranking {
     unit_neurons: Vec<usize>,
     /// Each layer's neurons, hottest first, if there are counts to go by.
     hottest_first: Vec<Option<Vec<u32>>>,
+    /// A slot for each expert follows those units, since every token needs a shared expert.
+    routing: Option<Routing>,
 }
 
 /// The neurons in a unit: `down` can be cut only between its blocks, unless it is stored by neuron.
@@ -49,17 +52,30 @@ impl Ranking {
             layer_of_unit: units.into_iter().map(|(.., layer)| layer).collect(),
             unit_neurons: weights.layers.iter().map(unit_neurons).collect(),
             hottest_first,
+            routing: weights.description.routing,
         }
     }
 
     pub(super) fn units(&self) -> usize {
-        self.layer_of_unit.len()
+        self.layer_of_unit.len() + self.routing.map_or(0, |routing| routing.experts * self.unit_neurons.len())
+    }
+
+    /// The slots for each layer's experts, when the first `units` are hot.
+    pub(super) fn slots(&self, units: usize) -> Vec<usize> {
+        let (slots, layers) = (units.saturating_sub(self.layer_of_unit.len()), self.unit_neurons.len());
+        self.routing.map_or(vec![0; layers], |routing| deal_slots(slots, layers, routing))
+    }
+
+    /// Where the units that follow the `first` ones run out of `room`, if each takes its layer's `unit_bytes`.
+    pub(super) fn end_of_room(&self, first: usize, mut room: usize, unit_bytes: &[usize]) -> usize {
+        let fits = |layer: &&u32| room.checked_sub(unit_bytes[**layer as usize]).inspect(|left| room = *left).is_some();
+        first + self.layer_of_unit[first..].iter().take_while(fits).count()
     }
 
     /// The hot neurons of each layer, when the first `units` are hot.
     pub(super) fn hot_neurons(&self, units: usize) -> Vec<usize> {
         let mut neurons = vec![0; self.unit_neurons.len()];
-        for &layer in &self.layer_of_unit[..units] {
+        for &layer in self.layer_of_unit.iter().take(units) {
             neurons[layer as usize] += self.unit_neurons[layer as usize];
         }
         neurons
@@ -69,11 +85,13 @@ impl Ranking {
         self.hottest_first[layer].as_deref().map(Arc::from)
     }
 
-    /// A layer's `hot` neurons, then its cold ones. Each kind keeps the file's order, which loads quickest.
-    pub(super) fn order(&self, layer: usize, hot: usize) -> Option<Arc<[u32]>> {
+    /// A layer's `hot` neurons, then the others that are `loaded`, then those on disk. Each kind keeps the file's
+    /// order, which reads quickest.
+    pub(super) fn order(&self, layer: usize, hot: usize, loaded: usize) -> Option<Arc<[u32]>> {
         let mut order = self.hottest_first[layer].clone()?;
-        order[..hot].sort_unstable();
-        order[hot..].sort_unstable();
+        for kind in [0..hot, hot..loaded, loaded..order.len()] {
+            order[kind].sort_unstable();
+        }
         Some(order.into())
     }
 }

@@ -4,10 +4,11 @@ use serde::Serialize;
 
 use super::fetch::{Fetch, LEAST_MEASURED_FETCH};
 use super::lanes::LOST_TRIPS;
+use super::mixture::miss_rate;
 use super::placement::Rules;
 use super::ranking::firing_counts;
 use super::workspace::cache_bytes;
-use super::{CurvePoint, Lane, Layout, Machine, Options, Rates, Tier, Units};
+use super::{CurvePoint, Lane, LayerLayout, Layout, Machine, Options, Rates, Tier, Units};
 use crate::error::Size;
 use crate::model::LayerWeights;
 
@@ -22,6 +23,7 @@ const SLICE_TRIPS: f64 = 1.0;
 const LEAST_ENTRIES: usize = 256;
 /// Kernels in a layer, without and with a selector.
 const LAYER_KERNELS: [f64; 2] = [9.0, 19.0];
+const MIXTURE_KERNELS: f64 = 14.0;
 /// Neurons that a predictor picks for each that fires.
 const PICKS_PER_FIRING: f64 = 1.6;
 /// The share of neurons taken to fire when there are no counts.
@@ -74,16 +76,19 @@ pub(super) fn summarise(
 ) -> Summary {
     let description = &rules.weights.description;
     let cache = cache_bytes(description, options.cache_type, totals.context).saturating_mul(description.layers);
-    let cold = layout.bytes_in(Tier::Pinned) + layout.bytes_in(Tier::Host);
+    let (cold, disk_bytes) = (layout.host_bytes(), layout.bytes_in(Tier::Disk) as u64);
     let reads = Reads::new(rules, layout, machine);
+    // The disk's speed is not measured, and is all that would matter.
+    let rates = machine.rates.filter(|_| disk_bytes == 0);
     let lanes: Vec<_> = Lane::ALL.into_iter().filter(|&lane| reads.cold[lane as usize] > 0.0).collect();
     let mut summary = Summary {
         device: machine.name.clone(),
         vram_bytes: totals.vram_bytes as u64,
         host_bytes: if machine.gpu.is_some() { cold } else { cold.saturating_add(cache) } as u64,
-        disk_bytes: 0,
+        disk_bytes,
         hot_ratio: hot_ratio(rules, layout),
         selector: match (rules.predictor_bytes(), rules.sketches) {
+            _ if description.routing.is_some() => "router",
             (1.., _) => "classifier",
             (_, Some(_)) => "sketch",
             _ => "all",
@@ -93,7 +98,8 @@ pub(super) fn summarise(
         exact_cold_bytes: totals.fetch.as_ref().map(|fetch| fetch.exact_bytes),
         kl_curve: totals.fetch.map(|fetch| fetch.curve).unwrap_or_default(),
         lane_shares: lanes.iter().map(|&lane| reads.cold[lane as usize] / reads.cold.iter().sum::<f64>()).collect(),
-        cold_bytes_per_second: (machine.gpu.is_some() && !lanes.is_empty()).then(|| rules.mix.total()),
+        cold_bytes_per_second: (machine.gpu.is_some() && !lanes.is_empty() && disk_bytes == 0)
+            .then(|| rules.mix.total()),
         lanes,
         context: totals.context,
         threads: machine.threads,
@@ -101,7 +107,7 @@ pub(super) fn summarise(
         vram_weight_bytes: layout.bytes_in(Tier::Vram) as u64,
         cache_bytes: cache as u64,
         pinned_bytes: layout.bytes_in(Tier::Pinned) as u64,
-        expected_tokens_per_second: machine.rates.map(|rates| 1.0 / reads.seconds(rules, layout, machine, &rates)),
+        expected_tokens_per_second: rates.map(|rates| 1.0 / reads.seconds(rules, layout, machine, &rates)),
         notes: Vec::new(),
     };
     summary.notes = notes(rules, layout, machine, options, &summary);
@@ -109,7 +115,11 @@ pub(super) fn summarise(
 }
 
 fn hot_ratio(rules: &Rules, layout: &Layout) -> f64 {
-    let bytes = |hot| layout.units().filter(|it| it.is_hot() == hot).map(|it| it.place.bytes).sum::<usize>();
+    let bytes = |hot| -> usize {
+        let experts =
+            layout.mixtures().map(|it| it.rows.bytes() * if hot { it.slots() } else { it.experts() - it.slots() });
+        layout.units().filter(|it| it.is_hot() == hot).map(|it| it.place.bytes).chain(experts).sum()
+    };
     let sketches: usize = layout.layers.iter().flat_map(|it| it.sketch_pieces()).map(|it| it.place.bytes).sum();
     match (bytes(true), bytes(false)) {
         (0, _) => 0.0,
@@ -131,8 +141,18 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
         ));
     } else if options.fetch.is_some() && rules.weights.sketches.is_none() {
         let relu = rules.weights.description.activation.is_relu();
-        let reason = if relu { "a ReLU model goes by --threshold" } else { "`emberline prepare` makes them" };
+        let reason = match (summary.selector, relu) {
+            ("router", _) => "a router chooses its experts",
+            (_, true) => "a ReLU model goes by --threshold",
+            _ => "`emberline prepare` makes them",
+        };
         notes.push(format!("--fetch has no effect, since the model has no sketches: {reason}"));
+    }
+    if summary.disk_bytes > 0 {
+        let size = Size(summary.disk_bytes);
+        notes.push(format!(
+            "RAM is short, so {size} of the weights are read from disk as they are needed, which is slow"
+        ));
     }
     let Some(memory) = &machine.gpu else {
         if options.vram_budget.is_some() || options.lanes.as_ref().is_some_and(|lanes| lanes != &[Lane::Cpu]) {
@@ -141,24 +161,27 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
         return notes;
     };
     match (memory.free, options.vram_budget) {
-        (None, None) => notes.push(format!(
-            "this back end cannot report its free VRAM, so {} is assumed: set a VRAM budget to use more",
-            Size(summary.vram_budget_bytes)
-        )),
+        (None, None) if !(memory.unified && options.ram_budget.is_some_and(|it| it <= machine.available_ram / 2)) => {
+            notes.push(format!(
+                "this back end cannot report its free VRAM, so {} is assumed: set a VRAM budget to use more",
+                Size(summary.vram_budget_bytes)
+            ))
+        }
         (Some(free), _) if summary.vram_bytes > free + memory.driver_reserve as u64 => {
             notes.push(format!("the plan needs {} of VRAM and only {} is free", Size(summary.vram_bytes), Size(free)));
         }
         _ => {}
     }
     let cold_units = layout.units().any(|units| !units.is_hot());
-    if cold_units && summary.selector != "all" && rules.weights.layers.iter().all(|it| it.firing_counts.is_none()) {
+    let cold_neurons = cold_units && summary.selector != "router";
+    if cold_neurons && summary.selector != "all" && rules.weights.layers.iter().all(|it| it.firing_counts.is_none()) {
         notes.push(
             "the hot neurons are arbitrary, since the model's `activation` folder is not beside it: \
              `emberline prepare` counts firings"
                 .into(),
         );
     }
-    if cold_units && rules.weights.description.activation.is_relu() && !rules.weights.is_by_neuron() {
+    if cold_neurons && rules.weights.description.activation.is_relu() && !rules.weights.is_by_neuron() {
         notes
             .push("every cold neuron is read: `emberline prepare` lets this ReLU model skip those that are off".into());
     }
@@ -166,7 +189,8 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
         notes.push("attention does not fit in VRAM, which is slow: raise the budget or shorten the context".into());
     }
     let asked_for_direct = options.lanes.as_ref().is_some_and(|lanes| lanes.contains(&Lane::Direct));
-    if cold_units && asked_for_direct && machine.rates.is_some_and(|rates| rates.direct.is_none()) {
+    let is_cold = cold_units || layout.mixtures().any(|mixture| mixture.can_miss());
+    if is_cold && asked_for_direct && machine.rates.is_some_and(|rates| rates.direct.is_none()) {
         notes.push("this GPU cannot read host memory, so the staged lane stands in for the direct one".into());
     }
     notes
@@ -212,6 +236,13 @@ impl Reads {
                 }
             }
         }
+        let used = rules.weights.description.routing.map_or(0, |routing| routing.used);
+        for mixture in layout.mixtures() {
+            let bytes = (used * mixture.rows.bytes()) as f64;
+            let missed = bytes * miss_rate(mixture.slots() as f64 / mixture.experts() as f64);
+            reads.hot += bytes - missed;
+            Lane::ALL.into_iter().for_each(|lane| reads.cold[lane as usize] += missed * mixture.share(lane));
+        }
         reads
     }
 
@@ -229,10 +260,14 @@ impl Reads {
                 Lane::Cpu => LOST_TRIPS + mailboxes,
                 Lane::Staged => LOST_TRIPS + mailboxes + SLICE_TRIPS,
             };
-            let layers = layout.layers.iter().filter(|layer| layer.units.iter().any(|units| units.uses(lane)));
+            let layers = layout.layers.iter().filter(|layer| layer.uses(lane));
             self.cold[lane as usize] / rate(lane) + layers.count() as f64 * trips * rates.round_trip
         };
-        let kernels: f64 = layout.layers.iter().map(|layer| LAYER_KERNELS[usize::from(layer.selects())]).sum();
+        let kernels_in = |layer: &LayerLayout| match layer.mixture {
+            Some(_) => MIXTURE_KERNELS,
+            None => LAYER_KERNELS[usize::from(layer.selects())],
+        };
+        let kernels: f64 = layout.layers.iter().map(kernels_in).sum();
         let slowest_lane = Lane::ALL.map(seconds).into_iter().fold(0.0, f64::max);
         self.hot / (VRAM_EFFICIENCY * rates.vram) + kernels * KERNEL_SECONDS + slowest_lane
     }

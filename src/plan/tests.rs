@@ -24,6 +24,7 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
     let gpu = GpuMemory {
         free: Some(8 << 30),
         shared_with_cpu: false,
+        unified: false,
         driver_reserve: 1 << 20,
         page: 4096,
         binding_limit: 128 << 20,
@@ -196,4 +197,37 @@ fn the_direct_lane_leads_by_what_it_reads_while_the_host_is_idle() {
     // 100 kB in the lost time, at 544 bytes an entry.
     assert_eq!(cuts(1183), [0..683, 683..1183]);
     assert_eq!(cuts(8), [0..6, 6..8]);
+}
+
+#[test]
+fn the_cpu_lane_takes_missed_experts_only_where_that_outweighs_its_round_trips() {
+    let weights = open(RandomModel::mixture());
+    // An expert is 1.7 MB, which the bus moves in 33 µs.
+    for (round_trip, expected) in [(40e-6, &[Lane::Direct][..]), (2e-6, &[Lane::Direct, Lane::Cpu])] {
+        let mut machine = server();
+        machine.rates.as_mut().unwrap().round_trip = round_trip;
+        assert_eq!(plan(&weights, &machine, &at_ratio(0.25)).unwrap().summary.lanes, expected);
+    }
+    assert_eq!(plan(&weights, &machine(9.0, 4.0, None), &at_ratio(0.25)).unwrap().summary.lanes, [Lane::Staged]);
+}
+
+#[test]
+fn every_pair_of_budgets_holds_with_the_disk_behind_it() {
+    for weights in [RandomModel::mixture(), RandomModel::powerinfer()].map(open) {
+        let Err(Error::Budget { needed, .. }) = plan(&weights, &server(), &with_budget(0)) else { panic!() };
+        let whole = plan(&weights, &server(), &Options::default()).unwrap().summary.vram_bytes;
+        for vram in (1..8).map(|step| needed + (whole - needed) * step / 8) {
+            let unbounded = plan(&weights, &server(), &with_budget(vram)).unwrap().summary;
+            assert!(unbounded.vram_bytes <= vram && unbounded.disk_bytes == 0);
+            for ram in [2, 3].map(|quarters| unbounded.host_bytes * quarters / 4) {
+                let summary =
+                    plan(&weights, &server(), &Options { ram_budget: Some(ram), ..with_budget(vram) }).unwrap().summary;
+                assert!(
+                    summary.vram_bytes <= vram && (ram * 9 / 10..=ram).contains(&summary.host_bytes),
+                    "{summary:?}"
+                );
+                assert!(summary.disk_bytes >= unbounded.host_bytes - ram, "{summary:?}");
+            }
+        }
+    }
 }

@@ -68,6 +68,14 @@ pub(crate) struct Report {
     pub cold_bytes_per_token: Option<f64>,
     /// Of the lanes that moved any.
     pub lane_bytes_per_token: BTreeMap<Lane, f64>,
+    /// Of the weights in VRAM, or on the CPU back end of those that count as hot.
+    pub hot_bytes_per_token: Option<f64>,
+    /// The share of the routed experts that were in VRAM.
+    pub expert_hit_rate: Option<f64>,
+    /// The share of what was wanted from disk that RAM held, and the reads for the rest.
+    pub ram_hit_rate: Option<f64>,
+    pub disk_reads_per_token: Option<f64>,
+    pub disk_bytes_per_token: Option<f64>,
     /// The cold bytes over the lanes' measured bandwidth, and that as a share of a token's time.
     pub floor_seconds_per_token: Option<f64>,
     pub floor_share: Option<f64>,
@@ -116,6 +124,13 @@ pub(crate) fn measure(network: &mut Network, script: &Script, work: Workload, on
         let bandwidth = traffic.weight_bytes_per_token * mean;
         report.picked = Some(traffic.picked);
         report.cold_bytes_per_token = Some(traffic.cold_bytes_per_token);
+        report.hot_bytes_per_token = Some(traffic.weight_bytes_per_token - traffic.cold_bytes_per_token);
+        report.expert_hit_rate = traffic.expert_hit_rate;
+        if let Some(disk) = &traffic.disk {
+            report.ram_hit_rate = Some(disk.hit_rate);
+            report.disk_reads_per_token = Some(disk.reads_per_token);
+            report.disk_bytes_per_token = Some(disk.bytes_per_token);
+        }
         let lanes = Lane::ALL.into_iter().zip(traffic.lane_bytes_per_token);
         report.lane_bytes_per_token = lanes.filter(|&(_, bytes)| bytes > 0.0).collect();
         let cold_rate = runner.network.summary().cold_bytes_per_second;

@@ -7,6 +7,7 @@ mod classifiers;
 mod client;
 mod embedding;
 mod eval;
+mod experts;
 mod gpu;
 mod library;
 mod load;

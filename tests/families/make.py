@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Make a tiny random model of each family, with the logits that transformers gives.
 
-usage: make.py CONVERT_HF_TO_GGUF.py        (needs torch, transformers and gguf)
+usage: make.py CONVERT_HF_TO_GGUF.py [FOLDER...]        (needs torch, transformers and gguf)
 
 Each folder gets reference.safetensors, which holds `tokens` and the `logits` after the last few, and one or both of:
 - the model as transformers saves it;
@@ -9,6 +9,7 @@ Each folder gets reference.safetensors, which holds `tokens` and the `logits` af
   that has one also gets `gguf_logits`, from transformers without it.
 """
 
+import itertools
 import runpy
 import shutil
 import sys
@@ -91,6 +92,33 @@ UNCONVERTED: dict[str, Config] = {
     "falcon-relu": {**FALCON_40B, "activation": "relu", "bias": True, "ffn_hidden_size": 96},
     "opt": OPT,
 }
+EXPERTS: Config = {"num_key_value_heads": 2, "moe_intermediate_size": 32}
+MIXTRAL: Config = {
+    "model_type": "mixtral",
+    "num_key_value_heads": 2,
+    "intermediate_size": 32,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+}
+CONVERTED |= {
+    "mixtral": {**MIXTRAL, "sliding_window": 11},
+    "qwen2-moe": {
+        "model_type": "qwen2_moe",
+        **EXPERTS,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "shared_expert_intermediate_size": 96,
+    },
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        **EXPERTS,
+        "head_dim": 24,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+    },
+}
+UNCONVERTED |= {"mixtral-relu": {**MIXTRAL, "hidden_act": "relu"}, "turbosparse": {**MIXTRAL, "hidden_act": "relu"}}
 POWERINFER: dict[str, Config] = {
     "bamboo": {**LLAMA, "hidden_act": "relu"},
     "falcon": {**FALCON_40B, "activation": "relu", "ffn_hidden_size": 96},
@@ -98,10 +126,16 @@ POWERINFER: dict[str, Config] = {
 }
 
 
-def new_model(config: Config) -> PreTrainedModel:
-    """Every weight, bias and norm is random and fits an f16. The same shapes give the same weights."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**COMMON | config), attn_implementation="eager")
-    torch.manual_seed(0)
+def new_model(config: Config, seed: int = 0, relu_on_up: bool = False) -> PreTrainedModel:
+    """Every weight, bias and norm is random and fits an f16. The same shapes and seed give the same weights."""
+    settings = AutoConfig.for_model(**COMMON | config)
+    model = AutoModelForCausalLM.from_config(settings, attn_implementation="eager", experts_implementation="eager")
+    for layer in model.model.layers if relu_on_up else []:
+        # The gate is a view of the product that holds up too.
+        layer.mlp.experts.act_fn.register_forward_hook(
+            lambda module, gates, out: gates[0]._base.relu_().chunk(2, -1)[0]
+        )
+    torch.manual_seed(seed)
     for name, values in model.named_parameters():
         if name.endswith("bias"):
             values.normal_(0, 0.3)
@@ -109,13 +143,21 @@ def new_model(config: Config) -> PreTrainedModel:
             values.uniform_(0.5, 1.5)
         else:
             # Embeddings are off centre, so that a LayerNorm has a mean to take off.
-            values.normal_(0.05 if "embed" in name else 0, values.shape[1] ** -0.5)
+            values.normal_(0.05 if "embed" in name else 0, values.shape[-1] ** -0.5)
         values.copy_(values.half())
     return model.float().eval()
 
 
 def logits(model: PreTrainedModel, tokens: torch.Tensor) -> torch.Tensor:
     return model(tokens[None], use_cache=False).logits[0, -SCORED:].contiguous()
+
+
+def routes_firmly(model: PreTrainedModel, tokens: torch.Tensor) -> bool:
+    """Whether no choice of an expert, if there are any, could turn on rounding."""
+    if not (used := getattr(model.config, "num_experts_per_tok", 0)):
+        return True
+    ranked = torch.cat(model(tokens[None], use_cache=False, output_router_logits=True).router_logits).sort().values
+    return bool((ranked[:, -used] - ranked[:, -used - 1]).min() > 0.006)
 
 
 def save(model: PreTrainedModel, folder: Path) -> None:
@@ -172,26 +214,37 @@ def fresh_folder(name: str) -> Path:
     return HERE / name
 
 
-def main(converter_path: str) -> None:
+def main(converter_path: str, only: list[str]) -> None:
     torch.set_grad_enabled(False)
     converter = runpy.run_path(converter_path)
     tokens = torch.randint(256, (TOKENS,), generator=torch.Generator().manual_seed(1), dtype=torch.int32)
     for name, config in (CONVERTED | UNCONVERTED).items():
-        folder, model = fresh_folder(name), new_model(config)
-        reference = {"logits": logits(model, tokens)}
-        save(model, folder)
+        if only and name not in only:
+            continue
+        forms = {"logits": config}
+        if "sliding_window" in config:
+            forms["gguf_logits"] = config | {"sliding_window": TOKENS}
+        for seed in itertools.count():
+            made = {key: new_model(form, seed, relu_on_up=name == "turbosparse") for key, form in forms.items()}
+            if all(routes_firmly(model, tokens) for model in made.values()):
+                break
+        folder, reference = fresh_folder(name), {key: logits(model, tokens) for key, model in made.items()}
+        save(made["logits"], folder)
+        if name == "turbosparse":
+            settings = folder / "config.json"
+            settings.write_text(settings.read_text().replace('"mixtral"', '"turbosparsemixtral"'))
         if name in CONVERTED:
             convert(converter, folder)
-        if "sliding_window" in config:
-            reference["gguf_logits"] = logits(new_model(config | {"sliding_window": TOKENS}), tokens)
         save_file(reference | {"tokens": tokens}, folder / "reference.safetensors")
     for architecture, config in POWERINFER.items():
+        if only and f"powerinfer-{architecture}" not in only:
+            continue
         folder = fresh_folder(f"powerinfer-{architecture}")
         reference = make_powerinfer(architecture, config, tokens, folder)
         save_file(reference | {"tokens": tokens}, folder / "reference.safetensors")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    main(sys.argv[1])
+    main(sys.argv[1], sys.argv[2:])

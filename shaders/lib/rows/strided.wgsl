@@ -12,7 +12,10 @@ fn pair_count() -> u32 {
 
 // Rows past the end repeat the last one, so that callers need no branch.
 fn pair_rows(pair: u32) -> vec2<u32> {
-    let first = params.matrix_start + min(pair, pair_count() - 1u) * params.pair_stride;
+    var first = params.matrix_start + min(pair, pair_count() - 1u) * params.pair_stride;
+#if ROUTED
+    first += expert_start;
+#endif
     return vec2(first, first + select(0u, params.partner_offset, 2u * pair + 1u < params.rows));
 }
 

@@ -67,6 +67,7 @@ pub(super) fn by_output(
     scratch: &mut FeedForward,
     pool: &Pool,
     runs: &[Units<'_>],
+    weights: &[f32],
     input: Tokens<'_>,
     out: &mut [f32],
     meanwhile: &mut dyn FnMut(),
@@ -92,9 +93,12 @@ pub(super) fn by_output(
         0 => {
             let block = neurons.get(task);
             // SAFETY: blocks do not overlap.
-            unsafe {
+            let mut values = unsafe {
                 hidden.compute(&runs[block.matrix], runs[..block.matrix].iter().map(padded).sum(), &block, input)
             };
+            if let Some(weight) = weights.get(block.matrix) {
+                (0..values.lines()).for_each(|line| values.line(line).iter_mut().for_each(|value| *value *= weight));
+            }
         }
         1 => {
             let part = piece(task.item, QUADS_A_TASK, len / QUAD);

@@ -50,7 +50,7 @@ impl FeedForward {
     pub(crate) fn new(description: &Description, max_tokens: usize, threads: usize) -> Self {
         // Each run is padded to whole quads, and the shortest is a quarter of one.
         // Pages that are not needed stay untouched.
-        let quads = max_tokens * (4 * description.neurons).div_ceil(QUAD);
+        let quads = max_tokens * (4 * description.neurons_at_once()).div_ceil(QUAD);
         Self {
             activation: description.activation,
             width: description.width,
@@ -76,7 +76,19 @@ impl FeedForward {
         out: &mut [f32],
         meanwhile: &mut dyn FnMut(),
     ) {
-        dense::by_output(self, pool, runs, input.view(), out, meanwhile);
+        dense::by_output(self, pool, runs, &[], input.view(), out, meanwhile);
+    }
+
+    /// As `runs`, with each one's output multiplied by its weight.
+    pub(crate) fn weighted_runs(
+        &mut self,
+        pool: &Pool,
+        runs: &[Units<'_>],
+        weights: &[f32],
+        input: &Activations,
+        out: &mut [f32],
+    ) {
+        dense::by_output(self, pool, runs, weights, input.view(), out, &mut || ());
     }
 
     /// Runs the `picked` neurons for one token, and counts those that fired. `down` has a row for each neuron.

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use crate::Result;
+use crate::cold::Store;
 use crate::gpu::kernels::Input;
 use crate::gpu::{Allocation, Binding, Exchange, Gpu, Mailbox};
 use crate::model::Description;
-use crate::plan::{Plan, Side, Work};
+use crate::plan::{Plan, Shelf, Side, Work, selection_words};
 
 #[derive(Default)]
 pub(super) struct Buffers {
@@ -17,7 +18,10 @@ pub(super) struct Buffers {
 
 impl Buffers {
     pub(super) fn new(gpu: &Gpu, plan: &Plan, description: &Description) -> Result<Self> {
-        let exchange = plan.exchange.then(|| Exchange::new(gpu, description.width, description.neurons)).transpose()?;
+        let exchange = plan
+            .exchange
+            .then(|| Exchange::new(gpu, description.width, 32 * selection_words(description)))
+            .transpose()?;
         let mut buffers = Self { exchange, ..Self::default() };
         for &(work, bytes) in &plan.workspace {
             let mailbox = match work {
@@ -39,6 +43,11 @@ impl Buffers {
 
     pub(super) fn mailbox(&self, work: Work) -> &Mailbox {
         &self.mailboxes[&work]
+    }
+
+    /// Where one token's experts of a shelf are read from.
+    pub(super) fn expert_slots(&self, store: &Store, shelf: &Shelf) -> Binding {
+        shelf.cache.and_then(|cache| store.binding(cache)).unwrap_or_else(|| self.get(Work::PassingExperts))
     }
 
     /// Readies the exchange for the next layer. It is left until the other threads are at work on this one.

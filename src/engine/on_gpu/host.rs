@@ -2,20 +2,26 @@
 
 use bytemuck::cast_slice;
 
+use super::bring::Wanted;
 use super::buffers::Buffers;
 use crate::Result;
-use crate::cold::{Fired, Store, run_whole_units};
+use crate::cold::{Fired, Store, run_routes, run_whole_units};
 use crate::cpu::{Activations, FeedForward, Pool};
 use crate::engine::meter::Meter;
 use crate::gpu::Gpu;
 use crate::model::Description;
-use crate::plan::{Lane, Parts, Plan, Units, Work};
+use crate::plan::routes::{ON_HOST, Route, Visit};
+use crate::plan::{Lane, LayerLayout, Parts, Plan, Tier, Units, Work, selection_words};
 
 pub(super) struct HostLanes {
     values: Vec<f32>,
     input: Activations,
-    /// A bit for each neuron.
+    /// A bit for each neuron, or the routes.
     mask: Vec<u32>,
+    pub visits: Vec<Visit>,
+    pub wanted: Vec<Wanted>,
+    /// Of experts, which take turns at the staging buffers.
+    pub uploads: usize,
     list: Vec<u32>,
     pub fired: Fired,
     feed_forward: FeedForward,
@@ -24,10 +30,14 @@ pub(super) struct HostLanes {
 
 impl HostLanes {
     pub(super) fn new(description: &Description, plan: &Plan) -> Self {
+        let experts = description.routing.map_or(0, |routing| routing.experts);
         Self {
             values: vec![0.0; description.width],
             input: Activations::new(1, description.width),
-            mask: vec![u32::MAX; description.neurons / 32],
+            mask: vec![u32::MAX; selection_words(description)],
+            visits: vec![Visit::default(); experts],
+            wanted: Vec::with_capacity(experts),
+            uploads: 0,
             list: Vec::with_capacity(description.neurons),
             fired: Fired::new(description),
             feed_forward: FeedForward::new(description, 1, plan.summary.threads),
@@ -55,6 +65,10 @@ impl HostLanes {
         exchange.map_or(Ok(()), |exchange| exchange.take_mask(gpu, mask))
     }
 
+    pub(super) fn routes(&self) -> &[Route] {
+        cast_slice(&self.mask)
+    }
+
     /// Leaves in `fired` those of the staged lane's neurons that fire.
     pub(super) fn find_fired(
         &mut self,
@@ -69,26 +83,40 @@ impl HostLanes {
         meter.add_list(layer, units, Some(Lane::Staged), picked.len(), self.fired.len());
     }
 
-    /// Returns the sum of the CPU lane's share of a layer. `meanwhile` is called at least once.
+    /// Returns the sum of the CPU lane's share of a layer. For neurons, `meanwhile` is called at least once.
     pub(super) fn run_cpu_lane(
         &mut self,
         (store, pool): (&Store, &Pool),
-        (layer, all_units): (usize, &[Units]),
+        (index, layer): (usize, &LayerLayout),
         meter: &mut Meter,
         meanwhile: &mut dyn FnMut(),
-    ) -> &[f32] {
+    ) -> Result<&[f32]> {
         let Self { input, mask, list, feed_forward, sum, .. } = self;
         sum.fill(0.0);
-        let whole = all_units.iter().filter(|units| !units.by_neuron && units.uses(Lane::Cpu));
+        if let Some(mixture) = &layer.mixture {
+            let routes = cast_slice::<_, Route>(mask).iter().filter(|route| route.source == ON_HOST);
+            return run_routes((pool, feed_forward), store, mixture, routes, input, sum).map(|()| &sum[..]);
+        }
+        let on_disk = layer.units.iter().find(|units| units.place.tier == Tier::Disk).map(|units| {
+            (units, store.read_neurons(units.place, pick(mask, units, Parts::WHOLE, list).iter().copied()))
+        });
+        let whole = layer.units.iter().filter(|units| !units.by_neuron && units.uses(Lane::Cpu));
         run_whole_units((pool, feed_forward), store, whole, input, sum, meanwhile);
-        for units in all_units.iter().filter(|units| units.by_neuron) {
+        for units in layer.units.iter().filter(|units| units.by_neuron && units.place.tier != Tier::Disk) {
             for share in units.shares.iter().filter(|share| share.lane == Lane::Cpu) {
                 let picked = pick(mask, units, share.parts, list);
                 let fired = feed_forward.neurons(pool, store.units(units), picked, input, sum, meanwhile);
-                meter.add_list(layer, units, Some(Lane::Cpu), picked.len(), fired);
+                meter.add_list(index, units, Some(Lane::Cpu), picked.len(), fired);
             }
         }
-        sum
+        if let Some((units, mut reading)) = on_disk {
+            meanwhile();
+            while let Some(some) = reading.next_neurons(units)? {
+                let fired = feed_forward.neurons(pool, some.rows, some.in_order, input, sum, &mut || ());
+                meter.add_list(index, units, Some(Lane::Cpu), some.neurons.len(), fired);
+            }
+        }
+        Ok(sum)
     }
 }
 

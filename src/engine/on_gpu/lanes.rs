@@ -24,7 +24,7 @@ fn list_start(all_units: &[Units], index: usize) -> usize {
 }
 
 /// Whether the host needs the layer's input, to compute neurons or to choose which to stage.
-fn waits_for_host(all_units: &[Units]) -> bool {
+pub(super) fn waits_for_host(all_units: &[Units]) -> bool {
     all_units.iter().any(|units| units.uses(Lane::Cpu) || (units.by_neuron && units.uses(Lane::Staged)))
 }
 
@@ -85,10 +85,12 @@ impl Recorder<'_> {
         }
     }
 
-    /// Reads every row of `units`, and adds their output to the residual stream.
+    /// Reads every row of `units`, and adds their output to the residual stream, or to a shared expert's.
     fn run_whole(&mut self, units: &Units, place: &Binding, mask: Option<&Mask>, lane: Option<Lane>) {
         self.activate(units, place, mask, lane);
-        let (input, residual) = (self.buffers.input(Side::Hidden), self.residual());
+        let sum = if self.description.routing.is_some() { Work::SharedOutput } else { Work::Residual };
+        let (input, residual) =
+            (self.buffers.input(Side::Hidden), Source { rows: self.buffers.get(sum), ..self.residual() });
         self.tape.push(self.kernels.prepare(&self.hidden(units.neurons()), &Transform::None, &input));
         let down = GpuRows { place: place.clone(), layout: units.down };
         let call = if units.by_neuron {
@@ -109,7 +111,7 @@ impl Recorder<'_> {
             self.list(all_units, selected);
         }
         if waits {
-            self.post_to_host(selected);
+            self.post_to_host(selected.then(|| self.mask(0)));
         }
         self.run_in_place(layer, all_units);
         if waits {
@@ -137,17 +139,17 @@ impl Recorder<'_> {
         }
     }
 
-    /// With an exchange, the host gets the layer's input as soon as there is one.
-    pub(super) fn post_input(&mut self, all_units: &[Units]) {
+    /// With an exchange, a host that `waits` for the layer's input gets it as soon as there is one.
+    pub(super) fn post_input(&mut self, waits: bool) {
         let exchange = self.buffers.exchange.as_ref().filter(|_| self.kernels.tokens == Tokens::One);
-        if let Some(exchange) = exchange.filter(|_| waits_for_host(all_units)) {
+        if let Some(exchange) = exchange.filter(|_| waits) {
             self.tape.push(self.kernels.post_input(&self.stream(), self.description.width, exchange).beside_next());
         }
     }
 
-    /// Gives the host the layer's mask if neurons were `selected`, and its input if it still lacks that.
-    fn post_to_host(&mut self, selected: bool) {
-        let (mask, width) = (selected.then(|| self.mask(0)), self.description.width);
+    /// Gives the host the bits that say what runs, if there are any, and the layer's input if it still lacks that.
+    pub(super) fn post_to_host(&mut self, mask: Option<Mask>) {
+        let width = self.description.width;
         if let Some(exchange) = &self.buffers.exchange {
             return mask
                 .iter()
@@ -163,7 +165,7 @@ impl Recorder<'_> {
     }
 
     /// Returns where the GPU then finds the CPU lane's sum.
-    fn run_on_cpu(&mut self, layer: usize) -> Binding {
+    pub(super) fn run_on_cpu(&mut self, layer: usize) -> Binding {
         self.tape.on_host(Stage::CpuLane { layer });
         if let Some(exchange) = &self.buffers.exchange {
             return exchange.sum();

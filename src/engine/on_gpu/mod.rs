@@ -1,9 +1,11 @@
 //! The forward pass on a GPU: recorded when the model loads, and played for each batch of tokens.
 
+mod bring;
 mod buffers;
 mod feeder;
 mod host;
 mod lanes;
+mod mixture;
 mod play;
 mod program;
 mod record;
@@ -20,13 +22,13 @@ use self::record::Recorder;
 use self::tap::Tap;
 use super::forward::{Pass, Scores};
 use super::meter::Meter;
-use crate::Result;
 use crate::cold::Store;
 use crate::cpu::Pool;
 use crate::gpu::kernels::{Kernels, Tokens};
 use crate::gpu::{Gpu, KernelTime, Timer};
 use crate::model::Weights;
-use crate::plan::{Choice, Layout, Options, Plan, Work};
+use crate::plan::{Choice, Layout, MixtureLayout, Options, Plan, Work};
+use crate::{Error, Result};
 
 /// Where the time of some passes went.
 #[derive(Default, Serialize)]
@@ -73,6 +75,10 @@ impl OnGpu {
             vectors.resize(vector.end() / 4, 0.0);
         }
         gpu.write(&buffers.get(Work::Vectors), bytemuck::cast_slice(&vectors))?;
+        let residents: Vec<_> = plan.layout.mixtures().flat_map(MixtureLayout::residents).collect();
+        if !residents.is_empty() {
+            gpu.write(&buffers.get(Work::Residents), bytemuck::cast_slice(&residents))?;
+        }
 
         let recorder = |tokens, tap| {
             let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(Work::Batch) };
@@ -139,7 +145,10 @@ impl OnGpu {
         // A pass that stops halfway leaves the mailboxes out of turn, so no other may follow.
         Player { gpu, layout, store, pool, buffers, feeder, host, times, meter }
             .play(stages, tallied, pass, scores)
-            .map_err(|error| gpu.fail(error))
+            .map_err(|error| match (gpu.fail(&error), error) {
+                (_, of_file @ (Error::Io { .. } | Error::InvalidModel { .. })) => of_file,
+                (of_device, _) => of_device,
+            })
     }
 
     pub(super) fn start_profile(&mut self, gpu: &Gpu) -> Result<()> {

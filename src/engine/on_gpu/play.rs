@@ -10,7 +10,7 @@ use super::feeder::Feeder;
 use super::host::HostLanes;
 use super::program::{Stage, Tallied, bank};
 use crate::Result;
-use crate::cold::{FiredSlice, Store, stage};
+use crate::cold::{FiredSlice, Store, stage, stage_from_disk};
 use crate::cpu::Pool;
 use crate::engine::adaptive::EASING;
 use crate::engine::forward::{Pass, Scores};
@@ -66,6 +66,13 @@ impl Player<'_> {
                 Stage::Fill { ring, slot, place, slice } => {
                     self.fill(*ring, *slot, *place, slice.as_ref()).map(|()| &mut self.times.staging)?
                 }
+                Stage::BringRoutes { layer, shelf } => {
+                    self.bring_routes(*layer, *shelf).map(|()| &mut self.times.staging)?
+                }
+                Stage::AwaitVisits => self.await_visits().map(|()| &mut self.times.waiting_for_layers)?,
+                Stage::BringVisits { layer, shelf, visits, slot } => {
+                    self.bring_visits(*layer, *shelf, visits.clone(), *slot).map(|()| &mut self.times.staging)?
+                }
                 Stage::CpuLane { layer } => self.cpu_lane(*layer).map(|()| &mut self.times.cpu_lane)?,
             };
             *spent += start.elapsed().as_secs_f64();
@@ -74,7 +81,7 @@ impl Player<'_> {
         let start = Instant::now();
         self.feeder.encoder.encode_ahead(self.gpu);
         self.feeder.encoder.end_pass();
-        self.collect(tallied, pass.shortlist_will_do, scores)?;
+        self.collect(tallied, pass, scores)?;
         self.times.waiting_for_logits += start.elapsed().as_secs_f64();
         self.feeder.encoder.timer.as_mut().map_or(Ok(()), |timer| timer.collect(self.gpu))
     }
@@ -103,7 +110,11 @@ impl Player<'_> {
     }
 
     fn await_layer(&mut self, layer: usize) -> Result<()> {
-        self.host.receive(self.gpu, self.buffers, self.layout.layers[layer].selects())
+        let layer = &self.layout.layers[layer];
+        self.host.receive(self.gpu, self.buffers, layer.selects() || layer.mixture.is_some())?;
+        // There may be no work for the threads to hide it behind.
+        layer.mixture.iter().for_each(|_| self.buffers.tidy());
+        Ok(())
     }
 
     fn gates(&mut self, layer: usize, index: usize, parts: Parts) {
@@ -114,7 +125,6 @@ impl Player<'_> {
 
     fn fill(&mut self, ring: usize, slot: usize, place: Place, slice: Option<&FiredSlice>) -> Result<()> {
         let Self { gpu, pool, buffers, feeder, .. } = self;
-        let source = self.store.bytes(place);
         let mut submitted = Ok(());
         let mut meanwhile = || {
             submitted = feeder.submit(gpu, buffers);
@@ -122,17 +132,18 @@ impl Player<'_> {
         };
         let staging = buffers.mailbox(Work::Staging(ring));
         let bytes = staging.write(gpu, |out| match slice {
-            Some(slice) => self.host.fired.stage(pool, out, source, slice, &mut meanwhile),
-            None => stage(pool, out, source, &mut meanwhile),
-        })?;
+            Some(slice) => Ok(self.host.fired.stage(pool, out, self.store.bytes(place), slice, &mut meanwhile)),
+            None if place.tier == Tier::Disk => stage_from_disk(pool, out, self.store.read_all(place)),
+            None => Ok(stage(pool, out, self.store.bytes(place), &mut meanwhile)),
+        })??;
         feeder.queue(gpu.encode_copy(&staging.binding(), &buffers.get(Work::Slot(slot)), bytes), Work::Staging(ring));
         submitted
     }
 
     fn cpu_lane(&mut self, layer: usize) -> Result<()> {
         let Self { gpu, buffers, .. } = self;
-        let units = &self.layout.layers[layer].units;
-        let sum = self.host.run_cpu_lane((self.store, self.pool), (layer, units), self.meter, &mut || buffers.tidy());
+        let layer = (layer, &self.layout.layers[layer]);
+        let sum = self.host.run_cpu_lane((self.store, self.pool), layer, self.meter, &mut || buffers.tidy())?;
         match &buffers.exchange {
             Some(exchange) => exchange.put_sum(sum),
             None => buffers.mailbox(Work::SumInbox).write(gpu, |mut out| out.copy_from_slice(cast_slice(sum)))?,
@@ -140,13 +151,13 @@ impl Player<'_> {
         Ok(())
     }
 
-    fn collect(&mut self, tallied: &[Tallied], shortlist_will_do: bool, scores: &mut Scores) -> Result<()> {
+    fn collect(&mut self, tallied: &[Tallied], pass: &Pass, scores: &mut Scores) -> Result<()> {
         self.buffers.mailbox(Work::Outbox).read(self.gpu, |mut bytes| {
-            let [logits, shortlist, hot, cold, energies] =
+            let [logits, shortlist, hot, cold, energies, misses] =
                 RESULTS.map(|work| bytes.split_off(..self.buffers.get(work).bytes).unwrap_or_default());
             // The first entry's place holds the count, which is past the capacity if the list is of no use.
             let (count, entries) = (cast_slice::<_, u32>(shortlist)[0], &cast_slice::<_, Candidate>(shortlist)[1..]);
-            match entries.get(..count as usize).filter(|_| shortlist_will_do) {
+            match entries.get(..count as usize).filter(|_| pass.shortlist_will_do) {
                 Some(entries) => scores.shortlist.extend_from_slice(entries),
                 None => scores.logits.iter_mut().zip(cast_slice(logits)).for_each(|(out, logit)| *out = *logit),
             }
@@ -160,6 +171,10 @@ impl Player<'_> {
                     picked as usize,
                     fired as usize,
                 );
+            }
+            let mixtures = self.layout.mixtures().zip(cast_slice::<_, [u32; 2]>(misses)).filter(|_| pass.tokens == 1);
+            for (layer, (mixture, misses)) in mixtures.enumerate() {
+                self.meter.add_experts(layer, mixture, misses.map(|experts| experts as usize));
             }
             for (layer, &[selected, all]) in cast_slice::<_, [f32; 2]>(energies).iter().enumerate() {
                 self.meter.add_energy(layer, selected, all);

@@ -3,18 +3,24 @@
 use std::ops::Range;
 
 use crate::cold::FiredSlice;
-use crate::gpu::{Binding, Call, Command};
+use crate::gpu::{Call, Command};
 use crate::plan::{Bank, Lane, Parts, Place, SLOTS, STAGING_RING, Work};
 
 pub(super) enum Stage {
     /// Submits the program's next script, then claims the mailboxes that it used.
     Submit(Vec<Work>),
-    /// Waits for a layer's input and its mask.
+    /// Waits for a layer's input, and its mask or its routes.
     Await { layer: usize },
     /// Computes the gates of the staged lane's `parts` of a list, and keeps the neurons that fire.
     Gates { layer: usize, units: usize, parts: Parts },
     /// Fills a buffer of the ring from a place, and has it copied to a slot.
     Fill { ring: usize, slot: usize, place: Place, slice: Option<FiredSlice> },
+    /// Uploads the experts of a shelf that one token has missed.
+    BringRoutes { layer: usize, shelf: usize },
+    /// Waits to hear which experts a batch uses.
+    AwaitVisits,
+    /// Uploads the experts of some of those visits to a slot.
+    BringVisits { layer: usize, shelf: usize, visits: Range<usize>, slot: usize },
     /// Runs the CPU lane's share of a layer, and posts its sum.
     CpuLane { layer: usize },
 }
@@ -77,34 +83,42 @@ impl Tape {
 
     /// Stages a place, or some of its neurons, into the next slot.
     pub(super) fn fill(&mut self, place: Place, slice: Option<FiredSlice>) {
-        self.on_host(Stage::Fill { ring: self.fills % STAGING_RING, slot: self.next_slot(), place, slice });
+        self.fill_by(Stage::Fill { ring: self.fills % STAGING_RING, slot: self.next_slot(), place, slice });
         self.fills += 1;
+    }
+
+    /// For a stage that fills the next slot.
+    pub(super) fn fill_by(&mut self, stage: Stage) {
+        self.on_host(stage);
         self.slots_taken += 1;
     }
 
-    /// Copies `from` into the next slot, in parts that run beside the products since the last slot was taken.
-    /// `copy` makes the call for one part.
-    pub(super) fn prefetch(&mut self, from: &Binding, slot: &Binding, copy: impl Fn(&Binding, &Binding) -> Call) {
+    /// Keeps later prefetches from running beside the calls so far, whose results they may need.
+    pub(super) fn fence(&mut self) {
+        self.slot_taken_at = self.open.len();
+    }
+
+    /// Copies so many `bytes` into the next slot, in parts that run beside the products since the last slot was taken.
+    /// `part` makes the call for one of them.
+    pub(super) fn prefetch(&mut self, bytes: usize, part: impl Fn(Range<usize>) -> Call) {
         let weight = |command: &Command| if let Command::Call(call) = command { call.weight_bytes } else { 0 };
-        let part =
-            |range: Range<usize>| copy(&from.slice(range.start, range.len()), &slot.slice(range.start, range.len()));
         let carriers = self.open.split_off(self.slot_taken_at);
         let total: usize = carriers.iter().map(weight).sum();
         let (mut carried, mut copied) = (0, 0);
         for command in carriers {
             carried += weight(&command);
-            let share = from.bytes as u128 * carried as u128 / total.max(1) as u128;
-            let end = (share as usize).next_multiple_of(crate::plan::ALIGNMENT).min(from.bytes);
+            let share = bytes as u128 * carried as u128 / total.max(1) as u128;
+            let end = (share as usize).next_multiple_of(crate::plan::ALIGNMENT).min(bytes);
             if end > copied {
                 self.push(part(copied..end).beside_next());
                 copied = end;
             }
             self.push(command);
         }
-        if copied < from.bytes {
-            self.push(part(copied..from.bytes));
+        if copied < bytes {
+            self.push(part(copied..bytes));
         }
-        self.slot_taken_at = self.open.len();
+        self.fence();
         self.slots_taken += 1;
     }
 }

@@ -1,6 +1,7 @@
 //! Records the forward pass as commands, once for one token and once for many.
 
 use super::buffers::Buffers;
+use super::lanes::waits_for_host;
 use super::program::Tape;
 use super::tap::Tap;
 use crate::cold::Store;
@@ -11,8 +12,8 @@ use crate::gpu::kernels::{
 use crate::gpu::{Binding, Command};
 use crate::model::Description;
 use crate::plan::{
-    LayerLayout, Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, SketchLayout, Units, Vector,
-    Work,
+    LayerLayout, MixtureLayout, Options, PITCH, Place, Plan, PredictorLayout, Product, RESULTS, Side, SketchLayout,
+    Units, Vector, Work,
 };
 
 /// A submission ends once it may read this much from RAM: a fraction of a second on a slow link.
@@ -61,7 +62,8 @@ impl Recorder<'_> {
                 Work::Energies => self.options.audit,
                 _ => false,
             };
-            if adds_up || matches!(work, Work::Logits | Work::Shortlist) {
+            let has_misses = work == Work::Misses && self.plan.layout.mixtures().any(MixtureLayout::can_miss);
+            if adds_up || has_misses || matches!(work, Work::Logits | Work::Shortlist) {
                 self.tape.push(Command::Copy { from: from.clone(), to, per_token: None });
             }
             if adds_up {
@@ -105,13 +107,15 @@ impl Recorder<'_> {
         }
         let slot = self.buffers.get(Work::Slot(self.tape.next_slot())).slice(0, place.bytes);
         match readable {
-            Some(pinned) => self.tape.prefetch(&pinned, &slot, |from, to| self.kernels.copy(from, to)),
+            Some(pinned) => self.tape.prefetch(place.bytes, |part| {
+                self.kernels.copy(&pinned.slice(part.start, part.len()), &slot.slice(part.start, part.len()))
+            }),
             None => self.tape.fill(place, None),
         }
         slot
     }
 
-    fn multiply(&mut self, label: &'static str, product: &Product, side: Side, finish: Finish) {
+    pub(super) fn multiply(&mut self, label: &'static str, product: &Product, side: Side, finish: Finish) {
         self.multiply_and_add(label, product, None, side, finish);
     }
 
@@ -139,6 +143,13 @@ impl Recorder<'_> {
         Bias { values: bias.map(|bias| self.vector(bias)), first_row }
     }
 
+    /// Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
+    fn end_layer(&mut self, layer: usize) {
+        if self.kernels.tokens == Tokens::Many || layer == 0 || self.tape.bus_bytes > MOST_BUS_BYTES {
+            self.tape.submit();
+        }
+    }
+
     fn norm(&self, weights: &Vector) -> Transform {
         let Description { norm, norm_epsilon: epsilon, .. } = *self.description;
         Transform::Norm { norm, weights: self.vector(weights), epsilon }
@@ -152,7 +163,7 @@ impl Steps for Recorder<'_> {
 
     fn normalise_for(&mut self, norm: &Vector, units: &[Units]) {
         self.normalise(norm);
-        self.post_input(units);
+        self.post_input(waits_for_host(units));
     }
 
     fn attend(&mut self, index: usize, layer: &LayerLayout) {
@@ -214,10 +225,12 @@ impl Steps for Recorder<'_> {
         } else {
             self.stream_units(units, selected);
         }
-        // Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
-        if self.kernels.tokens == Tokens::Many || layer == 0 || self.tape.bus_bytes > MOST_BUS_BYTES {
-            self.tape.submit();
-        }
+        self.end_layer(layer);
+    }
+
+    fn mix_experts(&mut self, layer: usize, mixture: &MixtureLayout, shared: &[Units]) {
+        self.record_mixture(layer, mixture, shared);
+        self.end_layer(layer);
     }
 
     fn add_bias(&mut self, bias: &Vector) {

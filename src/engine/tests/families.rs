@@ -5,14 +5,17 @@ use std::path::{Path, PathBuf};
 
 use safetensors::SafeTensors;
 
+use super::experts::as_floats;
 use super::*;
-use crate::model::{Down, Matrix};
+use crate::model::Down;
 
 const ALLOWED: f32 = 1e-3;
 const FOLDERS: [&str; 10] =
     ["llama2", "llama3", "mistral", "qwen2", "qwen3", "falcon-7b", "falcon-40b", "llama-relu", "falcon-relu", "opt"];
 const CONVERTED: [&str; 7] = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "falcon-7b", "falcon-40b"];
 const POWERINFER: [&str; 3] = ["powerinfer-bamboo", "powerinfer-falcon", "powerinfer-opt"];
+const MIXTURES: [&str; 5] = ["mixtral", "qwen2-moe", "qwen3-moe", "mixtral-relu", "turbosparse"];
+const CONVERTED_MIXTURES: [&str; 3] = ["mixtral", "qwen2-moe", "qwen3-moe"];
 
 struct Case {
     path: PathBuf,
@@ -49,9 +52,7 @@ impl Case {
         for layer in &mut self.weights.layers {
             let (Down::ByOutput(down) | Down::ByNeuron(down)) = &mut layer.down;
             for matrix in [&mut layer.value, down] {
-                let values: Vec<_> = (0..matrix.rows).flat_map(|row| matrix.row(row)).collect();
-                *matrix =
-                    Matrix::from_file_bytes(Format::F32, matrix.rows, matrix.columns, bytemuck::cast_slice(&values));
+                *matrix = as_floats(matrix, |_, value| value);
             }
         }
         self
@@ -111,6 +112,39 @@ fn every_kind_of_neuron_and_bias_matches_transformers_in_every_lane() {
             hardware = case.check(hardware, &partly_cold(&[lane]));
         }
         hardware = case.with_mixed_formats().check(hardware, &partly_cold(&Lane::ALL));
+    }
+}
+
+#[test]
+fn every_mixture_matches_transformers() {
+    let mut gpu = gpu();
+    for case in MIXTURES.into_iter().map(Case::folder).chain(CONVERTED_MIXTURES.map(Case::gguf)) {
+        case.check(cpu(), &Options::default());
+        case.check(cpu(), &Options { hot_ratio: Some(0.6), ..Options::default() });
+        gpu = gpu.map(|gpu| case.check(gpu, &Options::default()));
+    }
+}
+
+#[test]
+fn a_mixture_with_a_shared_expert_matches_transformers_in_every_lane_at_any_cache_size() {
+    let (Some(mut hardware), case) = (gpu(), Case::gguf("qwen2-moe")) else { return };
+    // The shared expert is a third of the bytes, and is hot first. Then one layer has slots, and then both.
+    for (lanes, hot_ratio) in LANE_SETS.iter().flat_map(|&lanes| [0.0, 0.2, 0.5, 0.7].map(|ratio| (lanes, ratio))) {
+        hardware = case.check(hardware, &Options { hot_ratio: Some(hot_ratio), ..partly_cold(lanes) });
+    }
+}
+
+#[test]
+fn a_bias_of_the_gate_follows_its_neuron_to_disk() {
+    let case = Case::gguf("powerinfer-opt");
+    for hardware in [cpu()].into_iter().chain(gpu()) {
+        let options = super::disk::with_ram(
+            &case.weights,
+            &hardware,
+            0.0,
+            Options { hot_ratio: Some(0.0), ..Options::default() },
+        );
+        case.check(hardware, &options);
     }
 }
 

@@ -1,6 +1,8 @@
 //! Whole forward passes on small random models, against a plain reference.
 
 mod by_layer;
+mod disk;
+mod experts;
 mod families;
 mod reference;
 mod sketches;

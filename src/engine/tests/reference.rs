@@ -14,14 +14,14 @@ fn add(sum: &mut [f32], factor: f32, values: &[f32]) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
 }
 
-/// The logits after each token of a model like Llama: other families are held to `transformers`. Predictors run if there is a `threshold`.
+/// The logits after each token of a model like Llama or Mixtral: other families are held to `transformers`. Predictors run if there is a `threshold`.
 pub(super) fn logits(weights: &Weights, tokens: &[u32], threshold: Option<f32>) -> Vec<Vec<f32>> {
     run(weights, tokens, threshold, |_| ()).logits
 }
 
 pub(super) struct Outcome {
     pub logits: Vec<Vec<f32>>,
-    /// For each token, how near a score came to the threshold, as a share of the scores' RMS.
+    /// For each token, how near a score came to the threshold or to changing the experts, as a share of the scores' RMS.
     pub margins: Vec<f32>,
 }
 
@@ -71,6 +71,21 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
             add(&mut residual, 1.0, &times(&layer.attention_output, &attended));
 
             let input = normalise(&residual, &layer.vectors.ffn_norm);
+            if let Some((mixture, routing)) = layer.mixture.as_ref().zip(description.routing) {
+                let mut ranked: Vec<_> =
+                    times(&mixture.router, &input).into_iter().zip(mixture.experts.iter()).collect();
+                ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+                let size = (ranked.iter().map(|it| it.0 * it.0).sum::<f32>() / ranked.len() as f32).sqrt();
+                let gap = ranked.get(routing.used).map_or(f32::MAX, |next| ranked[routing.used - 1].0 - next.0);
+                margins[position] = margins[position].min(gap / size);
+                let total: f32 = ranked[..routing.used].iter().map(|(score, _)| score.exp()).sum();
+                for (score, expert) in &ranked[..routing.used] {
+                    let products = times(&expert.gate, &input).into_iter().zip(times(&expert.up, &input));
+                    let hidden: Vec<_> = products.map(|(gate, up)| description.activation.output(gate, up)).collect();
+                    add(&mut residual, score.exp() / total, &times(&expert.down, &hidden));
+                }
+                continue;
+            }
             let (gates, ups) = (times(&layer.gate, &input), times(layer.up.as_ref().unwrap(), &input));
             let mut hidden: Vec<_> =
                 gates.iter().zip(ups).map(|(&it, up)| description.activation.output(it, up)).collect();

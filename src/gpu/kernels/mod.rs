@@ -1,6 +1,7 @@
 //! Builds the calls of each kernel: its variant, its bindings and its grid.
 
 mod attention;
+mod experts;
 mod finish;
 mod neurons;
 mod prepare;
@@ -10,6 +11,7 @@ mod sketch;
 mod tests;
 
 pub(crate) use attention::Attention;
+pub(crate) use experts::{ExpertWork, Experts, Moving};
 pub(crate) use finish::{Bias, Finish};
 pub(crate) use neurons::{List, Mask, NeuronRows, NeuronWork};
 pub(crate) use prepare::{Input, Source, Transform};

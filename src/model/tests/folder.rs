@@ -188,7 +188,7 @@ fn what_would_give_wrong_output_is_refused() {
     for (config, expected) in [
         (
             json!({ "model_type": "gpt2" }),
-            "architecture \"gpt2\" (supported: llama, mistral, qwen2, qwen3, falcon, opt)",
+            "architecture \"gpt2\" (supported: llama, mistral, qwen2, qwen3, mixtral, turbosparsemixtral,",
         ),
         (json!({ "model_type": "falcon", "alibi": true }), "ALiBi (alibi is true)"),
         (json!({ "model_type": "falcon", "parallel_attn": false }), "without parallel blocks"),

@@ -83,14 +83,15 @@ fn what_would_give_wrong_output_is_refused() {
     for (writer, expected) in [
         (
             sound().string("general.architecture", "mamba"),
-            "architecture \"mamba\" (supported: llama, qwen2, qwen3, falcon, opt, bamboo)",
+            "architecture \"mamba\" (supported: llama, qwen2, qwen3, qwen2moe, qwen3moe, falcon,",
         ),
         (with_type(16), "type IQ2_XXS of tensor \"blk.1.ffn_up.weight\""),
         (with_type(99), "type number 99 of tensor \"blk.1.ffn_up.weight\""),
         (sound().string("llama.rope.scaling.type", "longrope"), "RoPE scaling of the type \"longrope\""),
         (sound().float("llama.rope.scaling.attn_factor", 1.2), "attn_factor = 1.2"),
         (sound().float("llama.attention.clamp_kqv", 8.0), "clamp_kqv = 8"),
-        (sound().integer("llama.expert_count", 8), "mixtures of experts"),
+        (RandomModel::mixture().writer().integer("llama.expert_gating_func", 2), "plain softmax"),
+        (RandomModel::mixture().writer().integer("llama.expert_count", 300), "300 experts"),
         (sound().integer("llama.attention.sliding_window_pattern", 2), "windows differ"),
         (sound().integer("llama.attention.value_length", 32), "different sizes"),
         (sound().boolean("llama.attention.causal", false), "not causal"),

@@ -1,6 +1,6 @@
 //! Orders a layer's neurons by heat, in clusters that fire together.
 //!
-//! A token that needs one neuron of a cluster reads all of it from disk, so the aim is that it touch few clusters.
+//! A token's neurons of one cluster take one read from disk, so the aim is that it touch few clusters.
 
 use std::cmp::Reverse;
 
@@ -9,8 +9,8 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::firings::{Firings, WORD};
+use crate::format::prepared::CLUSTER_NEURONS;
 
-pub(super) const CLUSTER_NEURONS: usize = 16;
 /// A cluster's neurons come from a band of this many of like heat. The work grows with it.
 const BAND: usize = 1024;
 /// The most words of firings, over all neurons, that clusters are fitted to.

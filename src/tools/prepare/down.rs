@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use super::rounding::{self, LANES, Lanes};
 use crate::error::Size;
 use crate::format::block::{self, Format};
+use crate::format::map::Mapped;
 use crate::model::{Down, LayerWeights, Matrix};
 use crate::{Error, Result};
 
@@ -63,7 +64,7 @@ pub(super) fn in_memory(format: Format, rows: usize, columns: usize, fill: impl 
     let refused = |error| Error::OutOfMemory(format!("cannot allocate {} of RAM ({error})", Size(bytes as u64)));
     let mut map = MmapMut::map_anon(bytes).map_err(refused)?;
     fill(&mut map);
-    Ok(Matrix::new(map.make_read_only().map_err(refused)?.into(), 0, format, rows, columns))
+    Ok(Matrix::new(Mapped::in_memory(map.make_read_only().map_err(refused)?), 0, format, rows, columns))
 }
 
 /// Writes the rows, and their `norms`, of the neurons from `first` on.

@@ -4,11 +4,11 @@ use std::io;
 
 use rayon::prelude::*;
 
-use super::clusters::CLUSTER_NEURONS;
 use super::layer::{Extra, Fitted, input_rows};
 use crate::Result;
 use crate::format::block::{self, Format};
 use crate::format::gguf::{Element, Slot, Writer};
+use crate::format::prepared::CLUSTER_NEURONS;
 use crate::format::prepared::key;
 use crate::format::tensor::Tensor;
 use crate::model::prepared::{NO_ROW, Original, part, tensor_name};
@@ -44,6 +44,7 @@ impl<'a> Fates<'a> {
             down: Down::ByOutput(down) | Down::ByNeuron(down),
             predictor,
             firing_counts: _,
+            mixture: _,
         } = layer;
         let predictor = predictor.iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         Self {

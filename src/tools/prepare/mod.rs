@@ -102,6 +102,10 @@ pub(crate) fn prepare(request: &Request, on_step: OnStep) -> Result<Outcome> {
 fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
     request.page.into_iter().chain([request.output]).try_for_each(|path| check_output(path, request.model))?;
     let mut original = Original::open(request.model, request.quantisation)?;
+    if original.weights.description.routing.is_some() {
+        let reason = "is a mixture of experts, whose router already says what to skip: run it as it is";
+        return Err(Error::Unsupported(format!("{} {reason}", request.name)));
+    }
     let text_model = TextModel::open(request.model)?;
     if let Location::Folder(folder) = request.model {
         for (name, text) in TextModel::files_in(folder)? {

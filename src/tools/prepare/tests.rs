@@ -73,7 +73,7 @@ fn each_neuron_keeps_its_rows_and_its_predictor_bit_for_bit() {
         before.sort();
         after.sort();
         assert_eq!(before, after);
-        let clusters = layers.1.firing_counts.as_ref().unwrap().chunks(clusters::CLUSTER_NEURONS);
+        let clusters = layers.1.firing_counts.as_ref().unwrap().chunks(crate::format::prepared::CLUSTER_NEURONS);
         assert!(clusters.map(|counts| counts.iter().sum::<f32>()).rev().is_sorted());
     }
 }

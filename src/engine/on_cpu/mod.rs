@@ -1,17 +1,23 @@
 //! The forward pass on the CPU back end.
 
+mod mixture;
+mod neurons;
+
 use std::sync::Arc;
 
+use self::mixture::Mixer;
 use super::by_layer::Trace;
 use super::forward::{Pass, Scores, Steps, forward};
 use super::meter::Meter;
-use crate::cold::{Store, in_batches, run_whole_units};
+use crate::Result;
+use crate::cold::{Store, in_batches};
 use crate::cpu::{
     Activations, FeedForward, KvCache, Pool, Sketcher, Write, add_to_each, attend, multiply, normalise_heads,
 };
 use crate::model::{Description, Weights};
 use crate::plan::{
-    Choice, LayerLayout, Layout, Options, Plan, PredictorLayout, Product, Side, SketchLayout, Units, Vector, widest,
+    Choice, LayerLayout, Layout, MixtureLayout, Options, Plan, PredictorLayout, Product, Side, SketchLayout, Units,
+    Vector, widest,
 };
 
 pub(super) struct OnCpu {
@@ -26,12 +32,13 @@ pub(super) struct OnCpu {
     qkv: Vec<f32>,
     /// `[token][query_width]`
     attended: Vec<f32>,
-    /// `[token][rank]`, or one token's gates and ups in an audit.
+    /// `[token][rank]`, the router's scores, or one token's gates and ups in an audit.
     hidden: Vec<f32>,
     /// `[token][neurons]`, from the predictor or the sketch.
     scores: Vec<f32>,
     sketcher: Sketcher,
     picked: Vec<u32>,
+    mixer: Option<Mixer>,
     /// The inputs of the last feed-forward step, if they are wanted.
     tap: Option<Trace>,
 }
@@ -58,6 +65,7 @@ impl OnCpu {
             scores: vec![0.0; chunk * description.neurons],
             sketcher: Sketcher::new(description),
             picked: Vec::with_capacity(description.neurons),
+            mixer: description.routing.map(|routing| Mixer::new(description, routing, plan)),
             tap: options.trace.then(Trace::default),
         }
     }
@@ -78,9 +86,11 @@ impl OnCpu {
         pass: Pass,
         scores: &mut Scores,
         meter: &mut Meter,
-    ) {
+    ) -> Result<()> {
         let (description, logits) = (self.description.clone(), &mut scores.logits);
-        forward(&description, layout, &mut Run { cpu: self, weights: Reader { store, pool }, pass, logits, meter });
+        let mut run = Run { cpu: self, weights: Reader { store, pool }, pass, logits, meter, outcome: Ok(()) };
+        forward(&description, layout, &mut run);
+        run.outcome
     }
 }
 
@@ -109,6 +119,8 @@ struct Run<'a> {
     pass: Pass<'a>,
     logits: &'a mut [f32],
     meter: &'a mut Meter,
+    /// After a failed read, the steps that read the disk do nothing.
+    outcome: Result<()>,
 }
 
 impl Steps for Run<'_> {
@@ -163,43 +175,15 @@ impl Steps for Run<'_> {
         true
     }
 
-    fn feed_forward(&mut self, layer: usize, all_units: &[Units], selected: bool) {
-        let OnCpu { description, audit, input, feed_forward, hidden, scores, picked, tap, .. } = &mut *self.cpu;
-        let (Reader { store, pool }, Pass { tokens, threshold, eased, residual, .. }) = (self.weights, &mut self.pass);
-        if let Some(tap) = tap {
-            tap.predictor_inputs.extend_from_slice(residual);
-            (0..*tokens).for_each(|token| tap.inputs.extend_from_slice(input.floats(token)));
+    fn feed_forward(&mut self, layer: usize, units: &[Units], selected: bool) {
+        if self.outcome.is_ok() {
+            self.outcome = self.run_neurons(layer, units, selected);
         }
-        let whole = all_units.iter().filter(|units| !units.by_neuron);
-        run_whole_units((pool, feed_forward), store, whole, input, residual, &mut || ());
+    }
 
-        for units in all_units.iter().filter(|units| units.by_neuron) {
-            // A NaN selects its neuron: a damaged predictor must not silently switch the layer off.
-            let is_selected = |token: usize, neuron: usize| {
-                let skipped = selected
-                    && scores[token * description.neurons + units.first_neuron + neuron] < *threshold - eased.by(token);
-                !skipped
-            };
-            let rows = store.units(units);
-            if *tokens > 1 || tap.is_some() {
-                feed_forward.neurons_batched(pool, rows, Some(&is_selected), input, residual);
-                continue;
-            }
-            picked.clear();
-            picked.extend((0..units.neurons() as u32).filter(|&neuron| is_selected(0, neuron as usize)));
-            let fired = feed_forward.neurons(pool, rows, picked, input, residual, &mut || ());
-            self.meter.add_list(layer, units, units.shares.first().map(|share| share.lane), picked.len(), fired);
-
-            if *audit && selected {
-                let (gates, ups) = hidden[..2 * units.neurons()].split_at_mut(units.neurons());
-                multiply(pool, &[rows.gate], input, gates, units.neurons(), Write::Store);
-                rows.gate_bias.into_iter().for_each(|bias| add_to_each(gates, bias));
-                ups.fill(1.0);
-                rows.up.into_iter().for_each(|up| multiply(pool, &[up], input, ups, units.neurons(), Write::Store));
-                let energy = |neuron: usize| description.activation.output(gates[neuron], ups[neuron]).powi(2);
-                let kept = picked.iter().map(|&neuron| energy(neuron as usize)).sum();
-                self.meter.add_energy(layer, kept, (0..units.neurons()).map(energy).sum());
-            }
+    fn mix_experts(&mut self, layer: usize, mixture: &MixtureLayout, shared: &[Units]) {
+        if self.outcome.is_ok() {
+            self.outcome = self.run_mixture(layer, mixture, shared);
         }
     }
 

@@ -1,0 +1,49 @@
+// Brings some visits' experts from their home into a run, if any token uses them. With KEEP, moves those
+// that are to stay from the run into the cache.
+
+#import experts
+
+#buffer read source: array<vec4<u32>>
+#buffer write out: array<vec4<u32>>
+#buffer read visits: array<Visit>
+#param first_visit
+#param first_expert
+#param expert_chunks
+// The part of the run that this call covers.
+#param first_chunk
+#param end_chunk
+
+// Where a chunk of the run comes from and goes to, or ABSENT.
+fn journey(at: u32) -> vec2<u32> {
+    let visit = visits[params.first_visit + min(at, params.end_chunk - 1u) / params.expert_chunks];
+    let within = at % params.expert_chunks;
+#if KEEP
+    let ends = vec2(at, visit.kept_in * params.expert_chunks + within);
+    let moves = visit.kept_in != ABSENT;
+#else
+    let ends = vec2((visit.expert - params.first_expert) * params.expert_chunks + within, at);
+    let moves = visit.tokens > 0u;
+#endif
+    return select(vec2(ABSENT), ends, moves && at < params.end_chunk);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    let stride = grid.x * THREADS;
+    for (var at = params.first_chunk + id.x; at < params.end_chunk; at += 4u * stride) {
+        // Four loads in flight hide the bus's latency.
+        var ends: array<vec2<u32>, 4>;
+        var loaded: array<vec4<u32>, 4>;
+#unroll step 4
+        ends[step] = journey(at + step * stride);
+        if ends[step].x != ABSENT {
+            loaded[step] = source[ends[step].x];
+        }
+#end
+#unroll step 4
+        if ends[step].x != ABSENT {
+            out[ends[step].y] = loaded[step];
+        }
+#end
+    }
+}

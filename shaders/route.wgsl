@@ -1,0 +1,128 @@
+// Chooses each token's experts and weighs them, with a workgroup for a token and a thread for an expert.
+// With LOOKS_UP, for one token, it also finds them in the cache and gives the missed ones slots.
+
+#import experts
+
+#buffer read scores: array<f32> // [token][score_pitch]: the experts', then the shared one's
+#buffer write routes: array<Route> // [token][ROUTE_PITCH]
+#param score_pitch
+
+var<workgroup> keys: array<u32, EXPERTS>;
+// Highest first.
+var<workgroup> ranked_scores: array<f32, EXPERTS>;
+
+// Keys order all floats, so that every rank is taken once. A NaN is highest, and so reaches the output.
+fn key_of(score: f32) -> u32 {
+    let bits = bitcast<u32>(score);
+    return select(select(bits | 0x80000000u, ~bits, bits >= 0x80000000u), 0xffffffffu, (bits << 1u) > 0xff000000u);
+}
+
+#if LOOKS_UP
+#import batch
+#import shelves
+
+#buffer write misses: array<vec2<u32>> // [layer] of (brought in, left to the host)
+#param layer
+#param fill_share
+
+var<workgroup> chosen: array<u32, USED>;
+var<workgroup> may_go: array<bool, EXPERTS>;
+
+// Returns the slot and the source. Every thread must call it.
+fn look_up(id: u32, rank: u32) -> vec2<u32> {
+    let expert = min(id, EXPERTS - 1u);
+    let shelf = shelf_of(expert);
+    let is_chosen = id < EXPERTS && rank < USED;
+    var own = Resident(ABSENT, 0u);
+    if id < EXPERTS {
+        own = residents[params.first_resident + id];
+        own.heat = heated(own.heat, is_chosen);
+        residents[params.first_resident + id].heat = own.heat;
+        found[id] = own;
+        may_go[id] = own.slot != ABSENT && !is_chosen;
+    }
+    if is_chosen {
+        chosen[rank] = id;
+    }
+    workgroupBarrier();
+
+    // Of the misses: all, those before this one, and those of them on its shelf.
+    var missed = vec3(0u);
+    for (var choice = 0u; choice < USED; choice++) {
+        let other = chosen[choice];
+        let counts = vec3(true, choice < rank, choice < rank && other >= shelf.x && other < shelf.y);
+        missed += select(vec3(0u), vec3<u32>(counts), found[other].slot == ABSENT);
+    }
+    // The rounding varies, so that the share holds over time though a layer has only a miss or two.
+    let rounding = (batch.position * ROUNDING_STEP + params.first_resident) % WHOLE_SHARE;
+    let fills = (missed.x * params.fill_share + rounding) / WHOLE_SHARE;
+
+    var colder = 0u;
+    var keeps_any = false;
+    for (var other = shelf.x; other < shelf.y && fills > 0u; other++) {
+        let it = found[other];
+        colder += u32(may_go[other] && (it.heat < own.heat || (it.heat == own.heat && other < id)));
+        keeps_any |= it.slot != ABSENT;
+    }
+    if fills > 0u && own.slot != ABSENT && !is_chosen {
+        victims[shelf.x + colder] = id;
+    }
+    if id == 0u {
+        misses[params.layer] = vec2(fills, missed.x - fills);
+    }
+    storageBarrier();
+    workgroupBarrier();
+
+    if !is_chosen || own.slot != ABSENT {
+        return vec2(own.slot, CACHED);
+    } else if missed.y >= fills {
+        return vec2(ABSENT, ON_HOST);
+    } else if !keeps_any {
+        return vec2(missed.z, BROUGHT);
+    }
+    let victim = victims[shelf.x + missed.z];
+    residents[params.first_resident + victim].slot = ABSENT;
+    residents[params.first_resident + id].slot = found[victim].slot;
+    return vec2(found[victim].slot, BROUGHT);
+}
+#else
+#param shelf_experts
+
+fn look_up(id: u32, rank: u32) -> vec2<u32> {
+    return vec2(id % params.shelf_experts, CACHED);
+}
+#endif
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
+    let token = workgroup.y;
+    let score = scores[token * params.score_pitch + min(id, EXPERTS - 1u)];
+    let key = key_of(score);
+    if id < EXPERTS {
+        keys[id] = key;
+    }
+    workgroupBarrier();
+    var rank = 0u;
+    for (var other = 0u; other < EXPERTS; other++) {
+        rank += u32(keys[other] > key || (keys[other] == key && other < id));
+    }
+    if id < EXPERTS {
+        ranked_scores[rank] = score;
+    }
+    workgroupBarrier();
+
+    let place = look_up(id, rank);
+    if id < EXPERTS && rank < USED {
+        var total = 0.0;
+        for (var other = 0u; other < SOFTMAX_OVER; other++) {
+            total += exp(ranked_scores[other] - ranked_scores[0]);
+        }
+        routes[token * ROUTE_PITCH + rank] = Route(id, exp(score - ranked_scores[0]) / total, place.x, place.y);
+    }
+#if SHARED
+    if id == 0u {
+        let gate = scores[token * params.score_pitch + EXPERTS];
+        routes[token * ROUTE_PITCH + USED].weight = 1.0 / (1.0 + exp(select(-gate, 80.0, -gate > 80.0)));
+    }
+#endif
+}

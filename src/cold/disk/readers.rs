@@ -1,0 +1,213 @@
+//! Threads that read records from the model's files, and pack them into the slots of the disk's cache.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use crate::format::prepared::CLUSTER_NEURONS;
+use crate::plan::{Band, DiskCache};
+use crate::{Error, Result};
+
+/// They mostly wait, and a flash disk is quickest with many reads under way.
+const THREADS: usize = 16;
+/// Reading over a gap of this size costs a flash disk no more than another request.
+const LONGEST_GAP: usize = 32 << 10;
+
+/// Some neighbouring records of a band, and where they go.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Span {
+    pub first: usize,
+    pub records: usize,
+    pub slot: usize,
+    pub offset: usize,
+}
+
+/// A part of an expert, or some neurons of one cluster.
+pub(super) struct Job {
+    pub band: usize,
+    spans: [Span; CLUSTER_NEURONS],
+    length: usize,
+}
+
+impl Job {
+    pub(super) fn new(band: usize, span: Span) -> Self {
+        Self { band, spans: [span; CLUSTER_NEURONS], length: 1 }
+    }
+
+    pub(super) fn push(&mut self, span: Span) {
+        self.spans[self.length] = span;
+        self.length += 1;
+    }
+
+    pub(super) fn spans(&self) -> &[Span] {
+        &self.spans[..self.length]
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<Job>,
+    /// The spans that each slot still lacks.
+    pending: Vec<u32>,
+    running: usize,
+    failure: Option<Error>,
+    closed: bool,
+}
+
+/// In chunks of 16 bytes, which keeps packed rows aligned.
+pub(super) type Slot = Box<[u128]>;
+
+struct Shared {
+    bands: Vec<Band>,
+    slots: Vec<Mutex<Slot>>,
+    queue: Mutex<Queue>,
+    posted: Condvar,
+    finished: Condvar,
+    reads: AtomicU64,
+    bytes: AtomicU64,
+}
+
+pub(super) struct Readers {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Readers {
+    pub(super) fn new(bands: Vec<Band>, cache: DiskCache) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            bands,
+            slots: (0..cache.slots).map(|_| Mutex::new(vec![0; cache.slot_bytes / 16].into())).collect(),
+            queue: Mutex::new(Queue { pending: vec![0; cache.slots], ..Queue::default() }),
+            posted: Condvar::new(),
+            finished: Condvar::new(),
+            reads: 0.into(),
+            bytes: 0.into(),
+        });
+        let mut readers = Self { shared, threads: Vec::new() };
+        for _ in 0..THREADS {
+            let shared = readers.shared.clone();
+            let thread = thread::Builder::new().name("emberline-disk".into()).spawn(move || shared.serve());
+            let refusal = |error| Error::OutOfMemory(format!("cannot start the threads that read the disk: {error}"));
+            readers.threads.push(thread.map_err(refusal)?);
+        }
+        Ok(readers)
+    }
+
+    pub(super) fn bands(&self) -> &[Band] {
+        &self.shared.bands
+    }
+
+    pub(super) fn post(&self, job: Job) {
+        let mut queue = lock(&self.shared.queue);
+        job.spans().iter().for_each(|span| queue.pending[span.slot] += 1);
+        queue.jobs.push_back(job);
+        self.shared.posted.notify_one();
+    }
+
+    /// Waits until all that was posted for the slot is in it. Any failed read is an error, until `reset`.
+    pub(super) fn wait_for(&self, slot: usize) -> Result<MutexGuard<'_, Slot>> {
+        let is_waiting = |queue: &mut Queue| queue.pending[slot] > 0 && queue.failure.is_none();
+        let queue = self.shared.finished.wait_while(lock(&self.shared.queue), is_waiting);
+        let failure = queue.unwrap_or_else(PoisonError::into_inner).failure.take();
+        failure.map_or_else(|| Ok(lock(&self.shared.slots[slot])), Err)
+    }
+
+    /// Drops the jobs that have not begun, and waits for the others.
+    pub(super) fn reset(&self) {
+        let mut queue = lock(&self.shared.queue);
+        queue.jobs.clear();
+        let queue = self.shared.finished.wait_while(queue, |queue| queue.running > 0);
+        let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
+        queue.pending.fill(0);
+        queue.failure = None;
+    }
+
+    /// The reads since the last call, and their bytes.
+    pub(super) fn take_counts(&self) -> (u64, u64) {
+        (self.shared.reads.swap(0, Relaxed), self.shared.bytes.swap(0, Relaxed))
+    }
+}
+
+impl Drop for Readers {
+    fn drop(&mut self) {
+        lock(&self.shared.queue).closed = true;
+        self.shared.posted.notify_all();
+        for thread in self.threads.drain(..) {
+            // A reader reports its failures through the queue.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// One matrix's row of a record.
+struct Row {
+    /// Tells files apart.
+    file: usize,
+    bytes: Range<usize>,
+    part: usize,
+    source_row: usize,
+    slot: usize,
+    packed: Range<usize>,
+}
+
+impl Shared {
+    fn serve(&self) {
+        let (mut rows, mut stored) = (Vec::new(), Vec::new());
+        let mut queue = lock(&self.queue);
+        while !queue.closed {
+            let Some(job) = queue.jobs.pop_front() else {
+                queue = self.posted.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            queue.running += 1;
+            drop(queue);
+            let result = self.read(&job, &mut rows, &mut stored);
+            queue = lock(&self.queue);
+            queue.running -= 1;
+            match result {
+                Ok(()) => job.spans().iter().for_each(|span| queue.pending[span.slot] -= 1),
+                Err(error) => queue.failure = Some(error),
+            }
+            self.finished.notify_one();
+        }
+    }
+
+    /// Rows that lie close together in a file take one read. In a prepared file, that is a cluster's.
+    fn read(&self, job: &Job, rows: &mut Vec<Row>, stored: &mut Vec<u8>) -> Result<()> {
+        let band = &self.bands[job.band];
+        rows.clear();
+        for &Span { first, records, slot, mut offset } in job.spans() {
+            for source_row in (first..first + records).map(|record| band.source_row(record)) {
+                for (part, (matrix, _)) in band.parts.iter().enumerate() {
+                    let (file, bytes) = matrix.locate(source_row);
+                    let packed = offset..offset + matrix.format.packed_bytes(matrix.columns);
+                    offset = packed.end;
+                    rows.push(Row { file: Arc::as_ptr(file).addr(), bytes, part, source_row, slot, packed });
+                }
+            }
+        }
+        rows.sort_unstable_by_key(|row| (row.file, row.bytes.start));
+
+        for near in rows.chunk_by(|a, b| a.file == b.file && b.bytes.start <= a.bytes.end + LONGEST_GAP) {
+            let (start, length) = (near[0].bytes.start, near[near.len() - 1].bytes.end - near[0].bytes.start);
+            stored.resize(stored.len().max(length), 0);
+            band.parts[near[0].part].0.locate(near[0].source_row).0.read_at(start, &mut stored[..length])?;
+            self.reads.fetch_add(1, Relaxed);
+            self.bytes.fetch_add(length as u64, Relaxed);
+            for together in near.chunk_by(|a, b| a.slot == b.slot) {
+                let mut slot = lock(&self.slots[together[0].slot]);
+                for row in together {
+                    let out = &mut bytemuck::cast_slice_mut(&mut slot)[row.packed.clone()];
+                    band.parts[row.part].0.pack(&stored[row.bytes.start - start..row.bytes.end - start], out);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! The cache of experts. Random experts all differ, so a stale one shows.
+
+use super::*;
+use crate::engine::meter::Traffic;
+use crate::model::{Expert, Matrix};
+
+/// `change` gets each value with its row.
+pub(super) fn as_floats(matrix: &Matrix, change: impl Fn(usize, f32) -> f32) -> Matrix {
+    let rows = (0..matrix.rows).flat_map(|row| matrix.row(row).into_iter().map(move |value| (row, value)));
+    let values: Vec<_> = rows.map(|(row, value)| change(row, value)).collect();
+    Matrix::from_file_bytes(Format::F32, matrix.rows, matrix.columns, bytemuck::cast_slice(&values))
+}
+
+/// A mixture in floats, in which no choice of an expert turns on rounding, and its logits.
+pub(super) fn firm_mixture() -> (Weights, Vec<Vec<f32>>) {
+    let firm = (0..).find_map(|seed| {
+        let mut weights = open(&floats(RandomModel { seed, ..RandomModel::mixture() }));
+        // Or attention, which gives every token much the same, would do the routing.
+        weights.embedding = as_floats(&weights.embedding, |_, value| 4.0 * value);
+        let reference::Outcome { logits, margins } = reference::run(&weights, &tokens(), None, |_| ());
+        margins.iter().all(|&margin| margin > 0.01).then_some((weights, logits))
+    });
+    firm.unwrap()
+}
+
+fn cached(hot_ratio: f64, lanes: &[Lane]) -> Options {
+    Options { hot_ratio: Some(hot_ratio), lanes: Some(lanes.into()), ..Options::default() }
+}
+
+/// Decodes the tokens of `run` one by one from the start.
+fn decode(network: &mut Network) -> Traffic {
+    network.rewind(0);
+    network.take_traffic();
+    tokens().chunks(1).for_each(|token| network.feed(token, &mut |_, _| ()).map(drop).unwrap());
+    network.take_traffic()
+}
+
+#[test]
+fn every_lane_matches_the_reference_at_every_cache_size() {
+    let (weights, expected) = firm_mixture();
+    check(&mut load(cpu(), &weights, &Options::default()), &expected, FLOAT_ERROR);
+    let Some(mut hardware) = gpu() else { return };
+    for (lanes, hot_ratio) in LANE_SETS.iter().flat_map(|&lanes| [0.0, 0.15, 0.25, 0.6, 1.0].map(|it| (lanes, it))) {
+        let mut network = load(hardware, &weights, &cached(hot_ratio, lanes));
+        // The second run finds the cache as the first left it.
+        (0..2).for_each(|_| check(&mut network, &expected, FLOAT_ERROR));
+        let moved = decode(&mut network).lane_bytes_per_token.map(|bytes| bytes > 0.0);
+        assert_eq!(moved, Lane::ALL.map(|lane| hot_ratio < 1.0 && lanes.contains(&lane)), "{lanes:?} at {hot_ratio}");
+        hardware = network.into_hardware();
+    }
+}
+
+#[test]
+fn with_the_gpus_lanes_alone_the_caches_state_changes_no_bit() {
+    let weights =
+        open(&RandomModel { format: Format::Q4_0, down_format: Some(Format::Q5_1), ..RandomModel::mixture() });
+    let Some(mut hardware) = gpu() else { return };
+    for lane in [Lane::Direct, Lane::Staged] {
+        let mut network = load(hardware, &weights, &cached(0.4, &[lane]));
+        let first = run(&mut network);
+        let mut rates = vec![network.take_traffic().expert_hit_rate.unwrap()];
+        for other in [7, 100, 200] {
+            network.rewind(0);
+            (0..40).for_each(|_| network.feed(&[other], &mut |_, _| ()).map(drop).unwrap());
+            network.take_traffic();
+            assert_eq!(run(&mut network), first);
+            rates.extend(network.take_traffic().expert_hit_rate);
+        }
+        assert!(rates.iter().any(|rate| *rate != rates[0]), "the state never differed: {rates:?}");
+        hardware = network.into_hardware();
+    }
+}
+
+#[test]
+fn the_gpu_hits_and_misses_as_the_policy_says_and_a_prompt_warms_it() {
+    let (weights, _) = firm_mixture();
+    let mut counted = Vec::new();
+    for (hardware, lane) in [(Some(cpu()), Lane::Cpu), (gpu(), Lane::Direct), (gpu(), Lane::Staged)] {
+        let Some(hardware) = hardware else { continue };
+        let mut network = load(hardware, &weights, &cached(0.4, &[lane]));
+        let cold_start = decode(&mut network).expert_hit_rate.unwrap();
+        run(&mut network);
+        let after_prompts = decode(&mut network).expert_hit_rate.unwrap();
+        // With nothing but this token before it, a token is routed as the first was.
+        network.rewind(0);
+        network.feed(&[5; 100], &mut |_, _| ()).unwrap();
+        network.take_traffic();
+        network.feed(&[5], &mut |_, _| ()).unwrap();
+        assert_eq!(network.take_traffic().expert_hit_rate, Some(1.0));
+        assert!(0.0 < cold_start && cold_start < 0.8, "{cold_start}");
+        counted.push([cold_start, after_prompts]);
+    }
+    assert!(counted.iter().all(|rates| *rates == counted[0]), "{counted:?}");
+}
+
+#[test]
+fn experts_that_exceed_a_binding_go_on_several_shelves() {
+    let (weights, expected) = firm_mixture();
+    let Some(mut hardware) = gpu() else { return };
+    // Five experts, so that the shelves hold four each.
+    hardware.machine.gpu.as_mut().unwrap().binding_limit = 5 * 3 * 96 * 64 * 2;
+    for (lanes, hot_ratio) in [LANE_SETS[0], LANE_SETS[3]].into_iter().flat_map(|it| [(it, 0.3), (it, 0.8), (it, 1.0)])
+    {
+        let mut network = load(hardware, &weights, &Options { context: Some(32), ..cached(hot_ratio, lanes) });
+        (0..2).for_each(|_| check(&mut network, &expected, FLOAT_ERROR));
+        hardware = network.into_hardware();
+    }
+}
+
+#[test]
+fn quantised_experts_match_their_own_weights_as_floats() {
+    let wide = RandomModel { width: 256, neurons: 256, layers: 1, head_size: 64, ..RandomModel::mixture() };
+    // Every expert is used, so that no choice turns on rounding.
+    let mut weights =
+        open(&RandomModel { format: Format::Q4_K, down_format: Some(Format::Q6_K), experts: Some((3, 3)), ..wide });
+    let expected = reference::logits(&weights, &tokens(), None);
+    let mixture = weights.layers[0].mixture.as_mut().unwrap();
+    mixture.experts =
+        mixture.experts.iter().map(|it| Expert { up: as_floats(&it.up, |_, value| value), ..it.clone() }).collect();
+    for hardware in [cpu()].into_iter().chain(gpu()) {
+        check(&mut load(hardware, &weights, &cached(0.0, &[Lane::Direct])), &expected, QUANTISED_ERROR);
+    }
+}
+
+#[test]
+fn the_baseline_kernels_run_experts() {
+    let ((weights, expected), Some(adapter)) = (firm_mixture(), testing::adapter()) else { return };
+    let mut hardware = with_gpu(Gpu::open_with(&adapter, Tuning::BASELINE).unwrap());
+    hardware.machine.rates.as_mut().unwrap().direct.as_mut().unwrap().posts_early = false;
+    check(&mut load(hardware, &weights, &cached(0.5, &[Lane::Direct, Lane::Cpu])), &expected, FLOAT_ERROR);
+}
+
+#[test]
+fn a_nan_in_the_router_is_an_error() {
+    let (mut weights, _) = firm_mixture();
+    let router = &mut weights.layers[1].mixture.as_mut().unwrap().router;
+    *router = as_floats(router, |row, value| if row == 5 { -f32::NAN } else { value });
+    for hardware in [cpu()].into_iter().chain(gpu()) {
+        let mut network = load(hardware, &weights, &cached(0.5, &[Lane::Direct]));
+        for length in [1, PROMPT] {
+            assert!(matches!(network.feed(&tokens()[..length], &mut |_, _| ()), Err(Error::NotFinite)));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The cache in RAM that weights on disk pass through.
+
+use super::ExpertRows;
+use super::layout::RUN_NEURONS;
+use super::placement::neuron_bytes;
+use crate::model::Weights;
+
+/// Neurons are seldom used twice running, so most of the RAM holds the hottest for good. Experts have all of it.
+const NEURON_CACHE_SHARE: usize = 16;
+/// Of neurons that are computed together, while the next ones are read.
+const STEP_BYTES: usize = 4 << 20;
+
+/// An *item* is an expert or a neuron.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DiskCache {
+    /// Of the largest item.
+    pub slot_bytes: usize,
+    /// At least two steps.
+    pub slots: usize,
+    /// The items that are used at once. More than one are gathered side by side.
+    pub step: usize,
+}
+
+impl DiskCache {
+    /// For so much `room` in RAM, which even the smallest cache may exceed. `None` if every token needs every weight.
+    pub(super) fn new(weights: &Weights, room: usize) -> Option<Self> {
+        let layers = weights.layers.iter();
+        if let Some(routing) = weights.description.routing {
+            let slot_bytes = layers.filter_map(|it| Some(ExpertRows::of(it.mixture.as_ref()?).bytes())).max()?;
+            let slots = (room / slot_bytes).min(weights.layers.len() * routing.experts).max(2);
+            return Some(Self { slot_bytes, slots, step: 1 });
+        }
+        let slot_bytes = layers.map(|layer| neuron_bytes(layer, 1)).max().filter(|_| weights.is_by_neuron())?;
+        let slots = (room / NEURON_CACHE_SHARE / slot_bytes).max(2 * RUN_NEURONS);
+        Some(Self { slot_bytes, slots, step: (slots / 4).min(STEP_BYTES / slot_bytes).max(RUN_NEURONS) })
+    }
+
+    pub(crate) fn gathered_bytes(&self) -> usize {
+        if self.step > 1 { self.step * self.slot_bytes } else { 0 }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.slots * self.slot_bytes + self.gathered_bytes()
+    }
+}
