@@ -3,6 +3,7 @@
 mod bars;
 mod bench;
 mod chat;
+mod check;
 mod completions;
 mod devices;
 mod eval;
@@ -74,6 +75,8 @@ enum Command {
     Devices(devices::Arguments),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Arguments),
+    /// Run every kernel and lane on the GPU against known results
+    Check(check::Arguments),
 }
 
 /// The whole of the `emberline` binary. It is no part of the library's interface.
@@ -93,6 +96,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Tokenize(arguments) => arguments.run(json),
         Command::Template(arguments) => arguments.run(json),
         Command::Devices(arguments) => arguments.run(json),
+        Command::Check(arguments) => arguments.run(json),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -39,13 +39,18 @@ fn ram() -> (u64, u64) {
 impl Hardware {
     pub(super) fn open(options: &Options) -> Result<Self> {
         options.validate()?;
-        let gpu = find_adapter(&options.device)?.as_ref().map(Gpu::open).transpose()?;
+        let gpu = find_adapter(&options.device)?.as_ref().map(Gpu::open_checked).transpose()?;
         Self::new(gpu, options.threads)
     }
 
     pub(super) fn borrow(device: &BorrowedDevice, options: &Options) -> Result<Self> {
         options.validate()?;
-        Self::new(Some(Gpu::borrow(device)?), options.threads)
+        let again = |tuning| {
+            let mut gpu = Gpu::borrow(device)?;
+            gpu.tuning = tuning;
+            Ok(gpu)
+        };
+        Self::new(Some(Gpu::borrow(device)?.with_working_kernels(again)?), options.threads)
     }
 
     pub(super) fn new(gpu: Option<Gpu>, threads: Option<usize>) -> Result<Self> {
@@ -126,7 +131,7 @@ pub(crate) fn list_devices(threads: Option<usize>) -> Vec<DeviceListing> {
 
 impl DeviceListing {
     fn measure(&mut self, adapter: Option<&Adapter>, threads: Option<usize>) -> Result<()> {
-        let mut hardware = Hardware::new(adapter.map(Gpu::open).transpose()?, threads)?;
+        let mut hardware = Hardware::new(adapter.map(Gpu::open_checked).transpose()?, threads)?;
         if let Some(Gpu { tuning, .. }) = &hardware.gpu {
             let features = [
                 ("subgroups", tuning.subgroup_width > 0),

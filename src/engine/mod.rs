@@ -4,6 +4,7 @@ mod activity;
 mod adaptive;
 mod builder;
 mod by_layer;
+pub(crate) mod check;
 mod event;
 mod forward;
 mod hardware;

@@ -94,7 +94,7 @@ impl Network {
             refusals.push(format!("{error}, so the plan was made again for {}", Size(smaller)));
             refused = Some(error);
         };
-        plan.summary.notes.extend(refusals);
+        plan.summary.notes.extend(refusals.into_iter().chain(hardware.gpu.iter().filter_map(|it| it.fallback.clone())));
         // The bands would keep the files mapped.
         plan.layout.slabs.clear();
 

@@ -21,6 +21,8 @@ pub(crate) struct Gpu {
     pub memory: GpuMemory,
     /// The application may poll the device at any time, and so free a lost one's memory: none may be pinned.
     pub is_borrowed: bool,
+    /// Says why the tuning is not the device's best, if it is not.
+    pub fallback: Option<String>,
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pipelines: Pipelines,
@@ -35,13 +37,22 @@ impl Gpu {
     }
 
     pub(crate) fn open_with(adapter: &Adapter, tuning: Tuning) -> Result<Self> {
+        let conveniences = adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE);
+        Self::open_within(adapter, tuning, conveniences, adapter.limits())
+    }
+
+    pub(super) fn open_within(
+        adapter: &Adapter,
+        tuning: Tuning,
+        conveniences: Features,
+        limits: wgpu::Limits,
+    ) -> Result<Self> {
         let info = adapter.get_info();
         let free = native::heaps(adapter).and_then(|heaps| heaps.free);
         let block = 2 * PAGE as u64;
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: tuning.features()
-                | (adapter.features() & (Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE)),
-            required_limits: adapter.limits(),
+            required_features: tuning.features() | conveniences,
+            required_limits: limits,
             experimental_features: native::experimental_features(),
             // By default the allocator takes blocks of 256 MiB, which no budget could count on.
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: block..block },
@@ -89,7 +100,18 @@ impl Gpu {
             buffer_limit: size(limits.max_buffer_size),
         };
         let pipelines = Pipelines::new(&device, &info);
-        Self { info, tuning, memory, is_borrowed: false, device, queue, pipelines, ledger: Arc::default(), failure }
+        Self {
+            info,
+            tuning,
+            memory,
+            is_borrowed: false,
+            fallback: None,
+            device,
+            queue,
+            pipelines,
+            ledger: Arc::default(),
+            failure,
+        }
     }
 
     pub(crate) fn is_software(&self) -> bool {

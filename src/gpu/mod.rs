@@ -3,6 +3,7 @@
 mod adapter;
 mod borrowed;
 mod call;
+pub(crate) mod check;
 mod device;
 mod disk_cache;
 mod exchange;
@@ -16,6 +17,8 @@ mod shader;
 #[cfg(test)]
 pub(crate) mod testing;
 mod timer;
+#[cfg(test)]
+mod translation;
 mod tuning;
 
 pub(crate) use adapter::{adapters, choose, find_adapter};

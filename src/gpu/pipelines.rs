@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::shader::{Access, Source, Variant};
+use super::shader::{Access, FILES, Source, Variant};
 use super::{CacheFile, native};
 
 pub(super) struct Pipeline {
@@ -16,6 +16,9 @@ pub(super) struct Pipelines {
     compiled: Mutex<HashMap<Variant, Arc<Pipeline>>>,
     /// With the length that the file had.
     disk: Option<(wgpu::PipelineCache, CacheFile, usize)>,
+    /// Some text of the shaders, and what a test has put in its place.
+    #[cfg(test)]
+    fault: Option<(&'static str, &'static str)>,
 }
 
 /// A cache only grows, so one that is larger than this is begun again.
@@ -29,7 +32,25 @@ impl Pipelines {
             let data = file.read().filter(|data| data.len() <= LARGEST_CACHE);
             (native::pipeline_cache(device, data.as_deref()), file, data.map_or(0, |data| data.len()))
         });
-        Self { compiled: Mutex::default(), disk }
+        Self {
+            compiled: Mutex::default(),
+            disk,
+            #[cfg(test)]
+            fault: None,
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn plant(&mut self, sound: &'static str, faulty: &'static str) {
+        self.fault = Some((sound, faulty));
+    }
+
+    /// All that the shaders are made from.
+    pub(super) fn sources(&self) -> impl std::hash::Hash {
+        cfg_select! {
+            test => { (FILES, self.fault) }
+            _ => { FILES }
+        }
     }
 
     /// The pipeline of each variant. New ones are compiled side by side.
@@ -53,6 +74,11 @@ impl Pipelines {
 
     fn compile(&self, device: &wgpu::Device, variant: &Variant) -> Pipeline {
         let source = variant.assemble();
+        #[cfg(test)]
+        super::translation::check(variant, &source);
+        #[cfg(test)]
+        let source =
+            Source { wgsl: self.fault.iter().fold(source.wgsl, |wgsl, it| wgsl.replace(it.0, it.1)), ..source };
         let entries = source.buffers.iter().zip(0..).map(|((_, access), binding)| {
             let ty = match access {
                 Access::Uniform => wgpu::BufferBindingType::Uniform,

@@ -17,7 +17,7 @@ macro_rules! files {
     ($($path:literal)*) => { [$(($path, include_str!(concat!("../../shaders/", $path, ".wgsl")))),*] };
 }
 
-const FILES: &[(&str, &str)] = &files!(
+pub(super) const FILES: &[(&str, &str)] = &files!(
     "add_bias" "append" "attention" "attention_cooperative" "compact" "copy" "energy" "head_norms" "neurons"
     "post" "prepare_batch" "prepare_token" "product_cooperative" "product_tiled" "row_dots" "row_sums" "shortlist" "sum_lanes"
     "lib/activation" "lib/batch" "lib/bias" "lib/cache" "lib/cooperative" "lib/input" "lib/list" "lib/mask" "lib/quantised"

@@ -21,13 +21,12 @@ pub(crate) fn adapter() -> Option<Adapter> {
     Some(all.swap_remove(choose(&infos, &DeviceChoice::Auto).unwrap().unwrap_or(0)))
 }
 
-/// The adapter with its own tuning, and with the baseline that needs no optional feature.
-pub(crate) fn tuned_and_baseline() -> Vec<Gpu> {
-    let open = |adapter| [Gpu::open(&adapter).unwrap(), Gpu::open_with(&adapter, Tuning::BASELINE).unwrap()];
-    adapter().into_iter().flat_map(open).collect()
-}
-
 impl Gpu {
+    /// With WebGPU's default limits, and no optional feature.
+    pub(crate) fn open_weakest(adapter: &Adapter) -> Self {
+        Self::open_within(adapter, Tuning::BASELINE, wgpu::Features::empty(), wgpu::Limits::default()).unwrap()
+    }
+
     /// Acts as a driver that has only `bytes` to give.
     pub(crate) fn refuse_past(&self, bytes: usize) {
         self.ledger.refusal.set(bytes).unwrap();

@@ -12,7 +12,7 @@ const OVERRIDE: &str = "EMBERLINE_TUNING";
 /// The sides of cooperative matrices, best first, with the bytes of workgroup memory that their kernels need.
 const MATRIX_SIDES: [(u32, u32); 2] = [(16, 48 << 10), (8, 32 << 10)];
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tuning {
     /// The least width of a subgroup, or 0 to use none.

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::Result;
 use crate::format::block::{self, Format, GROUP};
-use crate::format::map::Map;
+use crate::format::map::{Map, Mapped};
 use crate::format::tensor::Tensor;
+use crate::{Error, Result};
 
 /// Columns that are quantised at a time, on the stack.
 const STEP: usize = 256;
@@ -83,13 +83,18 @@ impl Matrix {
         Map::ptr_eq(&self.map, &tensor.map) && self.offset == tensor.offset
     }
 
-    /// A matrix over rows in a file's layout.
+    /// A copy of rows in a file's layout.
+    pub(crate) fn in_memory(format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Result<Self> {
+        assert_eq!(bytes.len(), rows * format.file_bytes(columns));
+        let refused = |error| Error::OutOfMemory(format!("there is no room in RAM for a matrix: {error}"));
+        let mut map = memmap2::MmapMut::map_anon(bytes.len()).map_err(refused)?;
+        map.copy_from_slice(bytes);
+        Ok(Self::new(Mapped::in_memory(map.make_read_only().map_err(refused)?), 0, format, rows, columns))
+    }
+
     #[cfg(test)]
     pub(crate) fn from_file_bytes(format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Self {
-        assert_eq!(bytes.len(), rows * format.file_bytes(columns));
-        let mut map = memmap2::MmapMut::map_anon(bytes.len()).unwrap();
-        map.copy_from_slice(bytes);
-        Self::new(crate::format::map::Mapped::in_memory(map.make_read_only().unwrap()), 0, format, rows, columns)
+        Self::in_memory(format, rows, columns, bytes).unwrap()
     }
 
     /// Packs rows as `format`, Q8_0 or Q4_0, if there is one and the file holds floats.

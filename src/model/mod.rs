@@ -9,6 +9,7 @@ mod family;
 mod from_folder;
 mod from_gguf;
 mod layer_reader;
+pub(crate) mod made_up;
 mod matrix;
 pub(crate) mod prepared;
 mod quantisation;

@@ -188,10 +188,10 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
     if layout.pieces().any(|piece| piece.place.tier != Tier::Vram) {
         notes.push("attention does not fit in VRAM, which is slow: raise the budget or shorten the context".into());
     }
-    let asked_for_direct = options.lanes.as_ref().is_some_and(|lanes| lanes.contains(&Lane::Direct));
+    let wants_direct = options.lanes.as_ref().is_none_or(|lanes| lanes.contains(&Lane::Direct));
     let is_cold = cold_units || layout.mixtures().any(|mixture| mixture.can_miss());
-    if is_cold && asked_for_direct && machine.rates.is_some_and(|rates| rates.direct.is_none()) {
-        notes.push("this GPU cannot read host memory, so the staged lane stands in for the direct one".into());
+    if is_cold && wants_direct && machine.rates.is_some_and(|rates| rates.direct.is_none()) {
+        notes.push("this GPU cannot read host memory, so another lane stands in for the direct one".into());
     }
     notes
 }

@@ -32,6 +32,34 @@ fn devices_ends_with_the_cpu_and_has_one_default() {
 }
 
 #[test]
+fn check_passes_every_lane_and_prints_a_block_for_a_bug_report() {
+    emberline("check --device cpu").fails(1, "no GPU");
+    if has_lavapipe() {
+        let check = |flags| emberline(&format!("check --device llvmpipe {flags}"));
+        let report = check("--only model").json();
+        assert!(report["passed"] == 20 && report["failed"] == 0, "{report}");
+        let (block, progress) = check("--only copy").exits(0);
+        assert!(
+            block.starts_with("```\n") && block.contains("llvmpipe") && block.contains("2 passed, 0 failed"),
+            "{block}"
+        );
+        assert!(progress.contains("ok     baseline copy"), "{progress}");
+        check("--only nothing").fails(2, "no check");
+    }
+}
+
+/// Lavapipe's subgroups are as wide as its vectors. The other tests run at 8.
+#[test]
+fn a_whole_model_runs_at_another_subgroup_width() {
+    if has_lavapipe() {
+        let mut call = emberline("check --device llvmpipe").flag("--only", "classified model, lanes direct");
+        call.command.env("LP_NATIVE_VECTOR_WIDTH", "128");
+        let (block, _) = call.exits(0);
+        assert!(block.contains("\"subgroup_width\":4") && block.contains("1 passed"), "{block}");
+    }
+}
+
+#[test]
 fn greedy_text_is_llama_cpps() {
     if has_lavapipe() {
         let reply = on_lavapipe(&format!("run {DENSE} --temp 0 -n {COMPLETION_TOKENS}")).flag("-p", PROMPT).json();

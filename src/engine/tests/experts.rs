@@ -123,9 +123,9 @@ fn quantised_experts_match_their_own_weights_as_floats() {
 }
 
 #[test]
-fn the_baseline_kernels_run_experts() {
+fn a_device_with_default_limits_and_no_feature_runs_experts() {
     let ((weights, expected), Some(adapter)) = (firm_mixture(), testing::adapter()) else { return };
-    let mut hardware = with_gpu(Gpu::open_with(&adapter, Tuning::BASELINE).unwrap());
+    let mut hardware = with_gpu(Gpu::open_weakest(&adapter));
     hardware.machine.rates.as_mut().unwrap().direct.as_mut().unwrap().posts_early = false;
     check(&mut load(hardware, &weights, &cached(0.5, &[Lane::Direct, Lane::Cpu])), &expected, FLOAT_ERROR);
 }

@@ -128,11 +128,11 @@ fn every_lane_matches_the_reference_at_any_hot_ratio() {
 }
 
 #[test]
-fn the_baseline_kernels_match_the_reference() {
+fn a_device_with_default_limits_and_no_feature_matches_the_reference() {
     let Some(adapter) = testing::adapter() else { return };
     let options = Options { hot_ratio: Some(0.5), ..Options::default() };
     for (weights, expected) in float_models() {
-        let mut hardware = with_gpu(Gpu::open_with(&adapter, Tuning::BASELINE).unwrap());
+        let mut hardware = with_gpu(Gpu::open_weakest(&adapter));
         hardware.machine.rates.as_mut().unwrap().direct.as_mut().unwrap().posts_early = false;
         check(&mut load(hardware, &weights, &options), &expected, FLOAT_ERROR);
     }

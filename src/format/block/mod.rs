@@ -37,7 +37,6 @@
 
 mod pack;
 mod quantise;
-#[cfg(test)]
 mod random;
 #[cfg(test)]
 mod tests;
@@ -47,7 +46,6 @@ use std::fmt;
 
 pub(crate) use pack::pack;
 pub(crate) use quantise::{largest_magnitude, quantise};
-#[cfg(test)]
 pub(crate) use random::random_row;
 pub(crate) use unpack::{QuantisedGroup, dequantise, unpack};
 

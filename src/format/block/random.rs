@@ -1,4 +1,4 @@
-//! Random rows for the tests of every kernel.
+//! Random rows for checking every kernel.
 
 use half::f16;
 use rand::RngExt;

@@ -1,6 +1,10 @@
 //! What safe wgpu does not offer: free VRAM, memory that the CPU and the GPU both read, and quicker shaders.
 #![allow(unsafe_code)]
 
+#[cfg(windows)]
+mod dx12;
+#[cfg(target_vendor = "apple")]
+mod metal;
 mod shared;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan;
@@ -18,7 +22,8 @@ pub(crate) struct Heaps {
 /// `None` if the back end cannot say.
 pub(crate) fn heaps(adapter: &Adapter) -> Option<Heaps> {
     cfg_select! {
-        target_vendor = "apple" => { let _ = adapter; None }
+        target_vendor = "apple" => { metal::heaps(adapter) }
+        windows => { vulkan::heaps(adapter).or_else(|| dx12::heaps(adapter)) }
         _ => { vulkan::heaps(adapter) }
     }
 }

@@ -1,8 +1,8 @@
 //! Prints the speed of each format's products, for work on the kernels:
 //! `cargo test --lib gpu::kernels::tests::speed -- --ignored --nocapture`. `EMBERLINE_TUNING` applies.
 
-use super::bench::{Bench, benches};
-use super::{assert_close, products};
+use super::{Bench, assert_close, on_benches, products};
+use crate::Result;
 use crate::format::block::Format;
 use crate::gpu::kernels::{Finish, GpuRows, Kernels, Source, Transform};
 use crate::gpu::{Command, Script, Timer, Tuning};
@@ -24,20 +24,20 @@ const ONE_TOKEN: [Column; 6] = [
 ];
 
 /// About `bytes` of rows, and the weights of the distinct ones.
-fn large_matrix(bench: &Bench, format: Format, columns: usize, bytes: usize) -> (GpuRows, Vec<Vec<f32>>) {
-    let (few, weights) = bench.matrix(format, DISTINCT_ROWS, columns);
+fn large_matrix(bench: &Bench, format: Format, columns: usize, bytes: usize) -> Result<(GpuRows, Vec<Vec<f32>>)> {
+    let (few, weights) = bench.matrix(format, DISTINCT_ROWS, columns)?;
     let packed = &bench.gpu.read::<u8>(&few.place).unwrap()[few.layout.start..];
     let repeats = bytes / packed.len();
     let layout = RowLayout { rows: repeats * DISTINCT_ROWS, start: 0, ..few.layout };
-    (GpuRows { place: bench.buffer(&packed.repeat(repeats)), layout }, weights)
+    Ok((GpuRows { place: bench.buffer(&packed.repeat(repeats))?, layout }, weights))
 }
 
 /// The least of several runs. The script's last call is the one that counts.
 fn seconds(bench: &Bench, script: &Script, tokens: usize, runs: usize) -> f64 {
     let run = |_| {
-        let mut timer = Timer::new(&bench.gpu).unwrap();
-        bench.gpu.submit([script.encode(&bench.gpu, tokens, Some(&mut timer))]).unwrap();
-        timer.collect(&bench.gpu).unwrap();
+        let mut timer = Timer::new(bench.gpu).unwrap();
+        bench.gpu.submit([script.encode(bench.gpu, tokens, Some(&mut timer))]).unwrap();
+        timer.collect(bench.gpu).unwrap();
         timer.kernels.last().map(|it| it.seconds / it.calls as f64).unwrap()
     };
     (0..runs).map(run).fold(f64::MAX, f64::min)
@@ -46,26 +46,29 @@ fn seconds(bench: &Bench, script: &Script, tokens: usize, runs: usize) -> f64 {
 #[test]
 #[ignore = "measures"]
 fn of_each_format() {
-    let Some(bench) = benches().next() else { return };
+    on_benches(1, print_speeds);
+}
+
+fn print_speeds(bench: Bench) -> Result<()> {
     // Several times a large GPU's cache, unless the adapter is software.
     let software = bench.gpu.info.device_type == wgpu::DeviceType::Cpu;
     let (columns, bytes, batch, repeats) = if software { (1024, 1 << 18, 16, 1) } else { (8192, 256 << 20, 512, 5) };
     let inputs = bench.activations(1, columns);
-    let [one, many] =
-        [1, batch].map(|tokens| (bench.source(&vec![inputs[0].clone(); tokens]), bench.input(tokens, columns)));
+    let [one, many] = [1, batch]
+        .map(|tokens| (bench.source(&vec![inputs[0].clone(); tokens]).unwrap(), bench.input(tokens, columns).unwrap()));
 
     let (mut cases, mut commands) = (Vec::new(), Vec::new());
     for format in Format::ALL {
-        let (rows, weights) = large_matrix(&bench, format, columns, bytes);
+        let (rows, weights) = large_matrix(&bench, format, columns, bytes)?;
         let expected = products(&weights, &inputs);
         for (tokens, (_, change)) in ONE_TOKEN.map(|it| (1, it)).into_iter().chain([(batch, ONE_TOKEN[0])]) {
             let mut tuning = bench.gpu.tuning;
             change(&mut tuning);
             let (kernels, (source, input)) =
-                (Kernels { tuning: &tuning, ..bench.kernels(0, tokens) }, if tokens == 1 { &one } else { &many });
+                (Kernels { tuning: &tuning, ..bench.kernels(0, tokens)? }, if tokens == 1 { &one } else { &many });
             let layout =
                 RowLayout { rows: rows.layout.rows.min(if tokens == 1 { usize::MAX } else { 16384 }), ..rows.layout };
-            let out = Source { rows: bench.zeros(tokens * layout.rows), columns: DISTINCT_ROWS, pitch: layout.rows };
+            let out = Source { rows: bench.zeros(tokens * layout.rows)?, columns: DISTINCT_ROWS, pitch: layout.rows };
             let product = kernels.product(&GpuRows { layout, ..rows.clone() }, input, Finish::Store(&out), 0);
             let calls = [kernels.prepare(source, &Transform::None, input)].into_iter().chain(vec![product; repeats]);
             commands.push(calls.map(Command::from).collect());
@@ -73,7 +76,7 @@ fn of_each_format() {
         }
     }
     // Linked at once, so that they compile side by side.
-    let scripts = bench.gpu.link(commands, &bench.zeros(1 << 16)).unwrap();
+    let scripts = bench.gpu.link(commands, &bench.zeros(1 << 16)?).unwrap();
 
     println!("{}, rows of {columns}; GEMM of {batch} tokens", bench.gpu.info.name);
     println!("| Format | {} | GEMM TFLOP/s |", ONE_TOKEN.map(|it| it.0).join(" | "));
@@ -89,4 +92,5 @@ fn of_each_format() {
             println!("| {} | {}{:.3} |", layout.format, std::mem::take(&mut cells), operations / time / 1e12);
         }
     }
+    Ok(())
 }

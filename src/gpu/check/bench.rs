@@ -1,0 +1,124 @@
+//! Makes buffers for a kernel, runs it, and reads them back.
+
+use std::cell::RefCell;
+
+use bytemuck::Pod;
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
+
+use crate::Result;
+use crate::format::block::{self, Format, GROUP};
+use crate::gpu::kernels::{Batch, Finish, GpuRows, Input, Kernels, Source, Tokens, Transform};
+use crate::gpu::{Allocation, Binding, Call, Command, Gpu, Script, Tuning};
+use crate::plan::{ALIGNMENT, PITCH, RowLayout};
+
+/// Rows of floats.
+pub(crate) type Table = Vec<Vec<f32>>;
+
+/// Its buffers last as long as it does.
+pub(crate) struct Bench<'a> {
+    pub gpu: &'a Gpu,
+    pub tuning: Tuning,
+    pub rng: RefCell<Pcg64>,
+    allocations: RefCell<Vec<Allocation>>,
+}
+
+impl<'a> Bench<'a> {
+    pub(crate) fn new(gpu: &'a Gpu, tuning: Tuning) -> Self {
+        Self { gpu, tuning, rng: Pcg64::seed_from_u64(1).into(), allocations: RefCell::default() }
+    }
+
+    pub(crate) fn zeros(&self, words: usize) -> Result<Binding> {
+        let allocation = self.gpu.allocate(4 * words)?;
+        let binding = allocation.binding();
+        self.allocations.borrow_mut().push(allocation);
+        Ok(binding)
+    }
+
+    pub(crate) fn buffer<T: Pod>(&self, values: &[T]) -> Result<Binding> {
+        let binding = self.zeros(size_of_val(values) / 4)?;
+        self.gpu.write(&binding, bytemuck::cast_slice(values)).map(|()| binding)
+    }
+
+    pub(crate) fn kernels(&self, position: usize, tokens: usize) -> Result<Kernels<'_>> {
+        self.kernels_for(Batch { position: position as u32, tokens: tokens as u32, ..bytemuck::Zeroable::zeroed() })
+    }
+
+    pub(super) fn kernels_for(&self, batch: Batch) -> Result<Kernels<'_>> {
+        let tokens = if batch.tokens == 1 { Tokens::One } else { Tokens::Many };
+        Ok(Kernels { tuning: &self.tuning, tokens, batch: self.buffer(&[batch])? })
+    }
+
+    pub(crate) fn input(&self, tokens: usize, columns: usize) -> Result<Input> {
+        let pitch = columns.next_multiple_of(PITCH);
+        let (values, quants) = (self.zeros(tokens * pitch)?, self.zeros(pitch / 4)?);
+        Ok(Input { values, quants, scales: self.zeros(tokens + pitch)? })
+    }
+
+    /// Rows with NaN between them, which no kernel may let in.
+    pub(crate) fn source(&self, rows: &[Vec<f32>]) -> Result<Source> {
+        let (columns, pitch) = (rows[0].len(), rows[0].len().next_multiple_of(4));
+        let padded = rows.iter().flat_map(|row| row.iter().copied().chain([f32::NAN; 3]).take(pitch));
+        Ok(Source { rows: self.buffer(&padded.collect::<Vec<_>>())?, columns, pitch })
+    }
+
+    pub(super) fn link(&self, commands: Vec<Command>) -> Result<Script> {
+        let parameters = self.zeros(commands.len() * ALIGNMENT / 4)?;
+        Ok(self.gpu.link(vec![commands], &parameters)?.remove(0))
+    }
+
+    pub(crate) fn run(&self, tokens: usize, calls: impl IntoIterator<Item = Call>) -> Result<()> {
+        let script = self.link(calls.into_iter().map(Command::from).collect())?;
+        self.gpu.submit([script.encode(self.gpu, tokens, None)]).map(drop)
+    }
+
+    pub(crate) fn read(&self, source: &Source, tokens: usize) -> Result<Table> {
+        let values = self.gpu.read::<f32>(&source.rows)?;
+        Ok(values.chunks(source.pitch).take(tokens).map(|row| row[..source.columns].to_vec()).collect())
+    }
+
+    pub(crate) fn random(&self, rows: usize, columns: usize) -> Table {
+        let mut rng = self.rng.borrow_mut();
+        (0..rows).map(|_| (0..columns).map(|_| rng.random_range(-1.0..1.0)).collect()).collect()
+    }
+
+    /// Values that 8 bits hold exactly, with a scale that differs from group to group.
+    pub(crate) fn activations(&self, tokens: usize, columns: usize) -> Table {
+        let exact = |(at, value): (usize, &f32)| {
+            (if at % GROUP == 0 { 127.0 } else { (value * 127.0).round() }) / (32 << (at / GROUP % 3)) as f32
+        };
+        self.random(tokens, columns).iter().map(|row| row.iter().enumerate().map(exact).collect()).collect()
+    }
+
+    pub(crate) fn pack(&self, format: Format, columns: usize, file_rows: &[Vec<u8>]) -> Result<(GpuRows, Table)> {
+        let stride = format.packed_bytes(columns);
+        let mut packed = vec![0xff; 32 + file_rows.len() * stride];
+        let mut weights = vec![vec![0.0; columns]; file_rows.len()];
+        for ((row, out), floats) in file_rows.iter().zip(packed[32..].chunks_mut(stride)).zip(&mut weights) {
+            block::pack(format, row, out);
+            block::dequantise(format, row, floats);
+        }
+        let layout = RowLayout { format, rows: file_rows.len(), columns, start: 32, stride };
+        Ok((GpuRows { place: self.buffer(&packed)?, layout }, weights))
+    }
+
+    pub(crate) fn matrix(&self, format: Format, rows: usize, columns: usize) -> Result<(GpuRows, Table)> {
+        let file_rows: Vec<_> =
+            (0..rows).map(|_| block::random_row(format, columns, &mut self.rng.borrow_mut())).collect();
+        self.pack(format, columns, &file_rows)
+    }
+
+    pub(crate) fn product(&self, rows: &GpuRows, inputs: &[Vec<f32>]) -> Result<Table> {
+        let (tokens, kernels) = (inputs.len(), self.kernels(0, inputs.len())?);
+        let input = self.input(tokens, rows.layout.columns)?;
+        let out = self.source(&vec![vec![7.0; rows.layout.rows]; tokens])?;
+        let prepare = kernels.prepare(&self.source(inputs)?, &Transform::None, &input);
+        self.run(tokens, [prepare, kernels.product(rows, &input, Finish::Store(&out), 0)])?;
+        self.read(&out, tokens)
+    }
+
+    /// The error that rounding explains, as a share of the largest value. Matrix units take f16 factors.
+    pub(crate) fn rounding(&self, tokens: usize) -> f32 {
+        if tokens > 1 && self.tuning.matrix_side > 0 { 2e-3 } else { 1e-4 }
+    }
+}

@@ -1,0 +1,124 @@
+//! Holds the kernels on this GPU to plain arithmetic, and to values that PyTorch computed.
+
+mod bench;
+mod fast_paths;
+mod reference;
+mod seeded;
+#[cfg(test)]
+mod tests;
+pub(super) mod twins;
+
+use serde::Serialize;
+
+pub(super) use self::bench::{Bench, Table};
+use super::{Gpu, Tuning};
+use crate::Result;
+use crate::format::block::Format;
+
+/// How far a result is from the right one, as a share of that one's size.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Measure {
+    /// NaN if there is no telling.
+    pub error: f32,
+    pub allowed: f32,
+    pub seconds: Option<f64>,
+    pub bytes_per_second: Option<f64>,
+}
+
+impl Measure {
+    const EXACT: Self = Self::new(0.0, 0.0);
+    const WRONG: Self = Self::new(f32::NAN, 0.0);
+
+    const fn new(error: f32, allowed: f32) -> Self {
+        Self { error, allowed, seconds: None, bytes_per_second: None }
+    }
+
+    /// The largest difference, over the largest value.
+    pub(super) fn of_worst(actual: &[Vec<f32>], expected: &[Vec<f32>], allowed: f32) -> Self {
+        let (actual, expected) = (actual.concat(), expected.concat());
+        // A NaN is the greatest in this order.
+        let largest = |values: &mut dyn Iterator<Item = f32>| values.map(f32::abs).max_by(f32::total_cmp);
+        let worst = largest(&mut actual.iter().zip(&expected).map(|(actual, expected)| actual - expected));
+        let sizes = worst.zip(largest(&mut expected.iter().copied())).filter(|_| actual.len() == expected.len());
+        sizes.map_or(Self::WRONG, |(worst, largest)| Self::new(worst / largest, allowed))
+    }
+
+    /// The differences' root mean square, over the values'.
+    pub(crate) fn of_all(actual: &[f32], expected: &[f32], allowed: f32) -> Self {
+        let squares: f32 = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).powi(2)).sum();
+        let error = (squares / expected.iter().map(|it| it * it).sum::<f32>()).sqrt();
+        if actual.len() == expected.len() { Self::new(error, allowed) } else { Self::WRONG }
+    }
+
+    pub(super) fn passes(&self) -> bool {
+        self.error <= self.allowed
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Finding {
+    pub name: String,
+    pub passed: bool,
+    #[serde(flatten)]
+    pub measure: Measure,
+    /// Why it could not run.
+    pub problem: Option<String>,
+}
+
+/// Runs the checks that are wanted, and keeps what they found.
+pub(crate) struct Findings<'a> {
+    /// Part of their names, in any case.
+    only: &'a str,
+    on_finding: &'a dyn Fn(&Finding),
+    pub all: Vec<Finding>,
+}
+
+impl<'a> Findings<'a> {
+    pub(crate) fn new(only: &'a str, on_finding: &'a dyn Fn(&Finding)) -> Self {
+        Self { only, on_finding, all: Vec::new() }
+    }
+
+    pub(crate) fn check(&mut self, name: String, measure: impl FnOnce() -> Result<Measure>) {
+        if name.to_lowercase().contains(&self.only.to_lowercase()) {
+            let (measure, problem) =
+                measure().map_or_else(|it| (Measure::WRONG, Some(it.to_string())), |it| (it, None));
+            self.all.push(Finding { name, passed: measure.passes(), measure, problem });
+            (self.on_finding)(&self.all[self.all.len() - 1]);
+        }
+    }
+}
+
+/// Checks each kernel as it is tuned for the device, and as the baseline. Returns where the stored values come from.
+pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
+    let mut layer = reference::Layer::new(gpu);
+    let own = Some((gpu.tuning, "tuned")).filter(|_| gpu.tuning != Tuning::BASELINE);
+    for (tuning, kind) in own.into_iter().chain([(Tuning::BASELINE, "baseline")]) {
+        let mut check = |name: String, measure: &dyn Fn(&Bench) -> Result<Measure>| {
+            findings.check(format!("{kind} {name}"), || measure(&Bench::new(gpu, tuning)));
+        };
+        for format in Format::ALL {
+            check(format!("row dots, {format}, one token"), &|bench| twins::row_dots(bench, format, 1));
+            check(format!("row dots, {format}, many tokens"), &|bench| twins::row_dots(bench, format, 133));
+            check(format!("row sums, {format}, many tokens"), &|bench| twins::row_sums(bench, format));
+            check(format!("listed neurons, {format}"), &|bench| twins::listed_neurons(bench, format));
+        }
+        for shape @ (.., size) in [(2, 2, 128), (6, 2, 80), (8, 1, 24), (2, 1, 256)] {
+            for span @ (position, tokens) in [(0, 1), (1100, 1), (0, 67), (150, 5)] {
+                let name = format!("attention, heads of {size}, {tokens} after {position}");
+                check(name, &|bench| twins::attention(bench, shape, span, None));
+            }
+        }
+        // Within one tile, and over several splits.
+        for window in [3, 333] {
+            for span @ (position, tokens) in [(1, 1), (700, 1), (300, 67)] {
+                let name = format!("attention, a window of {window}, {tokens} after {position}");
+                check(name, &|bench| twins::attention(bench, (3, 1, 16), span, Some(window)));
+            }
+        }
+        check("copy".into(), &twins::copy);
+        for step in reference::Step::ALL {
+            findings.check(format!("{kind} 70B-sized {}", step.name()), || layer.check(step, tuning));
+        }
+    }
+    layer.source()
+}

@@ -1,0 +1,85 @@
+use super::*;
+use crate::gpu::testing;
+
+fn findings(gpu: &Gpu, only: &str) -> Vec<Finding> {
+    let mut findings = Findings::new(only, &|_| ());
+    check_kernels(gpu, &mut findings);
+    findings.all
+}
+
+#[track_caller]
+fn assert_all_pass(only: &str, at_least: usize) {
+    let Some(adapter) = testing::adapter() else { return };
+    let findings = findings(&Gpu::open(&adapter).unwrap(), only);
+    let failed: Vec<_> = findings.iter().filter(|it| !it.passed).collect();
+    assert!(failed.is_empty() && findings.len() >= at_least, "{failed:#?} of {}", findings.len());
+}
+
+#[test]
+fn row_dot_products_for_one_token_and_for_many() {
+    assert_all_pass("row dots", 2 * Format::ALL.len());
+}
+
+#[test]
+fn scaled_row_sums_for_many_tokens() {
+    assert_all_pass("row sums", Format::ALL.len());
+}
+
+#[test]
+fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
+    assert_all_pass("listed neurons", Format::ALL.len());
+}
+
+#[test]
+fn attention_for_one_token_and_for_many() {
+    assert_all_pass("attention", 22);
+}
+
+#[test]
+fn a_copy_moves_exactly_its_range() {
+    assert_all_pass("copy", 1);
+}
+
+#[test]
+fn a_large_sparse_layer_is_pytorchs() {
+    assert_all_pass("70B", 4);
+}
+
+#[test]
+fn a_planted_fault_fails_the_checks_that_run_it_and_no_others() {
+    let Some(adapter) = testing::adapter() else { return };
+    let mut gpu = Gpu::open(&adapter).unwrap();
+    gpu.pipelines.plant("8.0 * scale", "8.01 * scale");
+    assert!(findings(&gpu, "baseline row dots, Q4_0").iter().map(|it| it.passed).eq([false, false]));
+    assert!(findings(&gpu, "baseline 70B-sized predictor").iter().map(|it| it.passed).eq([false]));
+    assert!(findings(&gpu, "baseline row dots, Q8_0, one").iter().map(|it| it.passed).eq([true]));
+}
+
+#[test]
+fn a_fast_path_that_is_wrong_or_does_not_compile_gives_way_to_the_baseline() {
+    let Some(adapter) = testing::adapter() else { return };
+    assert_eq!(Gpu::open_checked(&adapter).unwrap().fallback, None);
+    for fault in ["value", "no such thing"] {
+        let open = |tuning| {
+            let mut gpu = Gpu::open_with(&adapter, tuning)?;
+            gpu.pipelines.plant("subgroupShuffleXor(value, distance)", fault);
+            Ok(gpu)
+        };
+        let tuned = Gpu::open(&adapter).unwrap().tuning;
+        if tuned.subgroup_width > 0 {
+            let gpu = open(tuned).unwrap().with_working_kernels(open).unwrap();
+            assert!(gpu.tuning == Tuning::BASELINE && gpu.fallback.as_ref().is_some_and(|it| it.contains("slower")));
+            assert!(findings(&gpu, "row dots, Q4_0, one").iter().map(|it| it.passed).eq([true]));
+        }
+    }
+}
+
+#[test]
+fn a_nan_or_a_missing_value_never_passes() {
+    let expected = [vec![1.0, 2.0]];
+    assert!(Measure::of_worst(&[vec![1.0, 2.1]], &expected, 0.06).passes());
+    for actual in [vec![1.0, 2.2], vec![-f32::NAN, 2.0], vec![1.0]] {
+        assert!(!Measure::of_all(&actual, &expected[0], 0.06).passes());
+        assert!(!Measure::of_worst(&[actual], &expected, 0.06).passes());
+    }
+}

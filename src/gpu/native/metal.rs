@@ -1,0 +1,16 @@
+//! Metal's memory budget.
+
+use objc2_metal::MTLDevice;
+use wgpu::Adapter;
+use wgpu::hal::api::Metal;
+
+use super::Heaps;
+
+/// Past its working set, Metal pages. It counts only this process's allocations, so another's may leave less.
+pub(super) fn heaps(adapter: &Adapter) -> Option<Heaps> {
+    // SAFETY: the adapter is only queried.
+    let native = unsafe { adapter.as_hal::<Metal>() }?;
+    let (total, used) =
+        (native.raw_device().recommendedMaxWorkingSetSize(), native.raw_device().currentAllocatedSize());
+    (total > 0).then(|| Heaps { total, free: Some(total.saturating_sub(used as u64)) })
+}

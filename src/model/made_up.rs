@@ -1,0 +1,176 @@
+//! Small models that between them need every kernel. No choice of a neuron or an expert turns on rounding in them.
+
+use std::sync::Arc;
+
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
+
+use super::sketch::{CONTAINER, Sketch, Sketches, pack_figures, record_words, sign_words};
+use super::{
+    Activation, Description, Down, Expert, LayerVectors, LayerWeights, Matrix, Mixture, Norm, Predictor, Routing,
+    Weights,
+};
+use crate::Result;
+use crate::format::block::Format;
+
+const LAYERS: usize = 2;
+const WIDTH: usize = 64;
+const NEURONS: usize = 160;
+const HEAD_SIZE: usize = 32;
+pub(crate) const VOCABULARY: usize = 96;
+const ROUTING: Routing = Routing { experts: 8, used: 2, neurons: 96, renormalises: false };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MadeUp {
+    /// As Falcon and OPT are: LayerNorm, biases, GELU and no `up`.
+    Dense,
+    Classified,
+    Sketched,
+    /// With a shared expert, and norms over heads.
+    Mixture,
+}
+
+struct Maker(Pcg64);
+
+fn matrix(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) -> f32) -> Result<Matrix> {
+    let values: Vec<_> = (0..rows * columns).map(|at| value(at / columns, at % columns)).collect();
+    Matrix::in_memory(Format::F32, rows, columns, bytemuck::cast_slice(&values))
+}
+
+impl Maker {
+    fn matrix(&mut self, rows: usize, columns: usize) -> Result<Matrix> {
+        matrix(rows, columns, |_, _| self.0.random_range(-0.09..0.09))
+    }
+
+    fn vector(&mut self, length: usize, middle: f32) -> Arc<[f32]> {
+        (0..length).map(|_| middle + self.0.random_range(-0.1..0.1)).collect()
+    }
+
+    fn norm(&mut self, kind: MadeUp) -> Arc<[f32]> {
+        [self.vector(WIDTH, 1.0), self.vector(if kind == MadeUp::Dense { WIDTH } else { 0 }, 0.0)].concat().into()
+    }
+
+    /// The two parts of a direction are added up, so a neuron's sign alone says whether it is picked.
+    fn predictor(&mut self) -> Result<Predictor> {
+        let (direction, signs) = (self.vector(WIDTH, 0.0), self.vector(NEURONS, 0.0));
+        let reduce = matrix(2, WIDTH, |row, column| direction[column] * [1.0, -1.0][row])?;
+        Ok(Predictor { reduce, expand: matrix(NEURONS, 2, |row, _| signs[row].signum())? })
+    }
+
+    /// The signs move a score by far less than lies between two neurons' biases.
+    fn sketch(&mut self) -> Result<Sketch> {
+        let mut words: Vec<u32> = (0..NEURONS * record_words(WIDTH)).map(|_| self.0.random()).collect();
+        for (neuron, record) in words.chunks_mut(record_words(WIDTH)).enumerate() {
+            let figures = [[1e-5; 2], [1.0, 1.05f32.powi((neuron * 37 % NEURONS) as i32)], [0.0; 2]];
+            record[sign_words(WIDTH)..][..figures.len()].copy_from_slice(&figures.map(pack_figures));
+        }
+        let records = Matrix::in_memory(CONTAINER, NEURONS, 2 * record_words(WIDTH), bytemuck::cast_slice(&words))?;
+        Ok(Sketch { records, input: self.vector(2 * WIDTH, 0.0) })
+    }
+
+    /// The router reads the first columns of the stream, where `embedding` ranks the experts.
+    fn mixture(&mut self) -> Result<Mixture> {
+        let Routing { experts, neurons, .. } = ROUTING;
+        let expert = |_| {
+            let (gate, up) = (self.matrix(neurons, WIDTH)?, self.matrix(neurons, WIDTH)?);
+            Ok(Expert { gate, up, down: self.matrix(WIDTH, neurons)? })
+        };
+        Ok(Mixture {
+            experts: (0..experts).map(expert).collect::<Result<_>>()?,
+            router: matrix(experts, WIDTH, |row, column| f32::from(row == column))?,
+            shared_gate: Some(self.matrix(1, WIDTH)?),
+        })
+    }
+
+    fn embedding(&mut self, ranked: usize) -> Result<Matrix> {
+        let mut ranks: Vec<_> = (0..ranked).collect();
+        matrix(VOCABULARY, WIDTH, |_, column| {
+            if column == 0 {
+                ranks.shuffle(&mut self.0);
+            }
+            ranks.get(column).map_or_else(|| self.0.random_range(-0.09..0.09), |&rank| rank as f32)
+        })
+    }
+
+    fn layer(&mut self, kind: MadeUp) -> Result<LayerWeights> {
+        let (is_dense, is_mixture) = (kind == MadeUp::Dense, kind == MadeUp::Mixture);
+        let vectors = LayerVectors {
+            attention_norm: self.norm(kind),
+            qkv_bias: is_dense.then(|| self.vector(WIDTH + 2 * HEAD_SIZE, 0.0)),
+            head_norms: is_mixture.then(|| self.vector(2 * HEAD_SIZE, 1.0)),
+            attention_output_bias: is_dense.then(|| self.vector(WIDTH, 0.0)),
+            ffn_norm: self.norm(kind),
+            down_bias: is_dense.then(|| self.vector(WIDTH, 0.0)),
+        };
+        Ok(LayerWeights {
+            vectors,
+            query: self.matrix(WIDTH, WIDTH)?,
+            key: self.matrix(HEAD_SIZE, WIDTH)?,
+            value: self.matrix(HEAD_SIZE, WIDTH)?,
+            attention_output: self.matrix(WIDTH, WIDTH)?,
+            gate: self.matrix(NEURONS, WIDTH)?,
+            gate_bias: is_dense.then(|| self.matrix(1, NEURONS)).transpose()?,
+            up: (!is_dense).then(|| self.matrix(NEURONS, WIDTH)).transpose()?,
+            down: match kind {
+                MadeUp::Dense | MadeUp::Mixture => Down::ByOutput(self.matrix(WIDTH, NEURONS)?),
+                MadeUp::Classified | MadeUp::Sketched => Down::ByNeuron(self.matrix(NEURONS, WIDTH)?),
+            },
+            predictor: (kind == MadeUp::Classified).then(|| self.predictor()).transpose()?,
+            firing_counts: None,
+            mixture: is_mixture.then(|| self.mixture()).transpose()?,
+        })
+    }
+}
+
+impl MadeUp {
+    pub(crate) const ALL: [Self; 4] = [Self::Dense, Self::Classified, Self::Sketched, Self::Mixture];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Dense => "dense",
+            Self::Classified => "classified",
+            Self::Sketched => "sketched",
+            Self::Mixture => "mixture",
+        }
+    }
+
+    pub(crate) fn weights(self) -> Result<Weights> {
+        let mut maker = Maker(Pcg64::seed_from_u64(1));
+        let (norm, activation) = match self {
+            Self::Dense => (Norm::Layer, Activation::Gelu),
+            Self::Classified => (Norm::Rms, Activation::Relu),
+            Self::Sketched | Self::Mixture => (Norm::Rms, Activation::Silu),
+        };
+        let description = Description {
+            layers: LAYERS,
+            routing: (self == Self::Mixture).then_some(ROUTING),
+            heads: WIDTH / HEAD_SIZE,
+            head_size: HEAD_SIZE,
+            vocabulary: VOCABULARY,
+            max_context: 64,
+            norm,
+            norm_epsilon: 1e-5,
+            activation,
+            rope_frequencies: (0..HEAD_SIZE / 2).map(|pair| 0.6f32.powi(pair as i32)).collect(),
+            ..Description::of_width(WIDTH, NEURONS)
+        };
+        let sketches = (self == Self::Sketched).then(|| (0..LAYERS).map(|_| maker.sketch()).collect()).transpose()?;
+        // The logits ignore the ranks, which would drown all else.
+        let ranked = description.routing.map_or(0, |routing| routing.experts);
+        let output =
+            matrix(VOCABULARY, WIDTH, |_, column| f32::from(column >= ranked) * maker.0.random_range(-1.0..1.0))?;
+        Ok(Weights {
+            description,
+            embedding: maker.embedding(ranked)?,
+            positions: None,
+            layers: (0..LAYERS).map(|_| maker.layer(self)).collect::<Result<_>>()?,
+            output_norm: maker.norm(self),
+            output,
+            predictor_threshold: 0.0,
+            symbols: Arc::default(),
+            counted_tokens: None,
+            sketches: sketches.map(|layers| Sketches { layers, layer_kl: vec![1.0; LAYERS], kl: Default::default() }),
+        })
+    }
+}
