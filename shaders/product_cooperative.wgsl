@@ -79,7 +79,8 @@ fn main(
     let steps = params.input_pitch / 64u;
     take_tokens(workgroup.z);
 #if ROUTED
-    if first.y >= token_count() {
+    // Not `token_count()`: naga must see that the whole workgroup agrees.
+    if first.y >= visits[params.first_visit + workgroup.z].tokens {
         return;
     }
 #endif

@@ -45,7 +45,7 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
     let y = id / 16u;
     take_tokens(workgroup.z);
 #if ROUTED
-    if first_token >= token_count() {
+    if first_token >= visits[params.first_visit + workgroup.z].tokens {
         return;
     }
 #endif

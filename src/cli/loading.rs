@@ -49,7 +49,7 @@ pub(super) struct LoadFlags {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     vram_budget: Option<u64>,
 
-    /// The most RAM to use; a plan that needs more is refused [default: what is available, less a margin]
+    /// The most RAM to use; past it, experts and prepared neurons are read from disk [default: what is available, less a margin]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     ram_budget: Option<u64>,
 

@@ -6,9 +6,6 @@ use wgpu::{Adapter, Device, ErrorFilter, Queue};
 
 use crate::{Error, Result};
 
-/// The most that any kernel binds. WebGPU's default is 8.
-const STORAGE_BUFFERS: u32 = 16;
-
 #[derive(Clone, Debug)]
 pub(crate) struct BorrowedDevice {
     pub(super) adapter: Adapter,
@@ -29,7 +26,7 @@ impl BorrowedDevice {
     }
 
     pub(super) fn check_limits(&self) -> Result<()> {
-        let needed = wgpu::Limits { max_storage_buffers_per_shader_stage: STORAGE_BUFFERS, ..Default::default() };
+        let needed = wgpu::Limits::default();
         let limits = self.device.limits();
         let compute = |it: &wgpu::Limits| {
             [

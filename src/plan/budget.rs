@@ -72,7 +72,12 @@ fn units_at(rules: &Rules, ranking: &Ranking, hot_ratio: f64) -> usize {
     let bytes = |units| -> usize {
         let layers = rules.weights.layers.iter().zip(ranking.hot_neurons(units)).enumerate();
         let neurons = layers.map(|(index, (layer, hot))| neuron_bytes(layer, hot) + rules.sketch_bytes(index, hot));
-        let experts = rules.weights.layers.iter().zip(ranking.slots(units)).map(|(it, slots)| slots * expert_bytes(it));
+        let experts = rules
+            .weights
+            .layers
+            .iter()
+            .zip(ranking.slots(units, rules.whole_layers))
+            .map(|(it, slots)| slots * expert_bytes(it));
         neurons.chain(experts).sum()
     };
     let all = ranking.units();
@@ -104,7 +109,14 @@ impl Planner<'_> {
     fn hot_set(&self, products: usize, units: usize) -> HotSet {
         let (weights, neurons) = (self.rules.weights, self.ranking.hot_neurons(units));
         let (orders, loaded) = (vec![None; neurons.len()], vec![weights.description.neurons; neurons.len()]);
-        let mut hot = HotSet { products, orders, neurons, slots: self.ranking.slots(units), loaded, disk_cache: None };
+        let mut hot = HotSet {
+            products,
+            orders,
+            neurons,
+            slots: self.ranking.slots(units, self.rules.whole_layers),
+            loaded,
+            disk_cache: None,
+        };
         if !self.rules.spills {
             return hot;
         }
@@ -130,9 +142,23 @@ impl Planner<'_> {
         cache_bytes(description, self.options.cache_type, self.context).saturating_mul(layers)
     }
 
+    /// How many layers' experts RAM has no room for beside a card, if any.
+    fn layers_without_a_home(&self, plan: &Plan) -> Option<usize> {
+        let (layers, routing) = (&self.rules.weights.layers, self.rules.weights.description.routing?);
+        let homes: usize = plan.layout.mixtures().flat_map(|it| it.homes()).map(|home| home.bytes).sum();
+        let room = self.allowance.ram.saturating_sub(plan.summary.host_bytes - homes as u64);
+        let largest = routing.experts * layers.iter().map(expert_bytes).max()? + ALIGNMENT;
+        let is_short = self.machine.gpu.is_some() && plan.summary.host_bytes > self.allowance.ram;
+        is_short.then(|| layers.len().saturating_sub((room / largest as u64) as usize))
+    }
+
     /// As `plan`, with the disk's help if RAM is short.
     fn within_ram(&self, exact_bytes: Option<usize>) -> Result<Plan> {
         let mut plan = self.plan(exact_bytes)?;
+        if let Some(whole_layers) = self.layers_without_a_home(&plan) {
+            let packed = Self { rules: Rules { whole_layers, ..self.rules }, ..*self }.plan(exact_bytes)?;
+            plan = if self.allowance.check(&packed.summary).is_ok() { packed } else { plan };
+        }
         // A trace wants a layer's activations in one piece.
         let least_cache = DiskCache::new(self.rules.weights, 0).filter(|_| !self.options.trace);
         // In one memory, an expert's home in RAM and its slot would be two copies.

@@ -10,6 +10,9 @@ const NEURON_CACHE_SHARE: usize = 16;
 /// Of neurons that are computed together, while the next ones are read.
 const STEP_BYTES: usize = 4 << 20;
 
+/// A slot's number and a heat.
+const INDEX_BYTES: usize = 12;
+
 /// An *item* is an expert or a neuron.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DiskCache {
@@ -19,6 +22,8 @@ pub(crate) struct DiskCache {
     pub slots: usize,
     /// The items that are used at once. More than one are gathered side by side.
     pub step: usize,
+    /// For finding any of the model's items.
+    index_bytes: usize,
 }
 
 impl DiskCache {
@@ -27,12 +32,19 @@ impl DiskCache {
         let layers = weights.layers.iter();
         if let Some(routing) = weights.description.routing {
             let slot_bytes = layers.filter_map(|it| Some(ExpertRows::of(it.mixture.as_ref()?).bytes())).max()?;
-            let slots = (room / slot_bytes).min(weights.layers.len() * routing.experts).max(2);
-            return Some(Self { slot_bytes, slots, step: 1 });
+            let experts = weights.layers.len() * routing.experts;
+            let slots = (room.saturating_sub(INDEX_BYTES * experts) / slot_bytes).min(experts).max(2);
+            return Some(Self { slot_bytes, slots, step: 1, index_bytes: INDEX_BYTES * experts });
         }
         let slot_bytes = layers.map(|layer| neuron_bytes(layer, 1)).max().filter(|_| weights.is_by_neuron())?;
         let slots = (room / NEURON_CACHE_SHARE / slot_bytes).max(2 * RUN_NEURONS);
-        Some(Self { slot_bytes, slots, step: (slots / 4).min(STEP_BYTES / slot_bytes).max(RUN_NEURONS) })
+        let step = (slots / 4).min(STEP_BYTES / slot_bytes).max(RUN_NEURONS);
+        Some(Self {
+            slot_bytes,
+            slots,
+            step,
+            index_bytes: INDEX_BYTES * weights.layers.len() * weights.description.neurons,
+        })
     }
 
     pub(crate) fn gathered_bytes(&self) -> usize {
@@ -40,6 +52,6 @@ impl DiskCache {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.slots * self.slot_bytes + self.gathered_bytes()
+        self.slots * self.slot_bytes + self.gathered_bytes() + self.index_bytes
     }
 }

@@ -104,12 +104,19 @@ pub(super) fn miss_rate(share: f64) -> f64 {
     (1.0 - share.clamp(0.0, 1.0)).powi(3)
 }
 
-/// Deals `slots` to the layers evenly. A layer has room for all of a token's experts, or for none.
-pub(super) fn deal_slots(slots: usize, layers: usize, Routing { used, .. }: Routing) -> Vec<usize> {
-    let served = layers.min(slots / used);
-    (0..layers)
-        .map(|layer| if layer < served { slots / served + usize::from(layer < slots % served) } else { 0 })
-        .collect()
+/// Gives the first `whole` layers all their experts, as far as the `slots` go, and deals the rest evenly. A layer has
+/// room for all of a token's experts, or for none.
+pub(super) fn deal_slots(
+    slots: usize,
+    layers: usize,
+    whole: usize,
+    Routing { experts, used, .. }: Routing,
+) -> Vec<usize> {
+    let whole = whole.min(slots / experts);
+    let (slots, others) = (slots - whole * experts, layers - whole);
+    let served = others.min(slots / used);
+    let share = |layer: usize| if layer < served { slots / served + usize::from(layer < slots % served) } else { 0 };
+    std::iter::repeat_n(experts, whole).chain((0..others).map(|layer| share(layer).min(experts))).collect()
 }
 
 fn bands(experts: &[Expert]) -> Vec<Band> {

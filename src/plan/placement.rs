@@ -35,6 +35,8 @@ pub(super) struct Rules<'a> {
     pub slot_bytes: usize,
     /// RAM is short, so the experts are on disk, or some of the neurons.
     pub spills: bool,
+    /// RAM is short, so this many layers keep all their experts in VRAM, and need none in RAM.
+    pub whole_layers: usize,
 }
 
 /// What stays in VRAM, and what on disk.
@@ -95,6 +97,7 @@ impl<'a> Rules<'a> {
             pinned_limit: 0,
             slot_bytes: usize::MAX,
             spills: false,
+            whole_layers: 0,
         }
     }
 

@@ -61,9 +61,9 @@ impl Ranking {
     }
 
     /// The slots for each layer's experts, when the first `units` are hot.
-    pub(super) fn slots(&self, units: usize) -> Vec<usize> {
+    pub(super) fn slots(&self, units: usize, whole_layers: usize) -> Vec<usize> {
         let (slots, layers) = (units.saturating_sub(self.layer_of_unit.len()), self.unit_neurons.len());
-        self.routing.map_or(vec![0; layers], |routing| deal_slots(slots, layers, routing))
+        self.routing.map_or(vec![0; layers], |routing| deal_slots(slots, layers, whole_layers, routing))
     }
 
     /// Where the units that follow the `first` ones run out of `room`, if each takes its layer's `unit_bytes`.

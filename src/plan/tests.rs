@@ -215,19 +215,37 @@ fn the_cpu_lane_takes_missed_experts_only_where_that_outweighs_its_round_trips()
 fn every_pair_of_budgets_holds_with_the_disk_behind_it() {
     for weights in [RandomModel::mixture(), RandomModel::powerinfer()].map(open) {
         let Err(Error::Budget { needed, .. }) = plan(&weights, &server(), &with_budget(0)) else { panic!() };
-        let whole = plan(&weights, &server(), &Options::default()).unwrap().summary.vram_bytes;
+        let Summary { vram_bytes: whole, vram_weight_bytes: weight_bytes, .. } =
+            plan(&weights, &server(), &Options::default()).unwrap().summary;
         for vram in (1..8).map(|step| needed + (whole - needed) * step / 8) {
             let unbounded = plan(&weights, &server(), &with_budget(vram)).unwrap().summary;
             assert!(unbounded.vram_bytes <= vram && unbounded.disk_bytes == 0);
             for ram in [2, 3].map(|quarters| unbounded.host_bytes * quarters / 4) {
                 let summary =
                     plan(&weights, &server(), &Options { ram_budget: Some(ram), ..with_budget(vram) }).unwrap().summary;
-                assert!(
-                    summary.vram_bytes <= vram && (ram * 9 / 10..=ram).contains(&summary.host_bytes),
-                    "{summary:?}"
-                );
-                assert!(summary.disk_bytes >= unbounded.host_bytes - ram, "{summary:?}");
+                assert!(summary.vram_bytes <= vram && summary.host_bytes <= ram, "{summary:?}");
+                assert!(summary.vram_weight_bytes + summary.host_bytes + summary.disk_bytes >= weight_bytes);
+                assert!(summary.disk_bytes == 0 || summary.host_bytes >= ram * 9 / 10, "{summary:?}");
             }
         }
+    }
+}
+
+#[test]
+fn experts_go_to_disk_only_if_vram_and_ram_together_are_too_small() {
+    let weights = open(RandomModel::mixture());
+    let layer = 12 * 3 * 2048 * Format::Q8_0.packed_bytes(256) as u64;
+    let with_ram = |bytes| plan(&weights, &server(), &Options { ram_budget: Some(bytes), ..at_ratio(0.65) }).unwrap();
+    let slots = |plan: &Plan| plan.layout.mixtures().map(MixtureLayout::slots).collect::<Vec<_>>();
+    let [roomy, tight, short] = [5 * layer, 5 * layer / 2, 3 * layer / 2].map(with_ram);
+    assert_eq!([slots(&roomy), slots(&tight)], [[8, 8, 8, 7], [12, 12, 4, 3]]);
+    assert_eq!([&roomy, &tight, &short].map(|plan| plan.summary.disk_bytes > 0), [false, false, true]);
+}
+
+#[test]
+fn a_model_that_uses_all_its_experts_is_planned_at_any_ratio() {
+    let weights = open(RandomModel { experts: Some((2, 2)), ..RandomModel::default() });
+    for (eighths, expected) in [(1, 0.0), (3, 0.25), (7, 0.75)] {
+        assert_eq!(plan(&weights, &server(), &at_ratio(f64::from(eighths) / 8.0)).unwrap().summary.hot_ratio, expected);
     }
 }

@@ -131,7 +131,7 @@ pub fn open_device(storage_buffers: u32) -> Option<(wgpu::Adapter, wgpu::Device,
 
 #[test]
 fn a_model_on_the_applications_device_gives_back_its_memory_and_reports_a_loss() {
-    let Some((adapter, device, queue)) = open_device(16) else { return };
+    let Some((adapter, device, queue)) = open_device(8) else { return };
     let allocated = || device.generate_allocator_report().map(|report| report.total_allocated_bytes);
     let builder = builder(DENSE).threads(1).hot_ratio(0.5).wgpu_device(&adapter, &device, &queue);
     // wgpu's own first upload.
@@ -156,7 +156,7 @@ fn a_model_on_the_applications_device_gives_back_its_memory_and_reports_a_loss()
 
 #[test]
 fn a_device_with_too_low_a_limit_is_refused() {
-    let Some((adapter, device, queue)) = open_device(8) else { return };
+    let Some((adapter, device, queue)) = open_device(7) else { return };
     let error = Model::builder(DENSE).wgpu_device(&adapter, &device, &queue).load().unwrap_err();
     assert!(matches!(&error, Error::Device(reason) if reason.contains("adapter.limits()")), "{error}");
 }

@@ -98,7 +98,9 @@ fn the_chat_template_and_the_sampling_settings_go_with_the_model() {
 fn the_findings_are_shown_as_a_table_and_as_a_page() {
     let output = Output::new();
     let page = output.path().with_extension("html");
-    let (table, progress) = output.prepare(DENSE).flag("--text", TEXT).flag("--report", &page).exits(0);
+    // One layer fits in this, so only the trial of the finished file reads from disk.
+    let short_of_ram = output.prepare(DENSE).flag("--ram-budget", "1500k");
+    let (table, progress) = short_of_ram.flag("--text", TEXT).flag("--report", &page).exits(0);
     assert!(table.contains("skew") && table.contains("clusters a token touches"), "{table}");
     assert!(progress.contains("1/2 layers") && progress.contains(" left"), "{progress}");
     assert!(fs::read_to_string(page).unwrap().contains("<svg"));
@@ -116,10 +118,7 @@ fn a_run_that_fails_changes_no_file() {
     output.prepare(DENSE).flag("--report", output.0.path().join("missing/page.html")).fails(1, "page.html");
     output.prepare(RELU).flag("--down-type", "q5_0").fails(2, "already stores");
     output.prepare(dense_with_nan().path()).fails(1, "not finite");
-    output.prepare(DENSE).flag("--ram-budget", "1500k").fails(1, "--ram-budget");
-    // The original fits in this, and the prepared model does not.
-    let (_, messages) =
-        output.prepare("models/yardstick/dense.Q4_K_M.gguf").flag("-c", "256").flag("--ram-budget", "2700k").exits(1);
+    let (_, messages) = output.prepare(DENSE).flag("--ram-budget", "700k").exits(1);
     assert!(messages.contains("--ram-budget") && !messages.contains("profiling"), "{messages}");
     output.prepare(DENSE).flag("--fetch", "0.5").fails(2, "when it is run");
     prepare_to(output.0.path()).fails(2, "not a regular file");

@@ -27,7 +27,9 @@ fn scaled_row_sums_for_many_tokens() {
 
 #[test]
 fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
-    assert_all_pass("listed neurons", Format::ALL.len());
+    assert_all_pass("tuned listed neurons", Format::ALL.len());
+    // These are slow to compile, and the baseline decodes as in its products. `.ci/platforms` runs the rest.
+    assert_all_pass("baseline listed neurons, Q4_", 3);
 }
 
 #[test]

@@ -10,8 +10,8 @@ use crate::format::block::{Format, GROUP};
 use crate::gpu::check::twins::{dot, products};
 use crate::gpu::check::{Bench, Measure};
 use crate::gpu::{Gpu, testing, translation};
-use crate::model::{Activation, CacheType, Description};
-use crate::plan::RowLayout;
+use crate::model::{Activation, CacheType, Description, Routing};
+use crate::plan::{ExpertRows, RowLayout};
 
 /// Runs `test` on the first so many of the adapter's own tuning and the baseline.
 fn on_benches(count: usize, test: impl Fn(Bench) -> Result<()>) {
@@ -139,11 +139,29 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 split_weights,
             };
             let [attend, _] = kernels.attend(&attention, &input);
-            for call in [
-                attend,
+            let spare = bench.zeros(64)?;
+            let work = ExpertWork {
+                routing: Routing { experts: 4, used: 2, neurons: 256, renormalises: true },
+                activation: Activation::Silu,
+                rows: ExpertRows { gate: rows.layout, up: rows.layout, down: rows.layout },
+                layer: 0,
+                shelf_experts: 4,
+                routes: spare.clone(),
+                residents: spare.clone(),
+                visits: spare.clone(),
+                members: spare.clone(),
+                misses: spare.clone(),
+                hidden: out.clone(),
+                outputs: out.clone(),
+                shared_output: None,
+            };
+            let mut routed = kernels.experts(&Experts { place: spare, range: 0..4, home: None }, &input, &input, &work);
+            routed.retain(|call| call.label != "prepare");
+            let products = [
                 kernels.product(&rows, &input, Finish::Store(&out), 0),
                 kernels.summed_rows(&rows, &input, Finish::Add(&out)),
-            ] {
+            ];
+            for call in [attend].into_iter().chain(products).chain(routed) {
                 assert!(call.variant.kernel.ends_with("cooperative"));
                 translation::check(&call.variant, &call.variant.assemble());
             }
