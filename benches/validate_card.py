@@ -29,8 +29,8 @@ def main() -> int:
     device = ["--device", options.device]
     if subprocess.call([options.emberline.absolute(), "check", *device]) != 0:
         return 1
-    own = ["--emberline", options.emberline, f"--flags={shlex.join(device)}", "--timeout", "1800"]
-    storage = ["--folder", ROOT / "target/yardstick", "--delete"]
+    own = ["--emberline", str(options.emberline), f"--flags={shlex.join(device)}", "--timeout", "1800"]
+    storage = ["--folder", str(ROOT / "target/yardstick"), "--delete"]
     status = subprocess.call([sys.executable, ROOT / "benches/yardstick.py", *own, *storage, *others, *ROWS])
     print(PUBLISHED)
     return status

@@ -45,6 +45,8 @@ class Workload:
     # The same with no predictor, for rows that are exact.
     exact_perplexity: float | None = None
     trial_shape: str = "small"
+    # By llama.cpp, where the tokens that pad the vocabulary take enough probability to matter.
+    padded_perplexity: float | None = None
 
 
 DENSE_7B = Workload("dense-7b", "dense.Q4_0.gguf", "llama2-7b", 7.022)
@@ -54,7 +56,7 @@ RELU_70B = Workload("relu-70b", "relu.Q4_0.powerinfer.gguf", "llama2-70b", 4.149
 FALCON_40B = Workload("falcon-40b", "falcon/falcon.Q4_0.powerinfer.gguf", "falcon-40b", 52.35, 54.09, "small-falcon")
 PLAIN_FALCON_40B = Workload("plain-falcon-40b", "falcon/falcon.Q4_0.gguf", "falcon-40b", 54.19, None, "small-falcon")
 OPT_66B = Workload("opt-66b", "opt/opt.Q4_0.powerinfer.gguf", "opt-66b", 68.87, 69.43, "small-opt")
-MOE_30B = Workload("moe-30b", "moe.Q4_0.gguf", "qwen3-30b-a3b", 9.248, None, "small-moe")
+MOE_30B = Workload("moe-30b", "moe.Q4_0.gguf", "qwen3-30b-a3b", 9.248, None, "small-moe", 9.693)
 
 
 @dataclass(frozen=True)
@@ -313,6 +315,7 @@ class Runner:
 
     def expected_perplexity(self, row: Row) -> float:
         known = row.workload.exact_perplexity if row.exact else row.workload.perplexity
+        known = (None if self.options.shape else row.workload.padded_perplexity) or known
         if known and hashlib.sha256(self.text.read_bytes()).hexdigest() == GSM8K_TEXT_SHA256:
             return known
         flags = ["--device", "cpu", *(["--exact"] if row.exact else [])]

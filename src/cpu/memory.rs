@@ -34,10 +34,6 @@ impl HostMemory {
         let start = map.as_ptr().addr().wrapping_neg() % alignment;
         Ok(Self { map, used: start..start + bytes })
     }
-
-    pub(crate) fn as_ptr(&self) -> *const u8 {
-        self.deref().as_ptr()
-    }
 }
 
 impl Deref for HostMemory {

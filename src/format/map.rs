@@ -40,6 +40,16 @@ impl Mapped {
         Ok(Arc::new(Self { bytes, file: Some((file, path.to_owned())) }))
     }
 
+    /// Stops Linux from reading ahead, which would fetch the neighbours of each expert.
+    pub(crate) fn expect_scattered_reads(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(Err(error)) =
+            self.file.as_ref().map(|(file, _)| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random))
+        {
+            log::debug!("the file is still read ahead: {error}");
+        }
+    }
+
     /// Fills `out` from the file itself. A fault that would kill a reader of the map is an error here.
     pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let Some((file, path)) = &self.file else {

@@ -70,7 +70,7 @@ impl Gpu {
 
     /// Leaves the application's callbacks as they are.
     pub(crate) fn borrow(borrowed: &BorrowedDevice) -> Result<Self> {
-        borrowed.check_limits()?;
+        super::borrowed::check_limits(&borrowed.device.limits())?;
         let BorrowedDevice { adapter, device, queue, failure } = borrowed.clone();
         let tuning = Tuning::for_device(&adapter, device.features(), &device.limits())?;
         let free = native::heaps(&adapter).and_then(|heaps| heaps.free);

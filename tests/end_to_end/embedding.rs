@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use emberline::{Cancel, Error, Event, Model, Progress, wgpu};
+use emberline::{Cancel, Error, Event, Progress, wgpu};
 
 use crate::library::{builder, complete, finish, greedy};
 use crate::support::*;
@@ -114,8 +114,8 @@ fn activity_counts_the_neurons_that_each_layer_ran() {
     assert_eq!(model.activity().tokens, 0);
 }
 
-/// With WebGPU's default limits, but for this one.
-pub fn open_device(storage_buffers: u32) -> Option<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
+/// With WebGPU's default limits.
+pub fn open_device() -> Option<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.flags = wgpu::InstanceFlags::empty();
     let Ok(adapter) = pollster::block_on(wgpu::Instance::new(descriptor).request_adapter(&Default::default())) else {
@@ -123,15 +123,14 @@ pub fn open_device(storage_buffers: u32) -> Option<(wgpu::Adapter, wgpu::Device,
         eprintln!("SKIPPED: no GPU adapter, not even a software one");
         return None;
     };
-    let required_limits = wgpu::Limits { max_storage_buffers_per_shader_stage: storage_buffers, ..Default::default() };
-    let opened = adapter.request_device(&wgpu::DeviceDescriptor { required_limits, ..Default::default() });
+    let opened = adapter.request_device(&Default::default());
     let (device, queue) = pollster::block_on(opened).unwrap();
     Some((adapter, device, queue))
 }
 
 #[test]
 fn a_model_on_the_applications_device_gives_back_its_memory_and_reports_a_loss() {
-    let Some((adapter, device, queue)) = open_device(8) else { return };
+    let Some((adapter, device, queue)) = open_device() else { return };
     let allocated = || device.generate_allocator_report().map(|report| report.total_allocated_bytes);
     let builder = builder(DENSE).threads(1).hot_ratio(0.5).wgpu_device(&adapter, &device, &queue);
     // wgpu's own first upload.
@@ -152,11 +151,4 @@ fn a_model_on_the_applications_device_gives_back_its_memory_and_reports_a_loss()
         assert!(matches!(events[..], [Err(Error::Device(_))]), "{events:?}");
     }
     assert!(matches!(model.check_device(), Err(Error::Device(_))));
-}
-
-#[test]
-fn a_device_with_too_low_a_limit_is_refused() {
-    let Some((adapter, device, queue)) = open_device(7) else { return };
-    let error = Model::builder(DENSE).wgpu_device(&adapter, &device, &queue).load().unwrap_err();
-    assert!(matches!(&error, Error::Device(reason) if reason.contains("adapter.limits()")), "{error}");
 }

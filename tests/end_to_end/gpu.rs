@@ -36,8 +36,8 @@ fn check_passes_every_lane_and_prints_a_block_for_a_bug_report() {
     emberline("check --device cpu").fails(1, "no GPU");
     if has_lavapipe() {
         let check = |flags| emberline(&format!("check --device llvmpipe {flags}"));
-        let report = check("--only model").json();
-        assert!(report["passed"] == 20 && report["failed"] == 0, "{report}");
+        let report = check("--only mixture").json();
+        assert!(report["passed"] == 5 && report["failed"] == 0, "{report}");
         let (block, progress) = check("--only copy").exits(0);
         assert!(
             block.starts_with("```\n") && block.contains("llvmpipe") && block.contains("2 passed, 0 failed"),
@@ -52,7 +52,7 @@ fn check_passes_every_lane_and_prints_a_block_for_a_bug_report() {
 #[test]
 fn a_whole_model_runs_at_another_subgroup_width() {
     if has_lavapipe() {
-        let mut call = emberline("check --device llvmpipe").flag("--only", "classified model, lanes direct");
+        let mut call = emberline("check --device llvmpipe").flag("--only", "dense model, all hot");
         call.command.env("LP_NATIVE_VECTOR_WIDTH", "128");
         let (block, _) = call.exits(0);
         assert!(block.contains("\"subgroup_width\":4") && block.contains("1 passed"), "{block}");

@@ -162,7 +162,7 @@ fn twenty_loads_and_drops_leak_nothing() {
         println!("{stdout}");
         return assert!(output.status.success() && stdout.contains("1 passed"), "{stderr}");
     }
-    for device in ["cpu"].into_iter().chain(crate::embedding::open_device(7).map(|_| "0")) {
+    for device in ["cpu"].into_iter().chain(crate::embedding::open_device().map(|_| "0")) {
         let cycle = |_| {
             let model = crate::library::builder(DENSE).device(device).threads(2).hot_ratio(0.5).load().unwrap();
             assert_eq!(crate::library::complete(&model, "Tom", &crate::library::greedy(1)).2.reply_tokens, 1);

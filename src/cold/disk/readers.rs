@@ -1,6 +1,6 @@
 //! Threads that read records from the model's files, and pack them into the slots of the disk's cache.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -80,6 +80,9 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Readers {
     pub(super) fn new(bands: Vec<Band>, cache: DiskCache) -> Result<Self> {
+        let files = bands.iter().flat_map(|band| &band.parts).map(|(matrix, _)| matrix.locate(0).0);
+        let distinct: HashMap<_, _> = files.map(|file| (Arc::as_ptr(file), file)).collect();
+        distinct.values().for_each(|file| file.expect_scattered_reads());
         let shared = Arc::new(Shared {
             bands,
             slots: (0..cache.slots).map(|_| Mutex::new(vec![0; cache.slot_bytes / 16].into())).collect(),

@@ -65,7 +65,7 @@ pub(super) fn import(device: &Device, memory: &Arc<HostMemory>) -> Option<wgpu::
         return None;
     }
     let (instance, raw) = (native.shared_instance().raw_instance(), native.raw_device().clone());
-    let (pointer, size) = (memory.as_ptr().cast_mut().cast::<std::ffi::c_void>(), memory.len() as u64);
+    let (pointer, size) = (memory[..].as_ptr().cast_mut().cast::<std::ffi::c_void>(), memory.len() as u64);
 
     let mut limits = vk::PhysicalDeviceExternalMemoryHostPropertiesEXT::default();
     let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut limits);
