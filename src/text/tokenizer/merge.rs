@@ -1,7 +1,6 @@
 //! The loop that SentencePiece and byte-level BPE share: join the best pair of neighbours until none can be joined.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use super::join_queue::JoinQueue;
 
 /// A run of a word's bytes.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +32,7 @@ struct Node {
 #[derive(Debug, Default)]
 pub(super) struct Merger {
     nodes: Vec<Node>,
-    /// (rank, left node).
-    queue: BinaryHeap<Reverse<(u32, usize)>>,
+    queue: JoinQueue,
 }
 
 impl Merger {
@@ -53,7 +51,7 @@ impl Merger {
             }
         }
 
-        while let Some(Reverse((rank, left))) = self.queue.pop() {
+        while let Some((rank, left)) = self.queue.pop() {
             let Node { join: Some(joined), next: Some(right), previous, .. } = self.nodes[left] else { continue };
             if joined.rank != rank {
                 continue;
@@ -77,6 +75,8 @@ impl Merger {
             self.nodes[right].previous = Some(left);
             join(self.nodes[left].symbol, self.nodes[right].symbol)
         });
-        self.queue.extend(self.nodes[left].join.map(|join| Reverse((join.rank, left))));
+        if let Some(join) = self.nodes[left].join {
+            self.queue.push(join.rank, left);
+        }
     }
 }

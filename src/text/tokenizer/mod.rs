@@ -3,6 +3,7 @@
 mod byte_level;
 mod finder;
 mod gguf;
+mod join_queue;
 mod json;
 mod json_checks;
 mod legacy;
