@@ -1,10 +1,12 @@
-// Readies the batch's last token for `row_dots`: as floats, and as groups of 32 signed bytes.
+// Readies the batch's last token for `row_dots`: as planes of floats, and as groups of 32 signed bytes.
+// The host and the sketches read the floats in their own order.
 // The values come from a row of floats or, with MERGE, from the splits of attention.
 
 #import batch
 #import threads
 
 #buffer write input: array<vec4<f32>> // [groups][8]
+#buffer write input_planes: array<vec4<f32>> // [8][groups]
 #buffer write input_quants: array<u32> // [2][groups][4]
 #buffer write input_scales: array<vec2<f32>> // [groups] of (scale, sum of the rounded values)
 #param groups
@@ -76,6 +78,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let group = chunk / 8u;
     if group < params.groups {
         input[chunk] = values;
+        input_planes[chunk % 8u * params.groups + group] = values;
         input_quants[(chunk / 4u % 2u * params.groups + group) * 4u + chunk % 4u] = pack4xI8(vec4<i32>(rounded));
         if chunk % 8u == 0u {
             let scale = bitcast<f32>(select(bitcast<u32>(found.x / 127.0), 0x7fc00000u, found.y > 0.0));

@@ -46,14 +46,15 @@ fn dot_group(raw: Raw, input: Input) -> f32 {
     return scaled * input.scale - select(offsets, 0.0, SIGNED);
 }
 #else
-#buffer read input: array<vec4<f32>> // [INPUT_GROUPS][8]
+// In planes, so that neighbouring threads read neighbouring bytes.
+#buffer read input_planes: array<vec4<f32>> // [8][INPUT_GROUPS]
 
 alias Input = Floats;
 
 fn load_input(group: u32) -> Floats {
     var values: Floats;
 #unroll chunk 8
-    values[chunk] = input[8u * input_group(group) + chunk];
+    values[chunk] = input_planes[chunk * INPUT_GROUPS + input_group(group)];
 #end
     return values;
 }

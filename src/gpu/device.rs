@@ -1,6 +1,7 @@
 //! An open GPU.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use wgpu::{Adapter, AdapterInfo, DeviceType, Features};
 
@@ -116,6 +117,11 @@ impl Gpu {
 
     pub(crate) fn is_software(&self) -> bool {
         self.info.device_type == DeviceType::Cpu
+    }
+
+    /// How long to keep it busy before trusting a timing, since an idle GPU lowers its clocks.
+    pub(crate) fn warm_up_time(&self) -> Duration {
+        Duration::from_millis(if self.is_software() { 0 } else { 400 })
     }
 
     /// Fails if the device is lost, or has refused a command.

@@ -49,6 +49,7 @@ pub(crate) enum Work {
     SplitWeights,
     Hidden,
     Values(Side),
+    Planes(Side),
     Quants(Side),
     Scales(Side),
     /// A sketch's input.
@@ -157,6 +158,7 @@ pub(super) fn activations(weights: &Weights, chunk: usize) -> Vec<(Work, usize)>
         let values = widest(weights, side);
         buffers.extend([
             (Work::Values(side), 4 * chunk * values),
+            (Work::Planes(side), 4 * values),
             (Work::Quants(side), values),
             (Work::Scales(side), (values / 4).max(4 * rows)),
         ]);

@@ -43,7 +43,12 @@ impl<'a> Bench<'a> {
             gpu,
             layer,
             kernels: Kernels { tuning: &gpu.tuning, tokens: Tokens::One, batch: buffer(BATCH_BYTES)? },
-            input: Input { values: buffer(4 * WIDTH)?, quants: buffer(WIDTH)?, scales: buffer(WIDTH / 4)? },
+            input: Input {
+                values: buffer(4 * WIDTH)?,
+                planes: buffer(4 * WIDTH)?,
+                quants: buffer(WIDTH)?,
+                scales: buffer(WIDTH / 4)?,
+            },
             source: Source { rows: buffer(4 * WIDTH)?, columns: WIDTH, pitch: WIDTH },
             hidden: Source { rows: buffer(4 * outputs)?, columns: outputs, pitch: outputs },
             lists: buffer(4 * lists.len())?,
@@ -86,6 +91,10 @@ impl<'a> Bench<'a> {
         let repeats = if self.gpu.is_software() { 1 } else { 16 };
         let product = self.kernels.product(&rows, &self.input, Finish::Store(&self.hidden), 0);
         let script = self.link(vec![product.into(); repeats])?;
+        let start = Instant::now();
+        while start.elapsed() < self.gpu.warm_up_time() {
+            self.run(&script, None)?;
+        }
         median_rate(|| self.run(&script, None).map(|_| repeats * layout.bytes()))
     }
 

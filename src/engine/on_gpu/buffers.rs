@@ -56,7 +56,8 @@ impl Buffers {
     }
 
     pub(super) fn input(&self, side: Side) -> Input {
-        let [values, quants, scales] = [Work::Values, Work::Quants, Work::Scales].map(|work| self.get(work(side)));
-        Input { values, quants, scales }
+        let [values, planes, quants, scales] =
+            [Work::Values, Work::Planes, Work::Quants, Work::Scales].map(|work| self.get(work(side)));
+        Input { values, planes, quants, scales }
     }
 }

@@ -52,7 +52,7 @@ impl<'a> Bench<'a> {
     pub(crate) fn input(&self, tokens: usize, columns: usize) -> Result<Input> {
         let pitch = columns.next_multiple_of(PITCH);
         let (values, quants) = (self.zeros(tokens * pitch)?, self.zeros(pitch / 4)?);
-        Ok(Input { values, quants, scales: self.zeros(tokens + pitch)? })
+        Ok(Input { values, planes: self.zeros(pitch)?, quants, scales: self.zeros(tokens + pitch)? })
     }
 
     /// Rows with NaN between them, which no kernel may let in.

@@ -1,7 +1,7 @@
 //! The steps of a sparse layer of a 70B model's size, against the values that `benches/reference_layer.py` stored.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rand::RngExt;
 use serde::Deserialize;
@@ -23,8 +23,6 @@ const ROW_BYTES: usize = Format::Q4_0.packed_bytes(WIDTH);
 const RUN: usize = NEURONS / 4;
 /// In a timed submission. A software adapter takes one.
 const REPEATS: usize = 48;
-/// Long enough for an idle GPU to raise its clocks.
-const TIMING: Duration = Duration::from_millis(400);
 /// Timed runs take turns among this many sets of neurons. One set would stay in a large GPU's cache, even from RAM.
 const TURNS: usize = 6;
 /// As in `benches/reference_layer.py`.
@@ -219,7 +217,7 @@ fn disjoint_picks(rng: &mut impl RngExt) -> Vec<Vec<u32>> {
 
 /// For one turn, in the quickest submission.
 fn seconds(bench: &Bench, turns: &[Vec<Call>]) -> Result<f64> {
-    let (repeats, timing) = if bench.gpu.is_software() { (1, Duration::ZERO) } else { (REPEATS, TIMING) };
+    let repeats = if bench.gpu.is_software() { 1 } else { REPEATS };
     let script = bench.link(turns.iter().cycle().take(repeats).flatten().cloned().map(Command::from).collect())?;
     let (first, mut least) = (Instant::now(), f64::MAX);
     loop {
@@ -227,7 +225,7 @@ fn seconds(bench: &Bench, turns: &[Vec<Call>]) -> Result<f64> {
         bench.gpu.submit([commands])?;
         bench.gpu.finish()?;
         least = least.min(start.elapsed().as_secs_f64() / repeats as f64);
-        if first.elapsed() >= timing {
+        if first.elapsed() >= bench.gpu.warm_up_time() {
             return Ok(least);
         }
     }

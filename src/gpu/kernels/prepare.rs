@@ -11,13 +11,16 @@ use crate::plan::PITCH;
 #[derive(Clone)]
 pub(crate) struct Input {
     pub values: Binding,
+    /// This and `quants` hold one token.
+    pub planes: Binding,
     pub quants: Binding,
     pub scales: Binding,
 }
 
 impl Input {
     pub(super) fn bind(&self, call: Call, columns: usize) -> Call {
-        let call = call.bind("input", &self.values).bind("input_quants", &self.quants);
+        let call = call.bind("input", &self.values).bind("input_planes", &self.planes);
+        let call = call.bind("input_quants", &self.quants);
         call.bind("input_scales", &self.scales).param("input_pitch", columns.next_multiple_of(PITCH))
     }
 }
