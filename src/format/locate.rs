@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::safetensors;
 use crate::{Cancel, Error, Result};
 
 /// The short name of the model to use when none is given.
@@ -85,8 +86,7 @@ fn interpret(path: &Path) -> Result<Name> {
     match path.metadata() {
         Ok(found) if found.is_dir() => return Ok(Name::Local(Location::Folder(path.into()))),
         Ok(_) if has_extension("safetensors") => {
-            let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            return Ok(Name::Local(Location::Folder(folder.into())));
+            return Ok(Name::Local(Location::Folder(safetensors::folder_of(path)?.into())));
         }
         Ok(_) => return Ok(Name::Local(Location::Gguf(path.into()))),
         // On Windows the colon of `org/repo:quant` makes an invalid name.
@@ -134,6 +134,14 @@ mod tests {
             std::fs::write(file, "x").unwrap();
         }
         assert_eq!(interpret(&gguf).unwrap(), Name::Local(Location::Gguf(gguf)));
+        let index = |shard| {
+            let json = serde_json::json!({"weight_map": {"a": shard}}).to_string();
+            std::fs::write(folder.path().join(safetensors::INDEX), json).unwrap();
+        };
+        assert!(interpret(&shard).unwrap_err().to_string().contains("rename this file"));
+        index("another.safetensors");
+        assert!(interpret(&shard).unwrap_err().to_string().contains("rename this file"));
+        index("model-1.safetensors");
         for path in [&shard, folder.path()] {
             assert_eq!(interpret(path).unwrap(), Name::Local(Location::Folder(folder.path().into())));
         }

@@ -19,11 +19,7 @@ const MOST_HEADER_BYTES: u64 = 4 << 20;
 const MOST_INDEX_BYTES: usize = 8 << 20;
 
 pub(crate) fn open(folder: &Path) -> Result<Tensors> {
-    let files = if folder.join(SINGLE_FILE).exists() {
-        BTreeSet::from([SINGLE_FILE.to_owned()])
-    } else if folder.join(INDEX).exists() {
-        shards(folder)?
-    } else {
+    let Some(files) = weight_files(folder)? else {
         let reason = format!(
             "there is no {SINGLE_FILE} or {INDEX} here: convert other checkpoints to safetensors, \
              and name a GGUF model by its file"
@@ -35,6 +31,27 @@ pub(crate) fn open(folder: &Path) -> Result<Tensors> {
         add_tensors(&folder.join(file), &mut tensors)?;
     }
     Ok(tensors)
+}
+
+fn weight_files(folder: &Path) -> Result<Option<BTreeSet<String>>> {
+    if folder.join(SINGLE_FILE).exists() {
+        return Ok(Some(BTreeSet::from([SINGLE_FILE.to_owned()])));
+    }
+    folder.join(INDEX).exists().then(|| shards(folder)).transpose()
+}
+
+/// The folder that a file stands for. Fails if other weights would run, as beside an adapter.
+pub(super) fn folder_of(file: &Path) -> Result<&Path> {
+    let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let name = file.file_name().unwrap_or_default();
+    if weight_files(folder)?.iter().flatten().any(|weights| name.eq_ignore_ascii_case(weights)) {
+        return Ok(folder);
+    }
+    let reason = format!(
+        "only a folder's {SINGLE_FILE}, or the shards in its index, can be run: \
+         rename this file if it is a whole model, or merge it into its model if it is an adapter"
+    );
+    Err(Error::invalid_model(file, reason))
 }
 
 /// The files that the folder's index names.

@@ -35,7 +35,7 @@ pub(super) fn assemble(
     tensors: impl FnOnce() -> Result<Tensors>,
     quantisation: Quantisation,
 ) -> Result<Weights> {
-    let config = Config { path, values };
+    let config = Config { path, values: with_current_names(values) };
     let layout = Layout::find(SAFETENSORS_LAYOUTS, &config.required::<String>("model_type", None)?, path)?;
     config.refuse_what_is_not_computed(layout.dialect)?;
     let source = Source { path: folder, layout, tensors: with_full_names(tensors()?, layout) };
@@ -43,6 +43,29 @@ pub(super) fn assemble(
     let tied =
         config.required("tie_word_embeddings", Some(matches!(layout.dialect, Dialect::Falcon | Dialect::Opt)))?;
     Weights::assemble(description, source, tied, quantisation)
+}
+
+/// Falcon and its early fine-tunes came with code of their own, which had other names for the same things.
+fn with_current_names(mut values: Map<String, Value>) -> Map<String, Value> {
+    let is_40b = match values.get("model_type").and_then(Value::as_str) {
+        Some("RefinedWeb") => Some(true),
+        Some("RefinedWebModel") => Some(false),
+        Some("falcon") => None,
+        _ => return values,
+    };
+    values.insert("model_type".into(), "falcon".into());
+    values.extend(is_40b.map(|is_40b| ("new_decoder_architecture".into(), is_40b.into())));
+    for (old, new) in [
+        ("n_embed", "hidden_size"),
+        ("n_layer", "num_hidden_layers"),
+        ("n_head", "num_attention_heads"),
+        ("n_head_kv", "num_kv_heads"),
+    ] {
+        if let Some(value) = values.remove(old).filter(|value| !value.is_null()) {
+            values.insert(new.into(), value);
+        }
+    }
+    values
 }
 
 /// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name.
@@ -206,16 +229,19 @@ impl Config<'_> {
     /// Gathers the RoPE settings. Transformers 5 keeps them all in `rope_parameters`; before it,
     /// scaling was in `rope_scaling` and the rest at the top level.
     fn rope_settings(&self) -> Result<Self> {
-        let nested = self.optional("rope_scaling")?.or(self.optional("rope_parameters")?);
-        let mut values: Map<String, Value> = nested.unwrap_or_default();
+        let scaling = self.optional::<Map<_, _>>("rope_scaling")?.filter(|scaling| !scaling.is_empty());
+        let mut values = scaling.or(self.optional("rope_parameters")?).unwrap_or_default();
         if values.values().any(Value::is_object) {
             return Err(unsupported(self.path, "RoPE settings that differ from layer to layer"));
         }
-        for key in ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"] {
+        for key in ["rope_theta", "partial_rotary_factor"] {
             if let Some(value) = self.values.get(key) {
                 values.entry(key).or_insert_with(|| value.clone());
             }
         }
+        // Here alone transformers prefers the top level.
+        let key = "original_max_position_embeddings";
+        values.extend(self.optional::<Value>(key)?.map(|value| (key.into(), value)));
         Ok(Self { path: self.path, values })
     }
 

@@ -22,8 +22,8 @@ const OPTIONAL_FILES: [&str; 6] = [
 /// What llama.cpp and Ollama take when no quant is named.
 const USUAL_QUANT: &str = "Q4_K_M";
 
-/// Words in the names of GGUF files that hold no language model.
-const SIDE_FILES: [&str; 2] = ["mmproj", "imatrix.gguf"];
+/// Ollama's tag for no quant in particular.
+const ANY_QUANT: &str = "latest";
 
 /// The folder of a PowerInfer model's firing counts.
 const COUNTS: &str = "activation/";
@@ -82,14 +82,26 @@ pub(super) fn gather(
 /// Large models are often split, and kept in a folder for each quant.
 fn starts_a_gguf_model(file: &str) -> bool {
     file.ends_with(".gguf")
-        && !SIDE_FILES.iter().any(|word| file.contains(word))
+        && !is_side_file(file)
         && file.split('/').all(is_plain_file_name)
         && PartName::parse(file).is_none_or(|part| part.number == 1)
 }
 
+/// A vision projector or an importance matrix. A model that was quantised with one may say so beside its quant.
+fn is_side_file(file: &str) -> bool {
+    let is_quant = |word: &str| {
+        word.trim_start_matches('i')
+            .strip_prefix('q')
+            .is_some_and(|bits| bits.starts_with(|it: char| it.is_ascii_digit()))
+    };
+    let names_quant = words(file).iter().flat_map(|word| word.split('_')).any(is_quant);
+    file.contains("mmproj") || (file.ends_with("imatrix.gguf") && !names_quant)
+}
+
 fn pick_gguf<'a>(model: &HubModel, ggufs: &[&'a str]) -> Result<&'a str> {
     let repository = format!("{}/{}", model.owner, model.name);
-    let (problem, choices) = match (&model.quant, fitting(ggufs, model.quant.as_deref().unwrap_or(USUAL_QUANT))) {
+    let quant = model.quant.as_deref().filter(|&quant| quant != ANY_QUANT);
+    let (problem, choices) = match (quant, fitting(ggufs, quant.unwrap_or(USUAL_QUANT))) {
         (_, fitting) if fitting.len() == 1 => return Ok(fitting[0]),
         (None, _) if ggufs.len() == 1 => return Ok(ggufs[0]),
         _ if ggufs.is_empty() => {

@@ -234,6 +234,9 @@ fn the_plainest_file_of_a_quant_is_picked() {
     for (quant, files) in [
         ("", ["m-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf"]),
         ("", ["m-Q8_0.gguf", "mmproj-F16.gguf", "m.imatrix.gguf"]),
+        ("", ["m-Q4_K_M-imatrix.gguf", "m-F16.gguf", "imatrix.gguf"]),
+        (":IQ4_XS", ["m-IQ4_XS-imatrix.gguf", "m-Q8_0-imatrix.gguf", "m-imatrix.gguf"]),
+        (":latest", ["m-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q8_0.gguf"]),
         (":F16", ["m-f16.gguf", "mmproj-f16.gguf", "m-bf16.gguf"]),
         (":Q4_0", ["m_Q4_0.gguf", "m_Q4_0_4_8.gguf", "m_IQ4_0.gguf"]),
         (":Q4_K_M", ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M-imat.gguf"]),

@@ -62,6 +62,20 @@ fn older_falcon_configs_are_read() {
 }
 
 #[test]
+fn falcons_first_configs_are_read() {
+    for (name, model_type) in [("falcon-7b", "RefinedWebModel"), ("falcon-40b", "RefinedWeb")] {
+        let shape = |Weights { description: it, .. }| (it.width, it.layers, it.heads, it.kv_heads);
+        let (width, layers, heads, kv_heads) = shape(open_changed(name, json!({}), &[]).unwrap());
+        let old = json!({
+            "model_type": model_type, "n_embed": width, "n_layer": layers, "n_head": heads, "n_head_kv": kv_heads,
+        });
+        let absent =
+            ["hidden_size", "num_hidden_layers", "num_attention_heads", "num_kv_heads", "new_decoder_architecture"];
+        assert_eq!(shape(open_changed(name, old, &absent).unwrap()), (width, layers, heads, kv_heads));
+    }
+}
+
+#[test]
 fn opt_opens_without_the_prefix_of_its_names() {
     let (config, bytes) = (fixture("opt", "config.json"), fixture("opt", "model.safetensors"));
     let tensors = SafeTensors::deserialize(&bytes).unwrap();

@@ -168,6 +168,8 @@ fn rope_is_read_from_old_and_new_configurations() {
     for (config, expected) in [
         (json!({ "rope_theta": 16 }), [1.0, 0.5, 0.25, 0.125]),
         (json!({ "rope_parameters": { "rope_type": "default", "rope_theta": 16.0 } }), [1.0, 0.5, 0.25, 0.125]),
+        (json!({ "rope_scaling": {}, "rope_parameters": { "rope_theta": 16.0 } }), [1.0, 0.5, 0.25, 0.125]),
+        (json!({ "rope_scaling": llama3, "original_max_position_embeddings": 1e6 }), [1.0, 0.1, 0.01, 0.001]),
         (json!({ "rope_scaling": { "type": "linear", "factor": 2.0 } }), [0.5, 0.05, 0.005, 0.0005]),
         // As transformers computes them: one pair is kept, one blended, and two stretched.
         (json!({ "rope_scaling": llama3 }), [1.0, 0.04275118, 0.00125, 0.000125]),
