@@ -211,7 +211,9 @@ impl ModelFiles {
     }
 
     fn at(location: &Location, quantisation: Quantisation) -> Result<Self> {
-        let (mut weights, text) = (Weights::open(location, quantisation)?, TextModel::open(location)?);
+        let (mut weights, mut text) = (Weights::open(location, quantisation)?, TextModel::open(location)?);
+        let (Location::Gguf(path) | Location::Folder(path)) = location;
+        text.tokenizer.limit_to(path, weights.description.vocabulary);
         weights.symbols = adaptive::symbols(&text.tokenizer, weights.description.vocabulary);
         Ok(Self { weights, text })
     }

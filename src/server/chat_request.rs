@@ -7,6 +7,7 @@ use super::Server;
 use super::failure::{Failure, Outcome};
 use super::request::{check_length, fields, refuse_unless_default, top_logprobs};
 use crate::engine::Prompt;
+use crate::text::THINK_END;
 use crate::{Message, ReplyOptions, Role, Tool, ToolCall, ToolChoice};
 
 #[derive(Deserialize)]
@@ -104,7 +105,12 @@ pub(super) fn read(server: &Server, body: &Value, options: &mut ReplyOptions) ->
             _ => messages.push(message),
         }
     }
-    check_length(server, messages.iter().map(|message| message.content.len()).sum())?;
+    // A template may leave out the reasoning of earlier replies.
+    let kept = messages.iter().map(|message| match message.role {
+        Role::Assistant => message.content.rsplit(THINK_END).next().unwrap_or_default(),
+        _ => &message.content,
+    });
+    check_length(server, &kept.collect::<Vec<_>>())?;
     Ok(Prompt::chat(server.model.text(), &messages, options)?)
 }
 

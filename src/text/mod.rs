@@ -27,8 +27,8 @@ use self::folder::{Configs, ReadFile, SENTENCEPIECE_MODEL, latin1_bytes, read_if
 pub(crate) use self::grammar::Shape;
 pub(crate) use self::logprobs::Logprobs;
 pub use self::message::{Message, Role};
-pub(crate) use self::parser::{Part, ReplyParser, Thinking, Toolset};
-use self::parser::{THINK_END, THINK_START};
+use self::parser::THINK_START;
+pub(crate) use self::parser::{Part, ReplyParser, THINK_END, Thinking, Toolset};
 pub(crate) use self::sampler::{Candidate, SHORTLIST, Sampler};
 pub use self::sampling::Sampling;
 pub(crate) use self::stream::TextStream;

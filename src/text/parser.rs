@@ -4,7 +4,7 @@ use super::calls::Unread;
 use super::{CallFormat, Function, ToolCall};
 
 pub(super) const THINK_START: &str = "<think>";
-pub(super) const THINK_END: &str = "</think>";
+pub(crate) const THINK_END: &str = "</think>";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Part {

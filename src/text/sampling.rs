@@ -55,16 +55,25 @@ impl Sampling {
         Self { temperature: 0.0, ..Self::default() }
     }
 
-    pub(super) fn from_gguf(metadata: &Metadata) -> Result<Self> {
+    /// From a model's temperature, top-p, min-p and repeat penalty. They are only advice, so a bad one is left out.
+    fn recommended(values: [Option<f32>; 4]) -> Self {
         let mut sampling = Self::default();
-        for (key, field) in [
-            ("temp", &mut sampling.temperature),
-            ("top_p", &mut sampling.top_p),
-            ("min_p", &mut sampling.min_p),
-            ("penalty_repeat", &mut sampling.repeat_penalty),
-        ] {
-            *field = metadata.float(&format!("general.sampling.{key}"))?.unwrap_or(*field);
+        for (index, value) in values.into_iter().enumerate() {
+            let Some(value) = value else { continue };
+            let mut tried = sampling.clone();
+            *[&mut tried.temperature, &mut tried.top_p, &mut tried.min_p, &mut tried.repeat_penalty][index] = value;
+            match tried.validate() {
+                Ok(()) => sampling = tried,
+                Err(error) => log::warn!("ignoring a setting that the model recommends: {error}"),
+            }
         }
+        sampling
+    }
+
+    pub(super) fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        let [temperature, top_p, min_p, penalty] =
+            ["temp", "top_p", "min_p", "penalty_repeat"].map(|key| metadata.float(&format!("general.sampling.{key}")));
+        let mut sampling = Self::recommended([temperature?, top_p?, min_p?, penalty?]);
         // The getter refuses -1, which files use for "all".
         if let Some(top_k) = metadata.integer("general.sampling.top_k").unwrap_or(Some(0)) {
             sampling.top_k = top_k.try_into().unwrap_or(0);
@@ -73,15 +82,8 @@ impl Sampling {
     }
 
     pub(super) fn from_generation_config(config: &Value) -> Self {
-        let mut sampling = Self::default();
-        for (key, field) in [
-            ("temperature", &mut sampling.temperature),
-            ("top_p", &mut sampling.top_p),
-            ("min_p", &mut sampling.min_p),
-            ("repetition_penalty", &mut sampling.repeat_penalty),
-        ] {
-            *field = config[key].as_f64().map_or(*field, |value| value as f32);
-        }
+        let keys = ["temperature", "top_p", "min_p", "repetition_penalty"];
+        let mut sampling = Self::recommended(keys.map(|key| config[key].as_f64().map(|value| value as f32)));
         if let Some(top_k) = config["top_k"].as_i64() {
             sampling.top_k = top_k.try_into().unwrap_or(0);
         }

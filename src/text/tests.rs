@@ -98,6 +98,40 @@ fn a_tokenizer_json_normalises_text_as_it_says() {
 }
 
 #[test]
+fn tokens_that_only_the_other_files_add_are_read_whole() {
+    let read = |name, file: serde_json::Value, parse_special| {
+        let tokenizer = folder_with(name, &file.to_string()).unwrap().tokenizer;
+        tokenizer.encode("a<|x|> <y>", Encode { add_bos: false, parse_special }).unwrap()
+    };
+    assert_eq!(read("added_tokens.json", json!({"<y>": 265, "<|x|>": 264}), true), [97, 264, 32, 265]);
+    let tokens = json!({"264": {"content": "<|x|>", "special": true}, "265": {"content": "<y>", "lstrip": true}});
+    let config = json!({"added_tokens_decoder": tokens});
+    assert_eq!(read("tokenizer_config.json", config.clone(), true), [97, 264, 265]);
+    assert_eq!(read("tokenizer_config.json", config, false), [97, 60, 124, 120, 124, 62, 265]);
+}
+
+#[test]
+fn the_ends_of_a_text_are_found_however_the_file_marks_them() {
+    let mut file = byte_level_json();
+    file["normalizer"] = json!({"type": "Prepend", "prepend": "_"});
+    file["added_tokens"][1]["normalized"] = true.into();
+    file["added_tokens"].as_array_mut().unwrap().remove(0);
+    let tokenizer = from_json(&file).unwrap().tokenizer;
+    let tokens = tokenizer.encode("a</s><s>", Encode { add_bos: false, parse_special: true }).unwrap();
+    assert_eq!(tokens, [95, 97, EOS, BOS]);
+}
+
+#[test]
+fn a_token_that_the_weights_lack_is_the_models_fault() {
+    for mut tokenizer in both_tokenizers() {
+        tokenizer.limit_to(Path::new("small"), BC as usize);
+        assert_eq!(plain(&tokenizer, "ab"), [AB]);
+        let read = tokenizer.encode("bc", Encode { add_bos: false, parse_special: false });
+        assert!(matches!(read, Err(Error::InvalidModel { .. })));
+    }
+}
+
+#[test]
 fn a_damaged_template_fails_only_when_it_is_used() {
     let model = folder_with("chat_template.jinja", "{% if %}").unwrap();
     assert_refused(prompt(&model), "syntax error");
@@ -115,6 +149,7 @@ fn a_model_brings_its_own_sampling_settings() {
     assert_eq!(sampling(r#"{"temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25}"#), expected);
     assert_eq!(sampling(r#"{"do_sample": false, "temperature": 0.5}"#), Sampling::greedy());
     assert_eq!(sampling(r#"{"top_k": -1}"#).top_k, 0);
+    assert_eq!(sampling(r#"{"temperature": 0, "top_p": 1.5, "repetition_penalty": 0}"#), Sampling::greedy());
 }
 
 #[test]

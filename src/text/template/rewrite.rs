@@ -10,6 +10,7 @@
 //! | `a.items`, `a['items']` | `attribute(a)`, `item(a)` |
 //! | `for x in a` | `for x in iterable(a)` |
 //! | `set ns.x` | `set ns.fields.x` |
+//! | `if a:` | `if a` |
 //! | `generation`, which only marks text for training | `with` |
 
 use std::ops::Range;
@@ -26,7 +27,13 @@ pub(super) fn rewrite(source: &str) -> Result<String, TagTooLong> {
     for tag in tags::find(&source)? {
         match tag {
             Tag::Expression(tokens) => writer.expression(&tokens),
-            Tag::Statement(tokens) => writer.statement(&tokens),
+            Tag::Statement(tokens) => match &tokens[..] {
+                [statement @ .., colon @ Token { text: ":", .. }] => {
+                    writer.statement(statement);
+                    writer.replace(colon.place.clone(), "");
+                }
+                statement => writer.statement(statement),
+            },
         }
     }
     Ok(writer.text + &source[writer.done..])

@@ -23,6 +23,12 @@ fn with_tools(tools: Value) -> TemplateOptions {
 }
 
 #[test]
+fn a_block_may_open_with_a_colon_as_in_python() {
+    let source = "{% for n in [1, 2][0:]: %}{% if n + 1 == 2 : %}a{% else: %}b{% endif %}{% endfor %}";
+    assert_eq!(render(source).unwrap(), "ab");
+}
+
+#[test]
 fn a_prompt_has_exactly_one_bos() {
     for tokenizer in both_tokenizers() {
         for source in ["{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"] {

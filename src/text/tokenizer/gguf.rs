@@ -122,6 +122,7 @@ impl Tokenizer {
             end_tokens,
             adds_leading_space: is_sentencepiece && adds_space,
             roles,
+            model: None,
         })
     }
 }

@@ -13,6 +13,7 @@ use tokenizers::{
 };
 
 use super::finder::Finder;
+use super::json_added::add_from_configs;
 use super::json_checks::{check, contain};
 use super::vocabulary::{Kind, MAX_GAPS, Piece, Spelling, Vocabulary, mark_end_tokens};
 use super::{Accept, Encoder, Tokenizer};
@@ -83,8 +84,9 @@ impl Tokenizer {
     /// `json` is what the file at `path` holds.
     pub(in crate::text) fn from_json(path: &Path, json: &str, configs: &Configs) -> Result<Self> {
         let damaged = |error| Error::invalid_model(path, format!("{error}: fetch the file again"));
-        let library =
+        let mut library =
             check(json).and_then(|()| contain(|| tokenizers::Tokenizer::from_bytes(json))).map_err(damaged)?;
+        contain(|| add_from_configs(&mut library, configs)).map_err(damaged)?;
         let (spelling, adds_leading_space) = read_decoder(path, library.get_decoder())?;
 
         let texts = library.get_model().get_vocab();
@@ -115,7 +117,7 @@ impl Tokenizer {
         let vocabulary = Vocabulary::new(&pieces, spelling);
         let control_tokens = Finder::new(path, &pieces, &[Kind::Control])?;
         let encoder = Encoder::Json(Box::new(JsonEncoder { library }));
-        Ok(Self { encoder, vocabulary, control_tokens, bos, end_tokens, adds_leading_space, roles })
+        Ok(Self { encoder, vocabulary, control_tokens, bos, end_tokens, adds_leading_space, roles, model: None })
     }
 }
 

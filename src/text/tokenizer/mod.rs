@@ -5,8 +5,10 @@ mod finder;
 mod gguf;
 mod join_queue;
 mod json;
+mod json_added;
 mod json_checks;
 mod legacy;
+mod length;
 mod merge;
 mod protobuf;
 mod sentencepiece;
@@ -14,6 +16,7 @@ mod split;
 mod vocabulary;
 
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 #[cfg(test)]
 pub(super) use self::byte_level::ALPHABET;
@@ -50,6 +53,8 @@ pub(crate) struct Tokenizer {
     end_tokens: Vec<u32>,
     adds_leading_space: bool,
     roles: Vec<(&'static str, String)>,
+    /// The model that it serves, and how many tokens that has.
+    model: Option<(PathBuf, usize)>,
 }
 
 impl Tokenizer {
@@ -74,7 +79,21 @@ impl Tokenizer {
         if let Some(bos) = self.bos.filter(|bos| add_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
+        if let Some((path, count)) = &self.model
+            && let Some(token) = tokens.iter().find(|&&token| token as usize >= *count)
+        {
+            let reason = format!(
+                "its tokenizer reads a part of this text as token {token}, but its weights have only {count} tokens: \
+                 use the tokenizer that it was trained with"
+            );
+            return Err(Error::invalid_model(path, reason));
+        }
         Ok(tokens)
+    }
+
+    /// Makes it an error to read a token that the model lacks. Sound models may lack a few, such as padding.
+    pub(crate) fn limit_to(&mut self, model: &Path, tokens: usize) {
+        self.model = Some((model.into(), tokens));
     }
 
     /// The token that texts start with, if the model wants one.
@@ -102,11 +121,6 @@ impl Tokenizer {
         self.adds_leading_space
     }
 
-    /// The most bytes of a text that one token can stand for.
-    pub(crate) fn longest_token(&self) -> usize {
-        self.vocabulary.longest
-    }
-
     /// The text of `tokens`, spelt with the start of `held` as far as that says the same. A model may write a word in
     /// other tokens than the tokenizer would, and only its own are in the cache.
     pub(crate) fn respell(&self, tokens: &[u32], held: &[u32]) -> Vec<u32> {
@@ -127,18 +141,6 @@ impl Tokenizer {
             bytes[behind].extend_from_slice(next);
             read[behind] += 1;
         }
-    }
-
-    /// Says why, if a text is too long to be worth counting and cannot fit.
-    pub(crate) fn surely_too_long(&self, bytes: usize, context: usize) -> Option<String> {
-        const QUICK_TO_COUNT: usize = 1 << 20;
-        let least = bytes / self.longest_token();
-        (bytes > QUICK_TO_COUNT && least > context).then(|| {
-            format!(
-                "{bytes} bytes make at least {least} tokens, which do not fit in a context of {context}: \
-                 shorten the text or enlarge the context"
-            )
-        })
     }
 
     pub(super) fn len(&self) -> usize {
