@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 
@@ -18,6 +19,8 @@ pub(crate) type Map = Arc<Mapped>;
 pub(crate) struct Mapped {
     bytes: Mmap,
     file: Option<(File, PathBuf)>,
+    /// When the file was last written, as it was mapped.
+    modified: Option<SystemTime>,
 }
 
 impl Deref for Mapped {
@@ -30,14 +33,15 @@ impl Deref for Mapped {
 
 impl Mapped {
     pub(crate) fn in_memory(bytes: Mmap) -> Map {
-        Arc::new(Self { bytes, file: None })
+        Arc::new(Self { bytes, file: None, modified: None })
     }
 
     fn new(file: File, path: &Path) -> Result<Map> {
+        let modified = file.metadata().and_then(|it| it.modified()).ok();
         // SAFETY: the map is read-only, and stays sound while no other process rewrites or shortens the
         // file. No portable call can forbid that, so it is the condition of loading a model.
         let bytes = unsafe { Mmap::map(&file) }.map_err(|error| Error::io(path, error))?;
-        Ok(Arc::new(Self { bytes, file: Some((file, path.to_owned())) }))
+        Ok(Arc::new(Self { bytes, file: Some((file, path.to_owned())), modified }))
     }
 
     /// Stops Linux from reading ahead, which would fetch the neighbours of each expert.
@@ -50,7 +54,8 @@ impl Mapped {
         }
     }
 
-    /// Fills `out` from the file itself. A fault that would kill a reader of the map is an error here.
+    /// Fills `out` from the file itself. A fault that would kill a reader of the map is an error here, and so is
+    /// a file that was written meanwhile.
     pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let Some((file, path)) = &self.file else {
             out.copy_from_slice(&self.bytes[offset..][..out.len()]);
@@ -59,16 +64,22 @@ impl Mapped {
         let mut done = 0;
         while done < out.len() {
             match read_some(file, &mut out[done..], (offset + done) as u64) {
-                Ok(0) => {
-                    let reason = "the file became shorter while the model was in use: restore it, and load it again";
-                    return Err(Error::invalid_model(path, reason));
-                }
+                Ok(0) => break,
                 Ok(bytes) => done += bytes,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(Error::io(path, error)),
             }
         }
-        Ok(())
+        // Asked after the read, since a write moves the time before it moves any byte.
+        let now = file.metadata().map_err(|error| Error::io(path, error))?;
+        let change = if done < out.len() || now.len() < self.bytes.len() as u64 {
+            "became shorter"
+        } else if now.modified().ok() != self.modified {
+            "was written to"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid_model(path, format!("the file {change} while the model was in use: load it again")))
     }
 }
 

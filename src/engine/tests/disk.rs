@@ -77,7 +77,7 @@ fn a_prepared_file_runs_from_disk_with_its_sketches() {
 /// Windows lets nobody shorten a file that is mapped.
 #[cfg(unix)]
 #[test]
-fn a_file_that_shrinks_is_an_error_and_the_cpu_recovers_with_it() {
+fn a_file_that_shrinks_or_changes_is_an_error_and_the_cpu_recovers_with_it() {
     use std::fs;
 
     let folder = tempfile::tempdir().unwrap();
@@ -88,7 +88,7 @@ fn a_file_that_shrinks_is_an_error_and_the_cpu_recovers_with_it() {
                 (fs::read(&path).unwrap(), Weights::open(&Location::Gguf(path.clone()), Quantisation::None).unwrap());
             let options = with_ram(&weights, &hardware, 0.0, partly_hot());
             let mut network = load(hardware, &weights, &options);
-            let expected = run(&mut network);
+            let (expected, modified) = (run(&mut network), path.metadata().unwrap().modified().unwrap());
 
             // First the later layer is lost, and then the embeddings too.
             for (length, tokens) in [(whole.len() * 3 / 4, 1), (whole.len() * 3 / 4, PROMPT), (0, 1)] {
@@ -97,7 +97,13 @@ fn a_file_that_shrinks_is_an_error_and_the_cpu_recovers_with_it() {
                 assert!(message.contains("model.gguf") && message.contains("became shorter"), "{message}");
             }
             if !on_gpu {
-                fs::write(&path, &whole).unwrap();
+                let write = |bytes: &[u8], time| {
+                    fs::write(&path, bytes).unwrap();
+                    fs::File::options().write(true).open(&path).unwrap().set_modified(time).unwrap();
+                };
+                write(&vec![0; whole.len()], modified + std::time::Duration::from_secs(2));
+                assert!(network.feed(&[1], &mut |_, _| ()).unwrap_err().to_string().contains("was written to"));
+                write(&whole, modified);
                 assert_eq!(run(&mut network), expected);
             }
         }
