@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::family::{Dialect, Layout, Role, SAFETENSORS_LAYOUTS, unsupported};
 use super::rope::{self, Llama3Scaling, Rope, Yarn};
 use super::source::Source;
-use super::{Description, Quantisation, Routing, Weights, checks};
+use super::{Description, Quantisation, Routing, Weights, checks, tensor_names};
 use crate::format::tensor::Tensors;
 use crate::format::{json, safetensors};
 use crate::{Error, Result};
@@ -38,7 +38,7 @@ pub(super) fn assemble(
     let config = Config { path, values: with_current_names(values) };
     let layout = Layout::find(SAFETENSORS_LAYOUTS, &config.required::<String>("model_type", None)?, path)?;
     config.refuse_what_is_not_computed(layout.dialect)?;
-    let source = Source { path: folder, layout, tensors: with_full_names(tensors()?, layout) };
+    let source = Source { path: folder, layout, tensors: tensor_names::as_published(tensors()?, layout) };
     let description = config.describe(&source)?;
     let tied =
         config.required("tie_word_embeddings", Some(matches!(layout.dialect, Dialect::Falcon | Dialect::Opt)))?;
@@ -66,18 +66,6 @@ fn with_current_names(mut values: Map<String, Value>) -> Map<String, Value> {
         }
     }
     values
-}
-
-/// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name.
-fn with_full_names(tensors: Tensors, layout: &Layout) -> Tensors {
-    let embedding = layout.name(Role::Embedding, 0).unwrap_or_default();
-    match embedding.split_once('.') {
-        Some((prefix, rest)) if tensors.contains_key(rest) => {
-            let full = |name: String| if name.starts_with("lm_head.") { name } else { format!("{prefix}.{name}") };
-            tensors.into_iter().map(|(name, tensor)| (full(name), tensor)).collect()
-        }
-        _ => tensors,
-    }
 }
 
 /// An object in config.json. The defaults below are those of transformers.

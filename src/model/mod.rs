@@ -16,6 +16,7 @@ mod quantisation;
 mod rope;
 pub(crate) mod sketch;
 mod source;
+mod tensor_names;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]

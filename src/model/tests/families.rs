@@ -76,6 +76,39 @@ fn falcons_first_configs_are_read() {
 }
 
 #[test]
+fn experts_open_from_the_two_tensors_that_transformers_5_keeps() {
+    for (name, block, parts) in [
+        ("mixtral", "block_sparse_moe", ["w1", "w3", "w2"]),
+        ("qwen3-moe", "mlp", ["gate_proj", "up_proj", "down_proj"]),
+    ] {
+        let (config, bytes) = (fixture(name, "config.json"), fixture(name, "model.safetensors"));
+        let (published, tensors) = (open_folder(&config, &bytes).unwrap(), SafeTensors::deserialize(&bytes).unwrap());
+        let experts = published.description.routing.unwrap().experts;
+        let mut fused = Vec::new();
+        for layer in 0..published.layers.len() {
+            for (whole, parts) in [("gate_up_proj", &parts[..2]), ("down_proj", &parts[2..])] {
+                let name = |expert, part| format!("model.layers.{layer}.{block}.experts.{expert}.{part}.weight");
+                let names = (0..experts).flat_map(|expert| parts.iter().map(move |part| name(expert, part)));
+                let views: Vec<_> = names.map(|name| tensors.tensor(&name).unwrap()).collect();
+                let shape = vec![experts, parts.len() * views[0].shape()[0], views[0].shape()[1]];
+                let data: Vec<u8> = views.iter().flat_map(|view| view.data()).copied().collect();
+                fused.push((format!("model.layers.{layer}.mlp.experts.{whole}"), views[0].dtype(), shape, data));
+            }
+        }
+        let fused = fused.iter().map(|(name, dtype, shape, data)| {
+            (name.clone(), safetensors::tensor::TensorView::new(*dtype, shape.clone(), data).unwrap())
+        });
+        let others = tensors.iter().filter(|it| !it.0.contains("experts")).map(|it| (it.0.replace(block, "mlp"), it.1));
+        let fused = open_folder(&config, &safetensors::serialize(others.chain(fused), None).unwrap()).unwrap();
+        let rows = |weights: &Weights| -> Vec<_> {
+            let experts = weights.layers.iter().flat_map(|layer| layer.mixture.as_ref().unwrap().experts.iter());
+            experts.flat_map(|it| [&it.gate, &it.up, &it.down]).map(|matrix| matrix.row(matrix.rows - 1)).collect()
+        };
+        assert_eq!(rows(&fused), rows(&published), "{name}");
+    }
+}
+
+#[test]
 fn opt_opens_without_the_prefix_of_its_names() {
     let (config, bytes) = (fixture("opt", "config.json"), fixture("opt", "model.safetensors"));
     let tensors = SafeTensors::deserialize(&bytes).unwrap();

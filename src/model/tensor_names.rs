@@ -1,0 +1,50 @@
+//! Gives a folder's tensors the names that published checkpoints have, however transformers saved them.
+
+use super::MAX_EXPERTS;
+use super::family::{Layout, Role};
+use crate::format::tensor::{Tensor, Tensors};
+
+pub(super) fn as_published(tensors: Tensors, layout: &Layout) -> Tensors {
+    let mut tensors = with_full_names(tensors, layout);
+    for layer in 0.. {
+        if split_experts(&mut tensors, layout, layer).is_none() {
+            break;
+        }
+    }
+    tensors
+}
+
+/// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name.
+fn with_full_names(tensors: Tensors, layout: &Layout) -> Tensors {
+    let embedding = layout.name(Role::Embedding, 0).unwrap_or_default();
+    match embedding.split_once('.') {
+        Some((prefix, rest)) if tensors.contains_key(rest) => {
+            let full = |name: String| if name.starts_with("lm_head.") { name } else { format!("{prefix}.{name}") };
+            tensors.into_iter().map(|(name, tensor)| (full(name), tensor)).collect()
+        }
+        _ => tensors,
+    }
+}
+
+/// Transformers 5 keeps a layer's experts in two tensors, and may save them so. `None` if this layer's are not.
+fn split_experts(tensors: &mut Tensors, layout: &Layout, layer: usize) -> Option<()> {
+    let router_name = layout.name(Role::Router, layer)?;
+    let fused = |name| format!("model.layers.{layer}.mlp.{name}");
+    for (name, roles) in
+        [("experts.gate_up_proj", &[Role::ExpertGate, Role::ExpertUp][..]), ("experts.down_proj", &[Role::ExpertDown])]
+    {
+        let all = tensors.get(&fused(name))?.clone();
+        let [experts @ 1..=MAX_EXPERTS, rows @ (1..), columns @ (1..)] = all.shape[..] else { return None };
+        let rows = rows.is_multiple_of(roles.len()).then_some(rows / roles.len())?;
+        let bytes = rows * all.format.as_ref().ok()?.file_bytes(columns);
+        for index in 0..experts * roles.len() {
+            let name = layout.name(roles[index % roles.len()], layer)?.replace('@', &(index / roles.len()).to_string());
+            let own = Tensor { shape: vec![rows, columns], offset: all.offset + index * bytes, ..all.clone() };
+            tensors.insert(name, own);
+        }
+        tensors.remove(&fused(name));
+    }
+    let router = tensors.remove(&fused("gate.weight"))?;
+    tensors.insert(router_name, router);
+    Some(())
+}
