@@ -40,9 +40,10 @@ impl From<Error> for Failure {
         match error {
             Error::InvalidInput(message) => Self::Usage(message),
             Error::ContextFull { .. } => Self::Other(format!("{error} with -c")),
-            Error::Budget { memory, .. } => {
-                Self::Other(format!("{error}: see --{}-budget and -c", memory.to_lowercase()))
-            }
+            Error::Budget { memory: "RAM", .. } => Self::Other(format!(
+                "{error}: see --ram-budget and -c. A dense model can run from disk only after `emberline prepare`"
+            )),
+            Error::Budget { .. } => Self::Other(format!("{error}: see --vram-budget and -c")),
             _ => Self::Other(error.to_string()),
         }
     }

@@ -151,10 +151,16 @@ impl Placer<'_> {
         };
 
         let size = all.div_ceil(all.div_ceil(rules.binding_limit / rows.bytes()));
+        // A shelf needs room for all of a token's experts, so a few slots go to the first shelves alone.
+        let served = if slots < all { slots / used.min(size) } else { all };
         let shelf = |first: usize| {
             let experts = first..all.min(first + size);
             let own = &mixture.experts[experts.clone()];
-            let slots = Some(slots * own.len() / all).filter(|&slots| slots >= used.min(own.len())).unwrap_or(0);
+            let slots = if served < all.div_ceil(size) {
+                if first / size < served { own.len().min(slots / served) } else { 0 }
+            } else {
+                Some(slots * own.len() / all).filter(|&slots| slots >= used.min(own.len())).unwrap_or(0)
+            };
             let cache = (on_gpu && slots > 0).then(|| self.place(Tier::Vram, bands(&own[..slots])));
             let home = (!on_gpu || slots < own.len()).then(|| self.place(tier, bands(own)));
             Shelf { experts, slots, cache, home }

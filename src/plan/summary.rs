@@ -192,6 +192,10 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
     let is_cold = cold_units || layout.mixtures().any(|mixture| mixture.can_miss());
     if is_cold && wants_direct && machine.rates.is_some_and(|rates| rates.direct.is_none()) {
         notes.push("this GPU cannot read host memory, so another lane stands in for the direct one".into());
+    } else if let Some(asked) = &options.lanes
+        && let Some(lane) = summary.lanes.iter().find(|lane| !asked.contains(lane))
+    {
+        notes.push(format!("some weights cannot take a lane that was asked for, so the {lane} lane runs them"));
     }
     notes
 }

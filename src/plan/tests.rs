@@ -83,6 +83,17 @@ fn staging_stands_in_for_a_direct_lane_that_fails_its_probe() {
 }
 
 #[test]
+fn a_lane_that_runs_unasked_is_named() {
+    let (weights, options) =
+        (open(RandomModel::mixture()), Options { lanes: Some(vec![Lane::Direct]), ..at_ratio(0.0) });
+    let in_ram = plan(&weights, &server(), &options).unwrap().summary;
+    assert!(in_ram.notes.is_empty(), "{in_ram:?}");
+    let short = Options { ram_budget: Some(in_ram.host_bytes / 2), ..options };
+    let on_disk = plan(&weights, &server(), &short).unwrap().summary;
+    assert!(on_disk.notes.iter().any(|note| note.contains("the staged lane runs them")), "{on_disk:?}");
+}
+
+#[test]
 fn every_budget_holds_and_places_each_neuron_once() {
     let k_quants = RandomModel { format: Format::Q4_K, down_format: Some(Format::Q6_K), ..RandomModel::default() };
     for weights in [k_quants, RandomModel::powerinfer()].map(open) {

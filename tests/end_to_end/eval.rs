@@ -59,9 +59,10 @@ fn a_lower_threshold_picks_more_neurons() {
 
 #[test]
 fn an_exact_run_does_not_diverge() {
-    for model in [DENSE.into(), format!("{RELU} --exact")] {
+    for model in [DENSE.into(), format!("{RELU} --exact"), "models/yardstick/moe.Q4_0.gguf --hot-ratio 0.5".into()] {
         let report = on_cpu(&format!("eval kl {model} -f {TEXT} -c 32 --chunks 2")).json();
         assert_eq!(["kl", "top1"].map(|field| number(&report, field)), [0.0, 1.0], "{model}");
+        assert_eq!(report["cold_bytes_per_token"], report["exact_cold_bytes_per_token"], "{model}");
     }
 }
 

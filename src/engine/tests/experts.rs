@@ -99,9 +99,11 @@ fn experts_that_exceed_a_binding_go_on_several_shelves() {
     let Some(mut hardware) = gpu() else { return };
     // Five experts, so that the shelves hold four each.
     hardware.machine.gpu.as_mut().unwrap().binding_limit = 5 * 3 * 96 * 64 * 2;
-    for (lanes, hot_ratio) in [LANE_SETS[0], LANE_SETS[3]].into_iter().flat_map(|it| [(it, 0.3), (it, 0.8), (it, 1.0)])
+    for (lanes, hot_ratio) in
+        [LANE_SETS[0], LANE_SETS[3]].into_iter().flat_map(|it| [0.3, 0.6, 0.8, 1.0].map(|ratio| (it, ratio)))
     {
         let mut network = load(hardware, &weights, &Options { context: Some(32), ..cached(hot_ratio, lanes) });
+        assert!((hot_ratio - network.summary().hot_ratio).abs() < 0.1, "{:?}", network.summary());
         (0..2).for_each(|_| check(&mut network, &expected, FLOAT_ERROR));
         hardware = network.into_hardware();
     }
