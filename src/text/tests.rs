@@ -116,9 +116,13 @@ fn the_ends_of_a_text_are_found_however_the_file_marks_them() {
     file["normalizer"] = json!({"type": "Prepend", "prepend": "_"});
     file["added_tokens"][1]["normalized"] = true.into();
     file["added_tokens"].as_array_mut().unwrap().remove(0);
-    let tokenizer = from_json(&file).unwrap().tokenizer;
-    let tokens = tokenizer.encode("a</s><s>", Encode { add_bos: false, parse_special: true }).unwrap();
-    assert_eq!(tokens, [95, 97, EOS, BOS]);
+    let model = from_files(&[
+        ("tokenizer.json", file.to_string().as_bytes()),
+        ("tokenizer_config.json", br#"{"bos_token": "<s>"}"#),
+        ("added_tokens.json", br#"{"<end>": 264}"#),
+    ]);
+    let tokens = model.unwrap().tokenizer.encode("a</s><s><end>", Encode { add_bos: false, parse_special: true });
+    assert_eq!(tokens.unwrap(), [95, 97, EOS, BOS, 264]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ pub(super) fn add_from_configs(library: &mut Tokenizer, configs: &Configs) -> Re
     let own = library.get_added_vocabulary().get_added_tokens_decoder();
     let mut tokens: BTreeMap<u32, AddedToken> = own.iter().map(|(&id, token)| (id, token.clone())).collect();
     for (id, text, is_special) in configs.added_tokens() {
-        let token = tokens.entry(id).or_insert_with(|| AddedToken::from(text, is_special));
+        let token = tokens.entry(id).or_insert_with(|| AddedToken::from(text, is_special).normalized(false));
         let description = &configs.tokenizer["added_tokens_decoder"][id.to_string()];
         if description["content"] == text {
             let flag = |name: &str, usual: bool| description[name].as_bool().unwrap_or(usual);
@@ -21,7 +21,7 @@ pub(super) fn add_from_configs(library: &mut Tokenizer, configs: &Configs) -> Re
                 .normalized(flag("normalized", token.normalized));
         }
     }
-    // Templates spell these out.
+    // Templates spell these out, so they must be found whole.
     for text in ["bos", "eos"].into_iter().filter_map(|role| configs.token_with_role(role)) {
         if let Some(id) = library.token_to_id(text) {
             tokens.entry(id).or_insert_with(|| AddedToken::from(text, true));
