@@ -1,5 +1,6 @@
 //! Makes minijinja speak the Jinja of `transformers`.
 
+use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
@@ -42,5 +43,6 @@ fn raise_exception(state: &State, message: &Value) -> Result<Value, Error> {
 fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
     // A field may be padded to hundreds of bytes.
     pay_for_items(state, format.len())?;
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| invalid(format!("strftime_now: {error}")))
+    let (now, as_python) = (BrokenDownTime::from(&jiff::Zoned::now()), Config::new().custom(PosixCustom::new()));
+    now.to_string_with_config(&as_python, format).map_err(|error| invalid(format!("strftime_now: {error}")))
 }

@@ -29,6 +29,12 @@ fn a_block_may_open_with_a_colon_as_in_python() {
 }
 
 #[test]
+fn a_whole_date_is_written_as_in_the_c_locale() {
+    let dates = render("{{ strftime_now('%x %m/%d/%y') }}").unwrap();
+    assert_eq!(dates[..8], dates[9..]);
+}
+
+#[test]
 fn a_prompt_has_exactly_one_bos() {
     for tokenizer in both_tokenizers() {
         for source in ["{{ bos_token }}{{ messages[0].content }}", "{{ messages[0].content }}"] {
