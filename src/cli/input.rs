@@ -110,6 +110,6 @@ pub(super) fn drop_last_newline(mut text: String) -> String {
 
 /// Refuses a huge prompt that cannot fit, without the seconds that counting its tokens would take.
 pub(super) fn check_length(prompt: &str, tokenizer: &Tokenizer, context: usize) -> Outcome {
-    let refusal = tokenizer.surely_too_long(&[prompt], context);
+    let refusal = tokenizer.surely_too_long(prompt.len(), &[prompt], context);
     refusal.map_or(Ok(()), |refusal| Err(Failure::Other(format!("{refusal} with -c"))))
 }

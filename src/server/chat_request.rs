@@ -110,7 +110,7 @@ pub(super) fn read(server: &Server, body: &Value, options: &mut ReplyOptions) ->
         Role::Assistant => message.content.rsplit(THINK_END).next().unwrap_or_default(),
         _ => &message.content,
     });
-    check_length(server, &kept.collect::<Vec<_>>())?;
+    check_length(server, messages.iter().map(|message| message.content.len()).sum(), &kept.collect::<Vec<_>>())?;
     Ok(Prompt::chat(server.model.text(), &messages, options)?)
 }
 

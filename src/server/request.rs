@@ -142,9 +142,9 @@ pub(super) fn top_logprobs(field: &str, count: usize) -> Outcome<usize> {
 }
 
 /// Refuses a huge text that cannot fit, without the seconds and the memory that counting its tokens would take.
-pub(super) fn check_length(server: &Server, texts: &[&str]) -> Outcome<()> {
+pub(super) fn check_length(server: &Server, bytes: usize, kept: &[&str]) -> Outcome<()> {
     let context = server.model.plan().context;
-    server.model.text().tokenizer.surely_too_long(texts, context).map_or(Ok(()), |it| Err(Failure::too_long(it)))
+    server.model.text().tokenizer.surely_too_long(bytes, kept, context).map_or(Ok(()), |it| Err(Failure::too_long(it)))
 }
 
 impl Common {
@@ -208,7 +208,7 @@ fn read_completion(server: &Server, body: &Value, samples: usize, options: &mut 
     }
     let read = |prompt: &Value| {
         if let Some(prompt) = prompt.as_str() {
-            check_length(server, &[prompt])?;
+            check_length(server, prompt.len(), &[prompt])?;
             return Ok(Prompt::raw(server.model.text(), prompt, options)?);
         }
         let wrong = |_| Failure::in_field("prompt", "give a string, a list of tokens' ids, or a list of either");

@@ -8,14 +8,14 @@ const PIECE_BYTES: usize = 16 << 10;
 const TOKENS_OF_A_CUT: usize = 32;
 
 impl Tokenizer {
-    /// Says why, if the texts are too long to be worth counting and cannot fit together.
-    pub(crate) fn surely_too_long(&self, texts: &[&str], context: usize) -> Option<String> {
-        let bytes: usize = texts.iter().map(|text| text.len()).sum();
+    /// Says why, if a prompt of `bytes` is too long to be worth counting and cannot fit. `kept` are those of its
+    /// texts that no template leaves out.
+    pub(crate) fn surely_too_long(&self, bytes: usize, kept: &[&str], context: usize) -> Option<String> {
         if bytes <= QUICK_TO_COUNT {
             return None;
         }
         // A template may trim them.
-        let counts = texts.iter().flat_map(|text| pieces(text.trim())).scan(0, |count, piece| {
+        let counts = kept.iter().flat_map(|text| pieces(text.trim())).scan(0, |count, piece| {
             let tokens = self.encode(piece, Encode { add_bos: false, parse_special: true }).ok()?;
             *count += tokens.len().saturating_sub(TOKENS_OF_A_CUT);
             Some(*count)
@@ -41,9 +41,10 @@ fn only_a_text_that_cannot_fit_is_refused_and_from_its_start() {
     let text = "ab €bc<|im_end|>".repeat(QUICK_TO_COUNT / 8);
     for tokenizer in crate::text::testing::both_tokenizers() {
         let count = tokenizer.encode(&text, Encode { add_bos: false, parse_special: true }).unwrap().len();
-        assert_eq!(tokenizer.surely_too_long(&[&text], count), None);
-        assert!(tokenizer.surely_too_long(&[&text, &text], count).is_some());
-        let refusal = tokenizer.surely_too_long(&[&text], count / 2).unwrap();
+        assert_eq!(tokenizer.surely_too_long(text.len(), &[&text], count), None);
+        assert!(tokenizer.surely_too_long(100 * text.len(), &[], count).is_some());
+        assert!(tokenizer.surely_too_long(2 * text.len(), &[&text, &text], count).is_some());
+        let refusal = tokenizer.surely_too_long(text.len(), &[&text], count / 2).unwrap();
         let least: usize = refusal.split(' ').nth(5).unwrap().parse().unwrap();
         assert!((count / 2..count / 2 + PIECE_BYTES).contains(&least), "{refusal}");
     }
