@@ -2,6 +2,7 @@
 
 use super::MAX_EXPERTS;
 use super::family::{Layout, Role};
+use crate::format::block::GROUP;
 use crate::format::tensor::{Tensor, Tensors};
 
 pub(super) fn as_published(tensors: Tensors, layout: &Layout) -> Tensors {
@@ -35,7 +36,11 @@ fn split_experts(tensors: &mut Tensors, layout: &Layout, layer: usize) -> Option
     {
         let all = tensors.get(&fused(name))?.clone();
         let [experts @ 1..=MAX_EXPERTS, rows @ (1..), columns @ (1..)] = all.shape[..] else { return None };
-        let rows = rows.is_multiple_of(roles.len()).then_some(rows / roles.len())?;
+        // No other sizes run, and tiny experts would take far more memory as entries than as bytes of the file.
+        if !rows.is_multiple_of(GROUP * roles.len()) || !columns.is_multiple_of(GROUP) {
+            return None;
+        }
+        let rows = rows / roles.len();
         let bytes = rows * all.format.as_ref().ok()?.file_bytes(columns);
         for index in 0..experts * roles.len() {
             let name = layout.name(roles[index % roles.len()], layer)?.replace('@', &(index / roles.len()).to_string());

@@ -109,6 +109,19 @@ fn experts_open_from_the_two_tensors_that_transformers_5_keeps() {
 }
 
 #[test]
+fn experts_too_small_to_run_are_not_split() {
+    use crate::model::family::{Layout, SAFETENSORS_LAYOUTS};
+
+    let (folder, data) = (tempfile::tempdir().unwrap(), [0; 256 * 2 * 2]);
+    let view = safetensors::tensor::TensorView::new(safetensors::Dtype::F16, vec![256, 2, 1], &data).unwrap();
+    let file = safetensors::serialize([("model.layers.0.mlp.experts.gate_up_proj", view)], None).unwrap();
+    fs::write(folder.path().join("model.safetensors"), file).unwrap();
+    let tensors = crate::format::safetensors::open(folder.path()).unwrap();
+    let layout = Layout::find(SAFETENSORS_LAYOUTS, "mixtral", folder.path()).unwrap();
+    assert_eq!(crate::model::tensor_names::as_published(tensors, layout).len(), 1);
+}
+
+#[test]
 fn opt_opens_without_the_prefix_of_its_names() {
     let (config, bytes) = (fixture("opt", "config.json"), fixture("opt", "model.safetensors"));
     let tensors = SafeTensors::deserialize(&bytes).unwrap();
