@@ -81,6 +81,8 @@ class Row:
     ram_gib: int | None = None
     # Also times a sampled reply, which is how llama.cpp's cache of experts must be timed.
     samples: bool = False
+    # Also times so many sequences side by side, each number on a line of its own.
+    parallel: tuple[int, ...] = ()
 
     def flags(self) -> list[str]:
         budget = ["--vram-budget", f"{self.budget_gib}GiB"] if self.budget_gib else []
@@ -111,15 +113,15 @@ EXPERT_CACHE = "--moe-cache-mib"
 CACHED_EXPERTS = f"-ngl 99 -lm none -cmoe {EXPERT_CACHE} 5700"
 IN_8000_MIB = ("-ngl 99 -lm none -ncmoe 30", CACHED_EXPERTS, f"{CACHED_EXPERTS} --moe-cache-cpu-share 0.5")
 ROWS = [
-    Row("dense-7b", DENSE_7B, repeats=5, peers=ALL_LAYERS),
+    Row("dense-7b", DENSE_7B, repeats=5, peers=ALL_LAYERS, parallel=(4, 32)),
     Row("dense-7b-32k", DENSE_7B, context=32768, depth=32256, tokens=64),
     Row("kquant-7b", KQUANT_7B, repeats=5, peers=ALL_LAYERS),
     Row("kquant-7b-deep", KQUANT_7B, depth=3500, repeats=3, peers=ALL_LAYERS),
-    Row("relu-70b-22", RELU_70B, 22, repeats=3),
+    Row("relu-70b-22", RELU_70B, 22, repeats=3, parallel=(4,)),
     *(Row(f"relu-70b-22-{lane}", RELU_70B, 22, lane, tokens=64) for lane in ("staged", "direct", "cpu")),
     *sizing_rows(RELU_70B, tokens=32),
     Row("dense-70b", DENSE_70B, tokens=64, peers=ALL_LAYERS),
-    Row("dense-70b-22", DENSE_70B, 22, tokens=32, repeats=2, peers=IN_22_GIB),
+    Row("dense-70b-22", DENSE_70B, 22, tokens=32, repeats=2, peers=IN_22_GIB, parallel=(4, 8)),
     Row("dense-70b-22-prepared", DENSE_70B, 22, tokens=32, repeats=2, fetch=0.6),
     *(Row(f"dense-70b-22-{it}", DENSE_70B, 22, it, tokens=4, sizing=True) for it in ("staged", "direct", "cpu")),
     *sizing_rows(DENSE_70B, tokens=4),
@@ -129,7 +131,7 @@ ROWS = [
     # OPT's cache takes 2.25 MiB a token.
     *sparse_and_exact_rows(OPT_66B, context=1024),
     Row("moe-30b", MOE_30B, repeats=3, peers=ALL_LAYERS),
-    Row("moe-30b-8", MOE_30B, 8000 / 1024, tokens=512, peers=IN_8000_MIB, samples=True),
+    Row("moe-30b-8", MOE_30B, 8000 / 1024, tokens=512, peers=IN_8000_MIB, samples=True, parallel=(8,)),
     Row("moe-30b-disk", MOE_30B, 4, ram_gib=4),
 ]
 
@@ -142,6 +144,7 @@ class StepError(Exception):
 class Line:
     row: Row
     engine: str
+    sequences: int = 1
     device: str = ""
     decode: float | None = None
     prompt: float | None = None
@@ -158,6 +161,7 @@ class Line:
             "Row": self.row.name,
             "Engine": self.engine,
             "Device": self.device,
+            "Sequences": str(self.sequences),
             "Decode, tokens/s": number(self.decode, ",.2f"),
             f"Prompt of {PROMPT_TOKENS}, tokens/s": number(self.prompt, ",.0f"),
             "Load, s": number(self.bench.get("load_seconds"), ".1f"),
@@ -251,6 +255,10 @@ def watching_ram(line: Line | None, pid: int) -> Iterator[None]:
         thread.join()
 
 
+def parallel_flags(sequences: int) -> list[str]:
+    return ["--parallel", str(sequences)] if sequences > 1 else []
+
+
 class Runner:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
@@ -311,21 +319,24 @@ class Runner:
                 shutil.rmtree(partial, ignore_errors=True)
         return folder / small.name
 
-    def perplexity(self, model: Path, flags: list[str]) -> float:
-        key = (str(model), *flags)
+    def perplexity(self, model: Path, flags: list[str], sequences: int) -> float:
+        """Score one chunk for each sequence. Several have shorter chunks, so that the text holds them all."""
+        key = (str(model), str(sequences), *flags)
         if key not in self.perplexities:
-            quick = ["-f", self.text, "-c", 256, "--chunks", 1, "--json"]
+            size = 256 if sequences == 1 else 128
+            quick = ["-f", self.text, "-c", size, "--chunks", sequences, *parallel_flags(sequences), "--json"]
             output = self.run([self.options.emberline, "eval", "perplexity", model, *quick, *flags])
             self.perplexities[key] = float(json.loads(output)["perplexity"])
         return self.perplexities[key]
 
-    def expected_perplexity(self, row: Row) -> float:
+    def expected_perplexity(self, row: Row, sequences: int) -> float:
         known = row.workload.exact_perplexity if row.exact else row.workload.perplexity
-        known = (None if self.options.shape else row.workload.padded_perplexity) or known
-        if known and hashlib.sha256(self.text.read_bytes()).hexdigest() == GSM8K_TEXT_SHA256:
-            return known
+        padded = None if self.options.shape else row.workload.padded_perplexity
+        padding = padded / row.workload.perplexity if padded else 1
+        if known and sequences == 1 and hashlib.sha256(self.text.read_bytes()).hexdigest() == GSM8K_TEXT_SHA256:
+            return known * padding
         flags = ["--device", "cpu", *(["--exact"] if row.exact else [])]
-        return self.perplexity(MODELS / row.workload.small_model, flags)
+        return self.perplexity(MODELS / row.workload.small_model, flags, sequences) * padding
 
     def prepare(self, model: Path, flags: list[str], line: Line) -> Path:
         prepared, start = model.with_suffix(".prepared.gguf"), time.monotonic()
@@ -348,8 +359,8 @@ class Runner:
         model = self.prepare(model, flags, line) if skipping else model
         if self.options.check == "all" or (self.options.check == "speed" and not row.sizing):
             expected, found = (
-                self.expected_perplexity(row),
-                self.perplexity(model, flags + (["--exact"] if skipping else [])),
+                self.expected_perplexity(row, line.sequences),
+                self.perplexity(model, flags + (["--exact"] if skipping else []), line.sequences),
             )
             line.check = f"{found:.3f} against {expected:.3f}"
             if not abs(found / expected - 1) <= TOLERANCE:
@@ -359,13 +370,14 @@ class Runner:
         flags += skipping + row.context_flags()
         line.plan = json.loads(self.run([self.options.emberline, "plan", model, "--json", *flags]))
         # A prompt of the same text would warm the cache of what is on disk.
-        prompt = 0 if row.sizing or row.ram_gib else PROMPT_TOKENS
+        prompt = 0 if row.sizing or row.ram_gib or line.sequences > 1 else PROMPT_TOKENS
         sizes = ["--prompt-tokens", prompt, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
+        sizes += parallel_flags(line.sequences)
         command = [self.options.emberline, "bench", model, "--text", self.text, *sizes, "--json", *flags]
         result = line.bench = json.loads(self.run(command, line))
         line.device = result["device"]
         line.decode, line.prompt = result["decode_tokens_per_second"], result["prompt_tokens_per_second"]
-        if row.samples:
+        if row.samples and line.sequences == 1:
             self.run([self.options.emberline, "run", model, "--raw", *self.sampling_flags(row), *flags])
             line.engine += (
                 "; " + re.findall(r"reply: \d+ tokens at ([\d.]+ tokens/s)", self.last_errors)[0] + " sampled"
@@ -400,7 +412,8 @@ class Runner:
         """Run one workload's rows, with None standing for Emberline among the programs."""
         jobs: list[tuple[Line, Path | None, str]] = []
         for row in rows:
-            jobs += [] if self.options.peers_only else [(Line(row, "Emberline"), None, "")]
+            if not self.options.peers_only:
+                jobs += [(Line(row, "Emberline", sequences), None, "") for sequences in (1, *row.parallel)]
             jobs += [(Line(row, label), program, it) for label, program in self.options.llama for it in row.peers]
         if not jobs:
             return
@@ -477,7 +490,7 @@ def main() -> int:
         for line in runner.lines(workload, [row for row in rows if row.workload == workload]):
             print_cells(list(line.speed_cells().values()))
             lines.append(line)
-    if planned := [line.memory_cells() for line in lines if line.plan]:
+    if planned := [line.memory_cells() for line in lines if line.plan and line.sequences == 1]:
         print()
         print_heading(list(planned[0]))
         for cells in planned:

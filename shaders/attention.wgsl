@@ -1,17 +1,18 @@
 // Causal attention for up to four QUERIES that share a key/value head, with a running softmax.
 // In a BATCH they are neighbouring tokens of one head. In decoding they are heads of one token, the
-// context is split over the grid's y, and `gemv_input` merges the splits.
+// context is split over the grid's z, and `gemv_input` merges the splits.
 
 #import batch
 #import cache
 #import threads
+#import segment_tiles
 #import splits
 #import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
-#buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4], or [head][SPLITS][HEAD_SIZE / 4]
+#buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4], or [token][HEADS][SPLITS][HEAD_SIZE / 4]
 #if !BATCH
-#buffer write split_weights: array<vec2<f32>> // [head][SPLITS] of (top score, sum of weights)
+#buffer write split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
 #endif
 
 // Scores: KEY_TEAM threads share a position. Values: a thread owns a chunk of every VALUE_STEPth position.
@@ -42,24 +43,29 @@ fn partial_scores(key: u32, member: u32) -> vec4<f32> {
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let id = thread_id(thread);
 #if BATCH
+    let rows = tile_rows(workgroup.y, QUERIES);
+    let row = batch.rows[rows.x];
     let heads = vec4(workgroup.x);
-    let tokens = min(workgroup.y * QUERIES + vec4(0u, 1u, 2u, 3u), vec4(batch.tokens - 1u));
-    let begin = first_visible(batch.position + tokens.x);
-    let end = batch.position + tokens.w + 1u;
+    let tokens = min(rows.x + vec4(0u, 1u, 2u, 3u), vec4(rows.y - 1u));
+    let positions = row.position + tokens - rows.x;
+    let begin = first_visible(row.position);
+    let end = positions.w + 1u;
     let outputs = tokens * HEADS + heads;
 #else
+    let row = batch.rows[workgroup.y];
     let heads = workgroup.x * QUERIES + vec4(0u, 1u, 2u, 3u);
-    let tokens = vec4(0u);
-    let begin = first_visible(batch.position) + workgroup.y * split_span();
-    let end = min(begin + split_span(), batch.position + 1u);
-    let outputs = heads * SPLITS + workgroup.y;
+    let tokens = vec4(workgroup.y);
+    let positions = vec4(row.position);
+    let begin = first_visible(row.position) + workgroup.z * split_span(row.position);
+    let end = min(begin + split_span(row.position), row.position + 1u);
+    let outputs = (tokens * HEADS + heads) * SPLITS + workgroup.z;
     if begin >= end {
         return;
     }
 #endif
     let key_head = heads.x / (HEADS / KV_HEADS);
     let value_head = key_head + KV_HEADS;
-    var next_tile = tile_at(begin, end - 1u);
+    var next_tile = tile_at(row.page_table, begin, end - 1u);
 
     if id < 2u * CHUNKS {
 #unroll query QUERIES
@@ -75,7 +81,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     for (var start = begin; start < end; start += POSITION_TILE) {
         // Pages are looked up a step ahead, so that no load of a key or a value waits for them.
         let tile = next_tile;
-        next_tile = tile_at(start + POSITION_TILE, end - 1u);
+        next_tile = tile_at(row.page_table, start + POSITION_TILE, end - 1u);
         // Loaded first, to arrive while the scores are computed.
         var tile_values: array<vec4<u32>, VALUE_STEPS>;
 #unroll step VALUE_STEPS
@@ -83,9 +89,9 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 #end
 
         let position = start + id / KEY_TEAM;
-        var visible = vec4(position) < min(batch.position + tokens + 1u, vec4(end));
+        var visible = vec4(position) < min(positions + 1u, vec4(end));
 #if WINDOW
-        visible &= vec4(position + WINDOW) > batch.position + tokens;
+        visible &= vec4(position + WINDOW) > positions;
 #endif
         let partial = partial_scores(head_in(tile, key_head, id / KEY_TEAM), id % KEY_TEAM);
         let scores = select(vec4(LOWEST), reduce(thread, partial, KEY_TEAM, SUM), visible);

@@ -7,6 +7,7 @@
 #import cooperative
 #import batch
 #import cache
+#import segment_tiles
 #import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
@@ -48,10 +49,15 @@ fn load_tile(id: u32, key_head: u32, tile: Tile) -> Loads {
 fn store_tile(id: u32, loads: Loads) {
 #unroll load CACHE_LOADS
     let at = load * THREADS + id;
+#if Q8_0
     let values = widen(loads[load]);
+    let halves = array(vec4<f16>(values[0]), vec4<f16>(values[1]));
+#else
+    let halves = array(bitcast<vec4<f16>>(loads[load].xy), bitcast<vec4<f16>>(loads[load].zw));
+#endif
     if at < 2u * TILE * CHUNKS {
-        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u] = vec4<f16>(values[0]);
-        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u + 1u] = vec4<f16>(values[1]);
+        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u] = halves[0];
+        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u + 1u] = halves[1];
     }
 #end
 }
@@ -66,17 +72,20 @@ fn main(
     let id = subgroup * SUBGROUP_WIDTH + lane;
     let head = workgroup.x;
     // The last tokens see the most, so they start first.
-    let first_token = (grid.y - 1u - workgroup.y) * TOKENS;
-    let begin = first_visible(batch.position + first_token);
-    let end = batch.position + min(first_token + TOKENS, batch.tokens);
+    let tokens = tile_rows(grid.y - 1u - workgroup.y, TOKENS);
+    let first_token = tokens.x;
+    let position = batch.rows[first_token].position;
+    let table = batch.rows[first_token].page_table;
+    let begin = first_visible(position);
+    let end = position + tokens.y - first_token;
     let key_head = head / (HEADS / KV_HEADS);
     let first_row = subgroup * SIDE;
     let row = first_row + lane / ROW_LANES;
     let member = lane % ROW_LANES;
-    let visible = min(batch.position + first_token + row + 1u, end);
+    let visible = min(position + row + 1u, end);
 
     for (var at = id; at < TOKENS * HEAD_SIZE / 4u; at += THREADS) {
-        let token = min(first_token + at / (HEAD_SIZE / 4u), batch.tokens - 1u);
+        let token = min(first_token + at / (HEAD_SIZE / 4u), tokens.y - 1u);
         let query = queries[(token * HEADS + head) * HEAD_SIZE / 4u + at % (HEAD_SIZE / 4u)];
         heads[at / (HEAD_SIZE / 4u) * HEAD_PITCH + at % (HEAD_SIZE / 4u)] = vec4<f16>(query * inverseSqrt(f32(HEAD_SIZE)));
     }
@@ -89,9 +98,9 @@ fn main(
     var sums: array<Sums, HEAD_SLICES>;
     var reference = LOWEST;
     var own_weight = 0.0;
-    var loads = load_tile(id, key_head, tile_at(begin, end - 1u));
+    var loads = load_tile(id, key_head, tile_at(table, begin, end - 1u));
     for (var tile = begin; tile < end; tile += TILE) {
-        let next_tile = tile_at(tile + TILE, end - 1u);
+        let next_tile = tile_at(table, tile + TILE, end - 1u);
         workgroupBarrier();
         store_tile(id, loads);
         moved.x = 0u;
@@ -167,7 +176,7 @@ fn main(
     workgroupBarrier();
     coopStoreT(sums[slice], &scores[first_row * SCORE_PITCH], SCORE_PITCH);
     workgroupBarrier();
-    for (var chunk = member; chunk < SIDE / 4u && token < batch.tokens; chunk += ROW_LANES) {
+    for (var chunk = member; chunk < SIDE / 4u && token < tokens.y; chunk += ROW_LANES) {
         out[((token * HEADS + head) * HEAD_SIZE + slice * SIDE) / 4u + chunk] = scores[row * SCORE_PITCH + chunk] / own_weight;
     }
 #end

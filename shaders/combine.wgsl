@@ -10,7 +10,7 @@
 #buffer write shared_output: array<vec4<f32>> // [token][chunks]
 #endif
 #if CPU_LANE
-#buffer read cpu_sum: array<vec4<f32>> // [chunks], already weighted
+#buffer read cpu_sum: array<vec4<f32>> // [token][chunks], already weighted
 #endif
 #param chunks
 
@@ -23,7 +23,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     }
     var total = vec4(0.0);
 #if CPU_LANE
-    total = cpu_sum[id.x];
+    total = cpu_sum[at];
 #endif
 #unroll choice TOP_K
     let route = routes[token * ROUTE_PITCH + choice];

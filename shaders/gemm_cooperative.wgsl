@@ -1,68 +1,91 @@
 // GEMM on matrix units: row dot products, or with BY_NEURON scaled row sums, for many tokens.
-// Eight subgroups take TILE outputs × TILE tokens, 64 inner values a step; each holds 4 × 2
-// matrices. The next step's loads are in flight while this one is multiplied.
+// Eight subgroups take TILE outputs × TILE tokens, INNER values a step, and each holds 4 × 2 matrices.
+// The next step's loads are in flight while this one is decoded and multiplied.
+//
+// A narrow tile lets few tokens fill the GPU. It has too few matrices for eight subgroups, so INNER_PARTS of them
+// share out the inner values of the same matrices, and add up at the end.
 
 #import cooperative
 #import tile_tokens
 #import tile_weights
+#import weight_halves
 
 #buffer read input: array<vec4<u32>> // [token][input_pitch / 8], f16
 #buffer read input_scales: array<f32> // [token]
 
-const TILE = 8u * SIDE;
+const OUTPUT_PARTS = TILE / (4u * SIDE);
+const PART_THREADS = INNER_PARTS * SUBGROUP_WIDTH;
+const MATRIX_PAIRS = SIDE * SIDE / 2u;
 // Pitches count vec4<f16>. Eight spare halves a row keep the rows on different banks.
-const INPUT_PITCH = 18u;
+const INPUT_PITCH = INNER / 4u + 2u;
+// Loads of eight values that a token's part of a step takes.
+const TOKEN_LOADS = INNER / 8u;
 #if BY_NEURON
-const WEIGHT_ROWS = 64u;
+const WEIGHT_ROWS = INNER;
 const WEIGHT_GROUPS = TILE / 32u;
+const RUN = WEIGHT_GROUPS;
 #else
 const WEIGHT_ROWS = TILE;
-const WEIGHT_GROUPS = 2u;
+const WEIGHT_GROUPS = INNER / 32u;
+const RUN = 2u;
 #endif
 const WEIGHT_PITCH = 8u * WEIGHT_GROUPS + 2u;
 
 var<workgroup> weight_tile: array<vec4<f16>, WEIGHT_ROWS * WEIGHT_PITCH>;
 var<workgroup> input_tile: array<vec4<f16>, TILE * INPUT_PITCH>;
 // One matrix of each subgroup, [token][output], on its way to `epilogue`.
-var<workgroup> results: array<vec2<f32>, 4u * SIDE * SIDE>;
+var<workgroup> results: array<vec2<f32>, 8u * MATRIX_PAIRS>;
 
 struct Loads {
     weights: array<Raw, WEIGHT_LOADS>,
     inputs: array<vec4<u32>, INPUT_LOADS>,
 }
 
+// The row and the group of the tile's weight load `at`. Neighbouring threads take a RUN of groups from each row.
+fn weight_place(at: u32) -> vec2<u32> {
+    return vec2(at / RUN % WEIGHT_ROWS, at / (RUN * WEIGHT_ROWS) * RUN + at % RUN);
+}
+
 fn load_step(id: u32, first: vec2<u32>, step: u32) -> Loads {
     var loads: Loads;
 #unroll load WEIGHT_LOADS
-    let at = load * THREADS + id;
+    let place = weight_place(load * THREADS + id);
 #if BY_NEURON
-    loads.weights[load] = fetch_tile(64u * step + at / WEIGHT_GROUPS, first.x / 32u + at % WEIGHT_GROUPS);
+    loads.weights[load] = fetch_tile(INNER * step + place.x, first.x / 32u + place.y);
 #else
-    loads.weights[load] = fetch_tile(first.x + at / 2u, 2u * step + at % 2u);
+    loads.weights[load] = fetch_tile(first.x + place.x, WEIGHT_GROUPS * step + place.y);
 #endif
 #end
 #unroll load INPUT_LOADS
     let at = load * THREADS + id;
-    let token = input_row(min(first.y + at / 8u, token_count() - 1u));
-    loads.inputs[load] = input[token * params.input_pitch / 8u + 8u * step + at % 8u];
+    let token = input_row(min(first.y + at / TOKEN_LOADS, token_count() - 1u));
+    let chunk = TOKEN_LOADS * step + at % TOKEN_LOADS;
+    loads.inputs[load] = input[token * params.input_pitch / 8u + min(chunk, params.input_pitch / 8u - 1u)];
 #end
     return loads;
 }
 
-fn store_step(id: u32, loads: Loads) {
+fn store_step(id: u32, loads: Loads, step: u32) {
 #unroll load WEIGHT_LOADS
     let at = load * THREADS + id;
-    let values = floats(loads.weights[load]);
+    let place = weight_place(at);
+    let values = weight_halves(loads.weights[load]);
     if at < WEIGHT_ROWS * WEIGHT_GROUPS {
 #unroll chunk 8
-        weight_tile[at / WEIGHT_GROUPS * WEIGHT_PITCH + at % WEIGHT_GROUPS * 8u + chunk] = vec4<f16>(values[chunk]);
+        weight_tile[place.x * WEIGHT_PITCH + place.y * 8u + chunk] = values[chunk];
 #end
     }
 #end
 #unroll load INPUT_LOADS
     let at = load * THREADS + id;
-    input_tile[at / 8u * INPUT_PITCH + at % 8u * 2u] = halves(loads.inputs[load].xy);
-    input_tile[at / 8u * INPUT_PITCH + at % 8u * 2u + 1u] = halves(loads.inputs[load].zw);
+    let first = at / TOKEN_LOADS * INPUT_PITCH + at % TOKEN_LOADS * 2u;
+    var words = loads.inputs[load];
+#if PASSES_END
+    // The last step may pass the end of the inputs.
+    words = select(vec4(0u), words, TOKEN_LOADS * step + at % TOKEN_LOADS < params.input_pitch / 8u);
+#endif
+    input_tile[first] = bitcast<vec4<f16>>(words.xy);
+    input_tile[first + 1u] = bitcast<vec4<f16>>(words.zw);
 #end
 }
 
@@ -75,8 +98,10 @@ fn main(
     let id = subgroup * SUBGROUP_WIDTH + lane;
     // The corner of the workgroup's tile, and of the subgroup's within it, as (output, token).
     let first = TILE * workgroup.xy;
-    let corner = vec2(subgroup % 2u * 4u, subgroup / 2u * 2u) * SIDE;
-    let steps = params.input_pitch / 64u;
+    let part = subgroup / INNER_PARTS;
+    let corner = vec2(part % OUTPUT_PARTS * 4u, part / OUTPUT_PARTS * 2u) * SIDE;
+    let first_slice = subgroup % INNER_PARTS * INNER_SLICES;
+    let steps = (params.input_pitch + INNER - 1u) / INNER;
     take_tokens(workgroup.z);
 #if ROUTED
     // This avoids `token_count()`, since naga must see that the whole workgroup agrees.
@@ -88,10 +113,12 @@ fn main(
     var sums: array<Sums, 8>;
     var loads = load_step(id, first, 0u);
     for (var step = 0u; step < steps; step++) {
-        store_step(id, loads);
-        workgroupBarrier();
+        let own_loads = loads;
         loads = load_step(id, first, min(step + 1u, steps - 1u));
-#unroll slice INNER_SLICES
+        store_step(id, own_loads, step);
+        workgroupBarrier();
+#unroll own_slice INNER_SLICES
+        let slice = first_slice + own_slice;
         let inputs = array(
             coopLoadT<Left>(&input_tile[corner.y * INPUT_PITCH + slice * SIDE / 4u], INPUT_PITCH),
             coopLoadT<Left>(&input_tile[(corner.y + SIDE) * INPUT_PITCH + slice * SIDE / 4u], INPUT_PITCH),
@@ -110,16 +137,19 @@ fn main(
         workgroupBarrier();
     }
 
-    let own_results = subgroup * SIDE * SIDE / 2u;
 #unroll index 8
-    coopStoreT(sums[index], &results[own_results], SIDE / 2u);
+    coopStoreT(sums[index], &results[subgroup * MATRIX_PAIRS], SIDE / 2u);
     workgroupBarrier();
     let start = first + corner + vec2(index % 4u, index / 4u) * SIDE;
-    for (var at = lane; at < SIDE * SIDE / 2u; at += SUBGROUP_WIDTH) {
+    for (var at = id % PART_THREADS; at < MATRIX_PAIRS; at += PART_THREADS) {
+        var total = vec2(0.0);
+#unroll other INNER_PARTS
+        total += results[(part * INNER_PARTS + other) * MATRIX_PAIRS + at];
+#end
         let token = start.y + at / (SIDE / 2u);
         let pair = start.x / 2u + at % (SIDE / 2u);
         if token < token_count() && pair < output_pairs() {
-            epilogue(output_row(token), pair, results[own_results + at] * input_scales[input_row(token)]);
+            epilogue(output_row(token), pair, total * input_scales[input_row(token)]);
         }
     }
     workgroupBarrier();

@@ -1,25 +1,28 @@
-// Readies the batch's last token for `gemv`: as planes of floats, and as groups of 32 signed bytes.
+// Readies each token for `gemv`: as planes of floats, and as groups of 32 signed bytes. With LAST_ROWS,
+// the tokens are the last of each segment.
 // The host and the sketches read the floats in their own order.
 // The values come from a row of floats or, with MERGE, from the splits of attention.
 
 #import batch
 #import threads
 
-#buffer write input: array<vec4<f32>> // [groups][8]
-#buffer write input_planes: array<vec4<f32>> // [8][groups]
-#buffer write input_quants: array<u32> // [2][groups][4]
-#buffer write input_scales: array<vec2<f32>> // [groups] of (scale, sum of the rounded values)
+#buffer write input: array<vec4<f32>> // [token][input_pitch / 4]
+#buffer write input_planes: array<vec4<f32>> // [token][8][groups]
+#buffer write input_quants: array<u32> // [token][2][groups][4]
+#buffer write input_scales: array<vec2<f32>> // [token][groups] of (scale, sum of the rounded values)
 #param groups
+#param input_pitch
 
 #if MERGE
 #import splits
 
-#buffer read split_outputs: array<vec4<f32>> // [head][SPLITS][HEAD_SIZE / 4]
-#buffer read split_weights: array<vec2<f32>> // [head][SPLITS] of (top score, sum of weights)
+#buffer read split_outputs: array<vec4<f32>> // [token][HEADS][SPLITS][HEAD_SIZE / 4]
+#buffer read split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
 
-fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
-    let splits = (visible_length() + split_span() - 1u) / split_span();
-    let first = chunk / (HEAD_SIZE / 4u) * SPLITS;
+fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
+    let position = batch.rows[token].position;
+    let splits = (visible_length(position) + split_span(position) - 1u) / split_span(position);
+    let first = (token * HEADS + chunk / (HEAD_SIZE / 4u)) * SPLITS;
     var top = -3e38;
     var weight = 0.0;
     var total = vec4(0.0);
@@ -42,8 +45,12 @@ fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
 #else
 #import source
 
-fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
-    let token = select(0u, batch.tokens - 1u, LAST_TOKEN == 1u);
+fn values_of(thread: Thread, index: u32, chunk: u32) -> vec4<f32> {
+#if LAST_ROWS
+    let token = batch.segments[index].end_row - 1u;
+#else
+    let token = index;
+#endif
 #if LAYER_NORM
     measure_row(thread, token);
 #endif
@@ -65,7 +72,8 @@ fn values_of(thread: Thread, chunk: u32) -> vec4<f32> {
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let chunk = workgroup.x * THREADS + thread_id(thread);
-    let values = values_of(thread, min(chunk, 8u * params.groups - 1u));
+    let token = workgroup.y;
+    let values = values_of(thread, token, min(chunk, 8u * params.groups - 1u));
 
     let sizes = abs(values);
     let own_largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
@@ -77,12 +85,12 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 
     let group = chunk / 8u;
     if group < params.groups {
-        input[chunk] = values;
-        input_planes[chunk % 8u * params.groups + group] = values;
-        input_quants[(chunk / 4u % 2u * params.groups + group) * 4u + chunk % 4u] = pack4xI8(vec4<i32>(rounded));
+        input[token * params.input_pitch / 4u + chunk] = values;
+        input_planes[(token * 8u + chunk % 8u) * params.groups + group] = values;
+        input_quants[((token * 2u + chunk / 4u % 2u) * params.groups + group) * 4u + chunk % 4u] = pack4xI8(vec4<i32>(rounded));
         if chunk % 8u == 0u {
             let scale = bitcast<f32>(select(bitcast<u32>(found.x / 127.0), 0x7fc00000u, found.y > 0.0));
-            input_scales[group] = vec2(scale, scale * sum);
+            input_scales[token * params.groups + group] = vec2(scale, scale * sum);
         }
     }
 }

@@ -1,4 +1,5 @@
-// Runs whole listed neurons for one token: partials += activate(gate · input + bias) (up · input) down.
+// Runs whole listed neurons, for a token in each row of the grid:
+// partials += activate(gate · input + bias) (up · input) down.
 // The entries are dealt out over the workgroups, and each thread keeps OWN_GROUPS groups of columns.
 //
 // Three neurons are under way at once: a step uses the up and down rows of the last one, finds
@@ -14,7 +15,7 @@
 #import bias
 #endif
 
-#buffer write partials: array<vec4<f32>> // [grid.x][GROUPS][8]
+#buffer write partials: array<vec4<f32>> // [token][grid.x][GROUPS][8]
 
 // A neuron is its gate row, an up row if it HAS_UP, and its down row, side by side.
 const REST_CHUNKS = HELD_CHUNKS - ROW_CHUNKS;
@@ -22,13 +23,14 @@ const REST_CHUNKS = HELD_CHUNKS - ROW_CHUNKS;
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
     let id = thread_id(thread);
+    let token = take_list(workgroup.y);
     let entries = entry_count();
     if workgroup.x >= entries {
         return;
     }
     var inputs: array<Input, OWN_GROUPS>;
 #unroll own OWN_GROUPS
-    inputs[own] = load_input(min(own * THREADS + id, GROUPS - 1u));
+    inputs[own] = load_input(token, min(own * THREADS + id, GROUPS - 1u));
 #end
 
     var sums: array<Floats, OWN_GROUPS>;
@@ -37,11 +39,11 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
     var rest: array<vec4<u32>, REST_LOADS>;
 #unroll load GATE_LOADS
     if load * THREADS + id < ROW_CHUNKS {
-        gate[load] = weights[row + load * THREADS + id];
+        gate[load] = stored_chunk(row + load * THREADS + id);
     }
 #end
     var activated = 0.0;
-    var fired = 0u;
+    var read = vec2(0u);
     for (var entry = workgroup.x; entry < entries + grid.x; entry += grid.x) {
         let next_row = entry_row(min(entry + grid.x, entries - 1u));
 #if BIASED
@@ -59,7 +61,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #end
 #unroll load GATE_LOADS
         if load * THREADS + id < ROW_CHUNKS && entry + grid.x < entries {
-            gate[load] = weights[next_row + load * THREADS + id];
+            gate[load] = stored_chunk(next_row + load * THREADS + id);
         }
 #end
         workgroupBarrier();
@@ -68,13 +70,13 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
         var down: array<Raw, OWN_GROUPS>;
 #unroll own OWN_GROUPS
         let group = min(own * THREADS + id, GROUPS - 1u);
-        let gate_dot = dot_group(fetch(0u, GROUPS, group), inputs[own]);
+        let gate_dot = add_dot(own_dots.x, fetch(0u, GROUPS, group), inputs[own]);
 #if HAS_UP
-        let up_dot = dot_group(fetch(ROW_CHUNKS, GROUPS, group), inputs[own]);
+        let up_dot = add_dot(own_dots.y, fetch(ROW_CHUNKS, GROUPS, group), inputs[own]);
 #else
         let up_dot = 0.0;
 #endif
-        own_dots += select(vec2(0.0), vec2(gate_dot, up_dot), own * THREADS + id < GROUPS);
+        own_dots = select(own_dots, vec2(gate_dot, up_dot), own * THREADS + id < GROUPS);
         down[own] = fetch(REST_CHUNKS, GROUPS, group);
 #end
         var dots = reduce(thread, vec4(own_dots, 0.0, 0.0), THREADS, SUM);
@@ -89,28 +91,28 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
         activated = select(0.0, activate(dots.x), entry < entries);
 #unroll load REST_LOADS
         if load * THREADS + id < REST_CHUNKS && has_fired(activated) {
-            rest[load] = weights[row + ROW_CHUNKS + load * THREADS + id];
+            rest[load] = stored_chunk(row + ROW_CHUNKS + load * THREADS + id);
         }
 #end
         if has_fired(last) {
 #unroll own OWN_GROUPS
             let values = floats(down[own]);
 #unroll chunk 8
-            sums[own][chunk] += last * up_factor(dots.y) * values[chunk];
+            sums[own][chunk] = fma(vec4(last * up_factor(dots.y)), values[chunk], sums[own][chunk]);
 #end
 #end
-            fired++;
         }
+        read += select(vec2(0u), vec2(1u, u32(has_fired(activated))), entry < entries && is_read_in_place(row));
         row = next_row;
     }
 
     if id == 0u {
-        count_neurons(select(0u, entries, workgroup.x == 0u), fired);
+        count_neurons(select(0u, entries, workgroup.x == 0u), read);
     }
 #unroll own OWN_GROUPS
     if own * THREADS + id < GROUPS {
 #unroll chunk 8
-        partials[(workgroup.x * GROUPS + own * THREADS + id) * 8u + chunk] += sums[own][chunk];
+        partials[((token * grid.x + workgroup.x) * GROUPS + own * THREADS + id) * 8u + chunk] += sums[own][chunk];
 #end
     }
 #end

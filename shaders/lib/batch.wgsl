@@ -3,14 +3,23 @@
 
 struct Row {
     slots: vec2<u32>, // where its keys and values go in each pool: page * PAGE_TOKENS + offset
+    position: u32,
+    page_table: u32, // where its sequence's page table starts
     threshold: f32, // the least predictor score that selects a neuron
-    ignores_sketch: u32, // not 0 in a prompt or an exact run
+    @size(12) ignores_sketch: u32, // not 0 in a prompt or an exact run
+}
+
+// Neighbouring rows of one sequence.
+struct Segment {
+    @align(16) first_row: u32,
+    end_row: u32,
 }
 
 struct Batch {
-    position: u32, // of the first row
     tokens: u32, // how many rows are in use
-    @align(16) rows: array<Row, MAX_ROWS>,
+    segment_count: u32,
+    @align(16) segments: array<Segment, MAX_SEGMENTS>,
+    rows: array<Row, MAX_ROWS>,
 }
 
 #buffer uniform batch: Batch

@@ -4,16 +4,17 @@
 #import halves
 #import pages
 
-#buffer read page_table: array<u32> // [position / PAGE_TOKENS]
+#buffer read page_tables: array<u32> // [segment][position / PAGE_TOKENS]
 
 // A run of at most PAGE_TOKENS positions, and the one or two pages that hold it.
 struct Tile { start: u32, last: u32, pages: vec2<u32> }
 
-// No position past `last` is looked up. Only a window makes a tile cross from one page to the next.
-fn tile_at(start: u32, last: u32) -> Tile {
-    var pages = vec2(page_table[min(start, last) / PAGE_TOKENS]);
+// `table` is where the sequence's page table starts. No position past `last` is looked up.
+// Only a window makes a tile cross from one page to the next.
+fn tile_at(table: u32, start: u32, last: u32) -> Tile {
+    var pages = vec2(page_tables[table + min(start, last) / PAGE_TOKENS]);
 #if WINDOW
-    pages.y = page_table[min(start + PAGE_TOKENS, last) / PAGE_TOKENS];
+    pages.y = page_tables[table + min(start + PAGE_TOKENS, last) / PAGE_TOKENS];
 #endif
     return Tile(start, last, pages);
 }

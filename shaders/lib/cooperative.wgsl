@@ -12,7 +12,3 @@ alias Left = coop_mat8x8<f16, A>;
 alias Right = coop_mat8x8<f16, B>;
 alias Sums = coop_mat8x8<f32, C>;
 #endif
-
-fn halves(words: vec2<u32>) -> vec4<f16> {
-    return vec4<f16>(vec4(unpack2x16float(words.x), unpack2x16float(words.y)));
-}

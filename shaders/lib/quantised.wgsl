@@ -40,7 +40,7 @@ fn word_floats(word: u32, scale: f32, offset: f32) -> vec4<f32> {
     let bytes = select(word, word ^ 0x80808080u, SIGNED);
     let spread = vec4(bytes << 15u, bytes << 7u, bytes >> 1u, bytes >> 9u);
     let raised = bitcast<vec4<f32>>((spread & vec4(0x007f8000u)) | vec4(0x43800000u));
-    return raised * scale - (select(256.0, 384.0, SIGNED) * scale + offset);
+    return fma(raised, vec4(scale), vec4(-fma(select(256.0, 384.0, SIGNED), scale, offset)));
 }
 
 fn floats(raw: Raw) -> Floats {

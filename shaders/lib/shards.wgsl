@@ -6,7 +6,7 @@
 #param first_cache_entry
 #param shard_experts
 
-// The layer's cache entries, as they were when the kernel began.
+// The kernel's copy of the layer's cache entries.
 var<workgroup> found: array<CacheEntry, EXPERTS>;
 // The experts of each shard that give up their slots, in turn.
 var<workgroup> victims: array<u32, EXPERTS>;

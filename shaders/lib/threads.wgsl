@@ -44,34 +44,33 @@ fn combine(a: vec4<f32>, b: vec4<f32>, kind: vec4<bool>) -> vec4<f32> {
     return select(a + b, max(a, b), kind);
 }
 
-// Combines the values of each aligned run of `reach(thread, count)` threads.
-fn reduce_within_reach(thread: Thread, value: vec4<f32>, count: u32, kind: vec4<bool>) -> vec4<f32> {
-    var total = value;
-#unroll level 7
-    if (1u << level) < reach(thread, count) {
-        total = combine(total, exchange(total, 1u << level), kind);
-    }
-#end
-    return total;
-}
-
 var<workgroup> reduced: array<vec4<f32>, THREADS>;
 
-// Combines the values of each aligned run of `count` threads, and gives the result to all of them.
-// Every thread of the workgroup must call it.
-fn reduce(thread: Thread, value: vec4<f32>, count: u32, kind: vec4<bool>) -> vec4<f32> {
+// As `reduce`, among only the threads that are a multiple of `apart` from each other. That is 1, or at most LEAST_WIDTH.
+fn reduce_apart(thread: Thread, value: vec4<f32>, count: u32, apart: u32, kind: vec4<bool>) -> vec4<f32> {
     let id = thread_id(thread);
-    let near = reduce_within_reach(thread, value, count, kind);
+    var near = value;
+#unroll level 7
+    if apart <= (1u << level) && (1u << level) < reach(thread, count) {
+        near = combine(near, exchange(near, 1u << level), kind);
+    }
+#end
     if count <= LEAST_WIDTH {
         return near;
     }
     workgroupBarrier();
     reduced[id] = near;
     workgroupBarrier();
-    let first = id / count * count;
+    let first = id / count * count + id % apart;
     var total = reduced[first];
     for (var other = reach(thread, count); other < count; other += reach(thread, count)) {
         total = combine(total, reduced[first + other], kind);
     }
     return total;
+}
+
+// Combines the values of each aligned run of `count` threads, and gives the result to all of them.
+// Every thread of the workgroup must call it.
+fn reduce(thread: Thread, value: vec4<f32>, count: u32, kind: vec4<bool>) -> vec4<f32> {
+    return reduce_apart(thread, value, count, 1u, kind);
 }

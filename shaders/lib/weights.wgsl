@@ -11,6 +11,20 @@
 #buffer read weights: array<vec4<u32>>
 #endif
 
+#if COMMON
+// Neurons that several tokens want, copied to VRAM. Their addresses lie past those of any binding.
+#buffer read common_neurons: array<vec4<u32>>
+#endif
+
+fn stored_chunk(at: u32) -> vec4<u32> {
+#if COMMON
+    if at >= COMMON_START {
+        return common_neurons[at - COMMON_START];
+    }
+#endif
+    return weights[at];
+}
+
 #if HELD_CHUNKS
 // The kernel brings rows here itself, and addresses count from here.
 var<workgroup> held: array<vec4<u32>, HELD_CHUNKS>;
@@ -24,7 +38,7 @@ fn weight_word(at: u32) -> u32 {
 }
 #else
 fn weight_chunk(at: u32) -> vec4<u32> {
-    return weights[at];
+    return stored_chunk(at);
 }
 
 #if FILLS
@@ -37,6 +51,11 @@ fn weight_word(at: u32) -> u32 {
 #buffer read weight_words: array<u32>
 
 fn weight_word(at: u32) -> u32 {
+#if COMMON
+    if at >= 4u * COMMON_START {
+        return common_neurons[at / 4u - COMMON_START][at % 4u];
+    }
+#endif
     return weight_words[at];
 }
 #endif

@@ -13,6 +13,9 @@ use crate::model::NormSpec;
 /// Columns in a [`Quad`].
 pub(super) const QUAD: usize = 4 * GROUP;
 
+/// Up to so many tokens, a product streams its weights as it does for one.
+pub(super) const FEW_TOKENS: usize = 8;
+
 /// Four groups of 8-bit activations, laid out like unpacked nibbles: 16 bytes of each field to a group.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -94,6 +97,15 @@ impl Activations {
             self.quads[start / QUAD..][..other.pitch / QUAD].copy_from_slice(other.quads(token));
             self.tokens += 1;
         }
+    }
+
+    /// These `tokens` of `other`. They are copied here, unless they are all that it has.
+    pub(crate) fn of_tokens<'a>(&'a mut self, other: &'a Self, tokens: Range<usize>) -> &'a Self {
+        if tokens.len() == other.tokens {
+            return other;
+        }
+        self.copy_tokens(other, tokens);
+        self
     }
 
     pub(crate) fn tokens(&self) -> usize {

@@ -2,7 +2,7 @@
 //!
 //! An expert's heat is its recent use, and a missed one takes the slot of the coldest.
 
-use crate::plan::routes::{ABSENT, CACHED, COOLING, CacheEntry, HEAT_OF_USE, Route, UPLOADED};
+use crate::plan::routes::{ABSENT, CACHED, COOLING, CacheEntry, HEAT_OF_USE, REUSED, Route, UPLOADED};
 
 fn add_heat(shard: &mut [CacheEntry], routes: &[Route]) {
     for entry in shard.iter_mut() {
@@ -18,12 +18,21 @@ fn coldest(shard: &[CacheEntry], may_go: impl Fn(usize) -> bool) -> Option<usize
     (0..shard.len()).filter(|&it| shard[it].slot != ABSENT && may_go(it)).min_by_key(|&it| shard[it].heat)
 }
 
-/// Finds one token's experts in a layer's only expert shard, and marks those that are missed as uploaded.
-pub(crate) fn look_up(shard: &mut [CacheEntry], routes: &mut [Route]) {
-    add_heat(shard, routes);
+/// Finds some tokens' experts in a layer's only expert shard, and marks those that are missed as uploaded. Each token has
+/// `top_k` of the `routes`.
+pub(crate) fn look_up(shard: &mut [CacheEntry], routes: &mut [Route], top_k: usize) {
+    for token_routes in routes.chunks(top_k) {
+        add_heat(shard, token_routes);
+    }
     for choice in 0..routes.len() {
         let expert = routes[choice].expert as usize;
-        routes[choice].source = if shard[expert].slot == ABSENT { UPLOADED } else { CACHED };
+        let was_missed =
+            routes[..choice].iter().any(|route| route.expert as usize == expert && route.source == UPLOADED);
+        routes[choice].source = match (was_missed, shard[expert].slot) {
+            (true, _) => REUSED,
+            (false, ABSENT) => UPLOADED,
+            (false, _) => CACHED,
+        };
         if shard[expert].slot == ABSENT
             && let Some(victim) = coldest(shard, |other| routes.iter().all(|route| route.expert as usize != other))
         {

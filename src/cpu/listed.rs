@@ -13,19 +13,11 @@ use super::{Activations, Disjoint, Pool, Rows, Write};
 pub(super) const BATCH: usize = 8;
 
 /// Writes the product of `input`, which is one token, with each `picked` row to `out`.
-/// `meanwhile` is called exactly once, on this thread, after the others have started.
 #[allow(unsafe_code)]
-pub(crate) fn multiply_listed(
-    pool: &Pool,
-    rows: Rows<'_>,
-    picked: &[u32],
-    input: &Activations,
-    out: &mut [f32],
-    meanwhile: &mut dyn FnMut(),
-) {
+pub(crate) fn multiply_listed(pool: &Pool, rows: Rows<'_>, picked: &[u32], input: &Activations, out: &mut [f32]) {
     assert_eq!(input.tokens(), 1, "a list of rows belongs to one token");
     let (input, out, stage) = (input.view(), Disjoint::new(out), Stage::new(picked.len().div_ceil(BATCH)));
-    pool.run_stages(&[stage], meanwhile, &|task| {
+    pool.run_stages(&[stage], &|task| {
         let [batch, next] = batches(picked, task, stage.share(task.owner, pool.threads()));
         // SAFETY: batches do not overlap, and each is run once.
         let out = unsafe { out.slice(piece(task.item, BATCH, picked.len())) };

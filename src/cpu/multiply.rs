@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::activations::ActivationsView;
+use super::activations::{ActivationsView, FEW_TOKENS};
 use super::disjoint::Tile;
 use super::kernels::Kernels;
 use super::prefetch::Upcoming;
@@ -21,7 +21,7 @@ pub(crate) fn multiply(
 ) {
     let (input, out) = (input.view(), Disjoint::new(out));
     let blocks = Blocks::new(rows.iter().map(|matrix| matrix.rows), input.count);
-    pool.run_stages(&[blocks.stage()], &mut || (), &|task| {
+    pool.run_stages(&[blocks.stage()], &|task| {
         let block = blocks.get(task);
         let first: usize = rows[..block.matrix].iter().map(|matrix| matrix.rows).sum();
         // SAFETY: blocks do not overlap, and each is run once.
@@ -30,8 +30,8 @@ pub(crate) fn multiply(
     });
 }
 
-/// The rows of a block for one token: only a cache line of outputs, so that threads finish together.
-const ROWS_FOR_ONE: usize = 16;
+/// The rows of a block for a few tokens: only a cache line of outputs, so that threads finish together.
+const ROWS_FOR_FEW: usize = 16;
 /// The rows of a block for many tokens: few enough that its weights and activations stay in the second-level cache.
 const ROWS_FOR_MANY: usize = 32;
 const TOKENS: usize = 64;
@@ -48,7 +48,7 @@ pub(super) struct Blocks<Heights> {
 
 impl<Heights: Iterator<Item = usize> + Clone> Blocks<Heights> {
     pub(super) fn new(heights: Heights, tokens: usize) -> Self {
-        let block_rows = if tokens == 1 { ROWS_FOR_ONE } else { ROWS_FOR_MANY };
+        let block_rows = if tokens <= FEW_TOKENS { ROWS_FOR_FEW } else { ROWS_FOR_MANY };
         let row_blocks = heights.clone().map(|rows| rows.div_ceil(block_rows)).sum();
         Self { heights, tokens, block_rows, row_blocks }
     }
@@ -89,13 +89,26 @@ impl Block {
         first + self.rows.start..first + self.rows.end
     }
 
-    /// Multiplies one token by the block's part of two matrices, whose rows alternate in `pairs`.
-    pub(super) fn multiply_pairs(&self, pairs: Rows<'_>, input: ActivationsView<'_>, [evens, odds]: [&mut [f32]; 2]) {
+    /// Multiplies a few tokens by the block's part of two matrices, whose rows alternate in `pairs`.
+    pub(super) fn multiply_pairs(
+        &self,
+        pairs: Rows<'_>,
+        input: ActivationsView<'_>,
+        [evens, odds]: [&mut Tile<'_>; 2],
+    ) {
         let both = Self { rows: 2 * self.rows.start..2 * self.rows.end, tokens: self.tokens.clone(), ..*self };
-        let products = &mut [[0.0; 2]; ROWS_FOR_ONE][..self.rows.len()];
-        both.multiply(pairs, input, 0..input.columns, &mut Tile::single(products.as_flattened_mut()), Write::Store);
-        for ((even, odd), pair) in evens.iter_mut().zip(odds).zip(products) {
-            [*even, *odd] = *pair;
+        let products = &mut [0.0; FEW_TOKENS * 2 * ROWS_FOR_FEW][..input.count * both.rows.len()];
+        both.multiply(
+            pairs,
+            input,
+            0..input.columns,
+            &mut Tile::new(products, input.count, both.rows.len(), both.rows.len()),
+            Write::Store,
+        );
+        for (token, products) in products.chunks(both.rows.len()).enumerate() {
+            for ((even, odd), pair) in evens.line(token).iter_mut().zip(odds.line(token)).zip(products.as_chunks().0) {
+                [*even, *odd] = *pair;
+            }
         }
     }
 

@@ -26,7 +26,7 @@ impl Stage {
     }
 
     pub(super) fn share(self, owner: usize, threads: usize) -> Range<usize> {
-        // Rounding down gives the least to thread 0, which may have other work.
+        // Rounding down gives the least to thread 0, which starts last.
         self.items * owner / threads..self.items * (owner + 1) / threads
     }
 }
@@ -55,13 +55,12 @@ pub(super) fn piece(index: usize, size: usize, count: usize) -> Range<usize> {
 impl Pool {
     /// Calls `job` with each range of `chunk` items in `0..count`, on whichever thread is free.
     pub(crate) fn for_each_chunk(&self, count: usize, chunk: usize, job: impl Fn(Range<usize>) + Sync) {
-        self.run_stages(&[Stage::new(count.div_ceil(chunk))], &mut || (), &|task| job(piece(task.item, chunk, count)));
+        self.run_stages(&[Stage::new(count.div_ceil(chunk))], &|task| job(piece(task.item, chunk, count)));
     }
 
-    /// Runs every task exactly once. This thread starts the workers, calls `meanwhile`, then joins them.
-    pub(super) fn run_stages(&self, stages: &[Stage], meanwhile: &mut dyn FnMut(), job: &(dyn Fn(Task) + Sync)) {
+    /// Runs every task exactly once. This thread starts the workers, and then joins them.
+    pub(super) fn run_stages(&self, stages: &[Stage], job: &(dyn Fn(Task) + Sync)) {
         let Some(mut team) = self.team() else {
-            meanwhile();
             return run_alone(stages, self.threads(), job);
         };
         for (owner, Padded(shares)) in self.shares.iter().enumerate() {
@@ -70,7 +69,7 @@ impl Pool {
             }
         }
         let work = Work { pool: self, stages, job, finished: Default::default(), abandoned: AtomicBool::new(false) };
-        team.run(Latecomers::Excused, &|thread| work.join(thread, &mut || ()), || work.join(0, meanwhile));
+        team.run(Latecomers::Excused, &|thread| work.join(thread), || work.join(0));
     }
 }
 
@@ -95,9 +94,8 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    fn join(&self, thread: usize, first: &mut dyn FnMut()) {
+    fn join(&self, thread: usize) {
         let on_unwind = SetOnDrop(&self.abandoned);
-        first();
         for (index, stage) in self.stages.iter().enumerate() {
             let finished = &self.finished.0[index];
             finished.fetch_add(self.run_stage(thread, index), Release);

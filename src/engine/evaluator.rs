@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
+use super::batch_room::BatchRoom;
 use super::step::{Admission, Engine, Sequence, check_tokens};
 use crate::Result;
 use crate::kv::{Scope, Token};
-use crate::plan::Summary;
-use crate::runner::{CaptureRequest, Hardware, MAX_SEGMENTS, Runner, Scores, Traffic};
+use crate::plan::{MAX_SEGMENTS, Summary};
+use crate::runner::{CaptureRequest, Hardware, Runner, Scores, Traffic};
 use crate::text::Sampler;
 
 pub(crate) struct Evaluator {
@@ -144,7 +145,7 @@ impl Evaluator {
     ) -> Result<()> {
         let sequences = &mut self.sequences[indices.clone()];
         while !sequences.iter().all(Sequence::is_computed) {
-            let (mut room, mut batch) = (self.engine.empty_batch(), ArrayVec::<_, MAX_SEGMENTS>::new());
+            let (mut room, mut batch) = (BatchRoom::new(&self.engine.runner, 0), ArrayVec::<_, MAX_SEGMENTS>::new());
             let waiting = indices.clone().zip(sequences.iter_mut()).filter(|(_, sequence)| !sequence.is_computed());
             for (index, sequence) in waiting {
                 match self.engine.schedule(sequence, &mut room) {

@@ -1,7 +1,7 @@
 //! The sampler chain: all that decides a reply's next token, beside its logits.
 
 use super::reply_options::ReplyOptions;
-use super::step::{Engine, Sequence};
+use super::step::Engine;
 use crate::kv::Token;
 use crate::runner::Scores;
 use crate::text::{Constraint, Logprobs, Sampler, TextModel};
@@ -64,11 +64,10 @@ impl Generation {
             && self.sampler.top_k_suffices(&self.banned)
     }
 
-    /// Chooses the token that follows `sequence`, which the engine's last step finished in that `segment`.
+    /// Chooses the token that follows a `segment` of the engine's last step.
     pub(super) fn choose(
         &mut self,
         engine: &mut Engine,
-        sequence: &mut Sequence,
         segment: usize,
         text: &TextModel,
         cancel: &Cancel,
@@ -84,7 +83,7 @@ impl Generation {
                 constraint.ban(text, engine.runner.config().vocab_size, &mut self.banned)?;
             }
             if !self.top_k_suffices() {
-                engine.need_all_logits(sequence)?;
+                engine.runner.need_all_logits(segment)?;
             }
             token = self.sample(engine.runner.scores(segment))?;
         }

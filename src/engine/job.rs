@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use super::batch_room::BatchRoom;
 use super::generation::{Generation, Sampled};
-use super::step::{Admission, BatchRoom, Engine, Sequence};
+use super::step::{Admission, Engine, Sequence};
 use crate::plan::PAGE_TOKENS;
 use crate::text::TextModel;
 use crate::{Cancel, Error, Result};
@@ -150,7 +151,7 @@ impl Job {
                 Output::Logits(engine.runner.scores(segment).logits.to_vec())
             }
             Goal::Reply(generation) => {
-                let sampled = generation.choose(engine, &mut self.sequence, segment, text, &self.cancel)?;
+                let sampled = generation.choose(engine, segment, text, &self.cancel)?;
                 self.is_over = generation.is_over();
                 self.sequence.tokens.push(sampled.token);
                 Output::Token(sampled, std::mem::take(&mut self.unreported_time) + start.elapsed())

@@ -1,6 +1,7 @@
 //! A loaded model: its public face, the scheduler, and the one step that everything drives.
 
 mod activity;
+mod batch_room;
 mod builder;
 mod by_layer;
 pub(crate) mod check;

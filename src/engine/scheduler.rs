@@ -3,10 +3,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
+use super::batch_room::BatchRoom;
 use super::growth::Growth;
 use super::job::Job;
-use super::step::{Admission, BatchRoom, Engine};
-use crate::runner::MAX_SEGMENTS;
+use super::step::{Admission, Engine};
+use crate::plan::MAX_SEGMENTS;
 use crate::text::TextModel;
 use crate::{Error, Result};
 
@@ -89,7 +90,8 @@ impl Scheduler {
 
     fn fill_batch(&mut self) {
         self.batch.clear();
-        let mut room = self.engine.empty_batch();
+        let decoding = self.jobs.iter().filter(|job| job.sequence.is_decoding() && job.is_wanted()).count();
+        let mut room = BatchRoom::new(&self.engine.runner, decoding);
         for offset in 0..self.jobs.len() {
             let index = (self.turn + offset) % self.jobs.len();
             let runs_alone = self.jobs[index].runs_alone;

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
+use super::batch_room::BatchRoom;
 use super::thresholds::{SELECTS_ALL, Thresholds};
 use crate::kv::{KvCache, OpenSequence, Prefix, Scope, Token};
 use crate::model::Weights;
-use crate::plan::{MAX_CHUNK, Options, Summary};
-use crate::runner::{self, Batch, CaptureRequest, Hardware, MAX_SEGMENTS, OnLoad, Row, Runner, Segment};
+use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, Options, Summary};
+use crate::runner::{self, Batch, CaptureRequest, Hardware, OnLoad, Row, Runner, Segment};
 use crate::{Error, Result};
 
 /// Some tokens, and the pages of those that have been computed.
@@ -48,6 +49,18 @@ impl Sequence {
         position >= self.prompt_length || self.tokens[position].is_sketched
     }
 
+    /// How many of the tokens that wait can make one segment. Its rows are all of one kind, and a sketched one is alone.
+    fn alike_rows(&self) -> usize {
+        let are_decoded = self.is_decoded(self.computed());
+        let is_alike = |&index: &usize| self.is_decoded(index) == are_decoded && !self.tokens[index].is_sketched;
+        (self.computed()..self.tokens.len()).take(MAX_CHUNK).take_while(is_alike).count().max(1)
+    }
+
+    /// Whether it waits for one token, as a reply does.
+    pub(super) fn is_decoding(&self) -> bool {
+        self.computed() + 1 == self.tokens.len()
+    }
+
     pub(super) fn is_open(&self) -> bool {
         self.pages.is_some()
     }
@@ -70,19 +83,6 @@ pub(super) enum Admission {
     BatchFull,
     /// Other sequences hold the pages that it needs.
     NoPages,
-}
-
-/// What a batch can still take.
-pub(super) struct BatchRoom {
-    segments: usize,
-    /// The rows of its segments that have more than one.
-    chunk_rows: usize,
-}
-
-impl BatchRoom {
-    pub(super) fn is_full(&self) -> bool {
-        self.segments == 0
-    }
 }
 
 /// Fails unless a model could run these tokens, after the `held` ones.
@@ -137,12 +137,8 @@ impl Engine {
         !self.runner.plan().layout.choices.is_empty()
     }
 
-    pub(super) fn empty_batch(&self) -> BatchRoom {
-        BatchRoom { segments: self.runner.most_segments(), chunk_rows: self.runner.plan().pace.chunk }
-    }
-
-    /// Reserves pages and `room` for the next chunk of a sequence that is not all computed. A chunk is never shortened
-    /// to fit, since its length can change a result's rounding.
+    /// Reserves pages and `room` for the next chunk of a sequence that is not all computed. A chunk waits rather than
+    /// take what room is left, since its length can change a result's rounding.
     pub(super) fn schedule(&mut self, sequence: &mut Sequence, room: &mut BatchRoom) -> Admission {
         if room.is_full() {
             return Admission::BatchFull;
@@ -152,17 +148,16 @@ impl Engine {
             // The last token is always computed, for its logits.
             sequence.pages = self.cache.open(Prefix { scope, tokens, trusted, most: tokens.len() - 1 });
         }
-        let (position, length) = (sequence.computed(), self.chunk_length(sequence));
+        let (position, length) =
+            (sequence.computed(), sequence.alike_rows().min(room.longest_chunk(sequence.computed())));
         sequence.trusted = position.max(sequence.trusted);
         let Some(pages) = &mut sequence.pages else { return Admission::NoPages };
-        let chunk_rows = if length > 1 { length } else { 0 };
-        if chunk_rows > room.chunk_rows {
+        if !room.fits(position, length) {
             return Admission::BatchFull;
         } else if !self.cache.reserve(pages, length) {
             return Admission::NoPages;
         }
-        room.segments -= 1;
-        room.chunk_rows -= chunk_rows;
+        room.take(position, length);
         sequence.chunk = position..position + length;
         Admission::Scheduled
     }
@@ -200,27 +195,6 @@ impl Engine {
         self.runner.reload(weights, options, pools)?;
         self.cache.resize(self.runner.plan().cache.pools);
         Ok(())
-    }
-
-    /// The rows of a segment are all of one kind, and a sketched one is alone.
-    fn chunk_length(&self, sequence: &Sequence) -> usize {
-        let position = sequence.computed();
-        let are_decoded = sequence.is_decoded(position);
-        let is_alike =
-            |&index: &usize| sequence.is_decoded(index) == are_decoded && !sequence.tokens[index].is_sketched;
-        let waiting = (position..sequence.tokens.len()).take(MAX_CHUNK).take_while(is_alike).count();
-        self.runner.chunk_length(position, waiting.max(1))
-    }
-
-    /// Runs the last token of the last step again, if only its highest logits were read back. Such a step had no other
-    /// sequence, so no scores are lost.
-    pub(super) fn need_all_logits(&mut self, sequence: &mut Sequence) -> Result<()> {
-        if self.runner.scores(0).top_k.is_empty() {
-            return Ok(());
-        }
-        sequence.chunk.start = sequence.chunk.end - 1;
-        sequence.top_k_suffices = false;
-        self.run([&*sequence].into_iter(), None)
     }
 
     fn run<'a>(

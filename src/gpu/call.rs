@@ -3,28 +3,20 @@
 use std::collections::BTreeMap;
 
 use super::Binding;
+use super::extent::{Amount, Height};
 use super::shader::{Define, Variant};
 
 #[derive(Clone)]
 pub(crate) enum Command {
     Call(Call),
-    /// Copies `per_token` bytes for each token of the batch, or all of `from` if that is `None`.
     Copy {
         from: Binding,
         to: Binding,
-        per_token: Option<usize>,
+        amount: Amount,
     },
     Clear(Binding),
     /// Lets the host verify that all commands so far have run. It follows a copy, and ends its command list.
     ReportCount,
-}
-
-/// The workgroups along the grid's y.
-#[derive(Clone, Copy)]
-pub(super) enum Height {
-    Fixed(usize),
-    /// One workgroup for every so many tokens of the batch.
-    PerTokens(usize),
 }
 
 /// One dispatch of a kernel. Its shader takes the bindings and parameters that it declares, and ignores the rest.

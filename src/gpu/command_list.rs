@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use super::call::Height;
 use super::counter::{CountingEncoder, Receipt};
+use super::extent::Height;
 use super::memory::copy;
 use super::pipelines::Pipeline;
 use super::shader::PARAMS;
-use super::{Binding, Call, Command, Encoded, Gpu, Timer};
+use super::{Amount, Binding, Call, Command, Encoded, Extent, Gpu, Timer};
 use crate::Result;
 use crate::plan::ALIGNMENT;
 
@@ -18,7 +18,7 @@ pub(crate) struct CommandList(Vec<Step>);
 
 enum Step {
     Pass(Vec<Dispatch>),
-    Copy { from: Binding, to: Binding, per_token: Option<usize> },
+    Copy { from: Binding, to: Binding, amount: Amount },
     Clear(Binding),
     ReportCount,
 }
@@ -34,8 +34,8 @@ struct Dispatch {
 }
 
 impl Gpu {
-    /// Makes a [`CommandList`] of each of the `lists`, and fills `parameters` with what their calls need.
-    pub(crate) fn link(&self, lists: Vec<Vec<Command>>, parameters: &Binding) -> Result<Vec<CommandList>> {
+    /// Makes a [`CommandList`] of each of the `lists`, and adds to `parameters` what their calls need.
+    pub(crate) fn link(&self, lists: Vec<Vec<Command>>, parameters: &mut Parameters) -> Result<Vec<CommandList>> {
         let variants = lists.iter().flatten().filter_map(|command| match command {
             Command::Call(call) => Some(&call.variant),
             _ => None,
@@ -43,13 +43,13 @@ impl Gpu {
         let mut pipelines = self.pipelines.get(&self.device, &variants.collect::<Vec<_>>()).into_iter();
         self.check()?;
 
-        let mut linker = Linker { gpu: self, parameters, offsets: HashMap::new(), words: Vec::new() };
+        let mut linker = Linker { gpu: self, parameters };
         let mut command_lists = Vec::new();
         for commands in lists {
             let mut steps = Vec::new();
             for command in commands {
                 match command {
-                    Command::Copy { from, to, per_token } => steps.push(Step::Copy { from, to, per_token }),
+                    Command::Copy { from, to, amount } => steps.push(Step::Copy { from, to, amount }),
                     Command::Clear(binding) => steps.push(Step::Clear(binding)),
                     Command::ReportCount => steps.push(Step::ReportCount),
                     Command::Call(call) => {
@@ -67,36 +67,47 @@ impl Gpu {
             }
             command_lists.push(CommandList(steps));
         }
-        self.write(parameters, bytemuck::cast_slice(&linker.words))?;
+        self.write(&parameters.buffer, bytemuck::cast_slice(&parameters.words))?;
         self.check()?;
         Ok(command_lists)
     }
 }
 
-struct Linker<'a> {
-    gpu: &'a Gpu,
-    parameters: &'a Binding,
-    /// The byte offset in `parameters` of each distinct set of values. Layers mostly have the same, and share them.
+/// A buffer with the parameters of some calls.
+pub(crate) struct Parameters {
+    buffer: Binding,
+    /// The byte offset of each distinct set of values. Layers and programs mostly have the same, and share them.
     offsets: HashMap<Vec<u32>, usize>,
     words: Vec<u32>,
 }
 
-impl Linker<'_> {
-    fn parameters(&mut self, values: Vec<u32>) -> Binding {
+impl Parameters {
+    pub(crate) fn new(buffer: Binding) -> Self {
+        Self { buffer, offsets: HashMap::new(), words: Vec::new() }
+    }
+
+    fn place(&mut self, values: Vec<u32>) -> Binding {
         let offset = *self.offsets.entry(values).or_insert_with_key(|values| {
             let start = self.words.len();
             self.words.extend(values);
             self.words.resize(start + ALIGNMENT / 4, 0);
             4 * start
         });
-        self.parameters.slice(offset, ALIGNMENT)
+        self.buffer.slice(offset, ALIGNMENT)
     }
+}
 
+struct Linker<'a> {
+    gpu: &'a Gpu,
+    parameters: &'a mut Parameters,
+}
+
+impl Linker<'_> {
     fn bind(&mut self, call: &Call, pipeline: Arc<Pipeline>) -> Dispatch {
         let missing = |name| -> ! { panic!("{} was given no `{name}`", call.variant.kernel) };
         let values =
             pipeline.source.params.iter().map(|&(name, _)| *call.params.get(name).unwrap_or_else(|| missing(name)));
-        let parameters = self.parameters(values.collect());
+        let parameters = self.parameters.place(values.collect());
         let entries = pipeline.source.buffers.iter().zip(0..).map(|(&(name, _), binding)| {
             let range =
                 if name == PARAMS { &parameters } else { call.bindings.get(name).unwrap_or_else(|| missing(name)) };
@@ -113,8 +124,8 @@ impl Linker<'_> {
 }
 
 impl CommandList {
-    /// Encodes the commands for a batch of `tokens`. With a `timer`, each call gets its own pass between timestamps.
-    pub(crate) fn encode(&self, gpu: &Gpu, tokens: usize, mut timer: Option<&mut Timer>) -> Encoded {
+    /// Encodes the commands for a batch. With a `timer`, each call gets its own pass between timestamps.
+    pub(crate) fn encode(&self, gpu: &Gpu, extent: &Extent, mut timer: Option<&mut Timer>) -> Encoded {
         let mut encoder = gpu.encoder();
         let is_pass = |step: &Step| matches!(step, Step::Pass(_));
         let last_pass = self.0.iter().rposition(is_pass);
@@ -128,17 +139,18 @@ impl CommandList {
                 encoder.sign(if precedes_pass { Receipt::BeforePass } else { Receipt::AfterLastPass });
             }
             match (step, &mut timer) {
-                (Step::Pass(dispatches), None) => encode_pass(&mut encoder, dispatches, tokens, None),
+                (Step::Pass(dispatches), None) => encode_pass(&mut encoder, dispatches, extent, None),
                 (Step::Pass(dispatches), Some(timer)) => {
                     for together in dispatches.chunk_by(|first, _| first.runs_beside_next) {
                         let last = &together[together.len() - 1];
                         let timestamps = timer.timestamps(gpu, last.label, last.weight_bytes);
-                        encode_pass(&mut encoder, together, tokens, Some(timestamps));
+                        encode_pass(&mut encoder, together, extent, Some(timestamps));
                     }
                 }
-                (Step::Copy { from, to, per_token }, _) => {
-                    copy(&mut encoder.raw, from, to, per_token.map_or(from.bytes, |bytes| bytes * tokens));
-                }
+                (Step::Copy { from, to, amount }, _) => match amount.of(extent, from.bytes) {
+                    0 => {}
+                    bytes => copy(&mut encoder.raw, from, to, bytes),
+                },
                 (Step::Clear(range), _) => {
                     encoder.raw.clear_buffer(&range.buffer, range.offset as u64, Some(range.bytes as u64));
                 }
@@ -152,18 +164,14 @@ impl CommandList {
 fn encode_pass(
     encoder: &mut CountingEncoder,
     dispatches: &[Dispatch],
-    tokens: usize,
+    extent: &Extent,
     timestamp_writes: Option<wgpu::ComputePassTimestampWrites>,
 ) {
     encoder.pass(timestamp_writes, |pass| {
         for Dispatch { pipeline, group, grid: (width, height), depth, .. } in dispatches {
-            let height = match *height {
-                Height::Fixed(height) => height,
-                Height::PerTokens(each) => tokens.div_ceil(each),
-            };
             pass.set_pipeline(&pipeline.compute);
             pass.set_bind_group(0, group, &[]);
-            pass.dispatch_workgroups(*width as u32, height as u32, *depth as u32);
+            pass.dispatch_workgroups(*width as u32, height.of(extent) as u32, *depth as u32);
         }
     });
 }

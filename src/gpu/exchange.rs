@@ -16,21 +16,28 @@ use crate::{Error, Result};
 pub(super) const EMPTY: u32 = u32::MAX;
 const NAP: Duration = Duration::from_micros(50);
 
-/// Shared words that hold the CPU's sum, then the input and the mask that `post.wgsl` writes.
+/// Shared words that hold the CPU's sums, and then each token's input and mask as `post.wgsl` writes them.
 pub(crate) struct Exchange {
     shared: SharedWords,
+    /// The values in an input.
+    pub(super) width: usize,
     posted_start: usize,
-    mask_start: usize,
+    /// The words that are posted for each token.
+    pub(super) pitch: usize,
 }
 
 impl Exchange {
-    pub(crate) fn new(gpu: &Gpu, width: usize, mask_bits: usize) -> Result<Self> {
-        let posted_start = width.next_multiple_of(ALIGNMENT / 4);
-        let mask_start = posted_start + width;
-        Ok(Self { shared: SharedWords::new(gpu, &vec![EMPTY; mask_start + mask_bits / 16])?, posted_start, mask_start })
+    pub(crate) fn new(gpu: &Gpu, tokens: usize, width: usize, mask_words: usize) -> Result<Self> {
+        let (posted_start, pitch) = ((tokens * width).next_multiple_of(ALIGNMENT / 4), width + 2 * mask_words);
+        Ok(Self {
+            shared: SharedWords::new(gpu, &vec![EMPTY; posted_start + tokens * pitch])?,
+            width,
+            posted_start,
+            pitch,
+        })
     }
 
-    pub(crate) fn sum(&self) -> Binding {
+    pub(crate) fn sums(&self) -> Binding {
         self.shared.binding().slice(0, 4 * self.posted_start)
     }
 
@@ -38,37 +45,41 @@ impl Exchange {
         self.shared.binding().slice(4 * self.posted_start, 4 * (self.shared.words().len() - self.posted_start))
     }
 
-    /// Writes the CPU's sum, for the next submission to read.
-    pub(crate) fn put_sum(&self, sum: &[f32]) {
-        for (word, value) in self.shared.words().iter().zip(sum) {
+    /// Writes the CPU's sums, for the next submission to read.
+    pub(crate) fn put_sums(&self, sums: &[f32]) {
+        for (word, value) in self.shared.words().iter().zip(sums) {
             word.store(value.to_bits(), Relaxed);
         }
     }
 
-    /// Waits until the GPU has posted the layer's input, and copies it to `input`.
-    pub(crate) fn take_input(&self, gpu: &Gpu, input: &mut [f32]) -> Result<()> {
-        let start = Instant::now();
-        for (out, word) in input.iter_mut().zip(&self.shared.words()[self.posted_start..]) {
+    /// Waits until the GPU has posted a token's input, and moves it to `input`.
+    pub(crate) fn take_input(&self, gpu: &Gpu, token: usize, input: &mut [f32]) -> Result<()> {
+        let (words, start) = (&self.posted_for(token)[..self.width], Instant::now());
+        for (out, word) in input.iter_mut().zip(words) {
             *out = f32::from_bits(read(word, gpu, start)?);
         }
+        empty(words);
         Ok(())
     }
 
-    /// Waits until the GPU has posted the mask, which comes after the input, and copies it to `mask`.
-    pub(crate) fn take_mask(&self, gpu: &Gpu, mask: &mut [u32]) -> Result<()> {
-        let (words, start) = (self.shared.words(), Instant::now());
-        for (out, [low, high]) in mask.iter_mut().zip(words[self.mask_start..].as_chunks().0) {
+    /// Waits until the GPU has posted a token's mask, which comes after the inputs, and moves it to `mask`.
+    pub(crate) fn take_mask(&self, gpu: &Gpu, token: usize, mask: &mut [u32]) -> Result<()> {
+        let (words, start) = (&self.posted_for(token)[self.width..][..2 * mask.len()], Instant::now());
+        for (out, [low, high]) in mask.iter_mut().zip(words.as_chunks().0) {
             *out = read(low, gpu, start)? | read(high, gpu, start)? << 16;
         }
+        empty(words);
         Ok(())
     }
 
-    /// Resets the posted words to `EMPTY`. It must be called after they are taken and before the next submission, and
-    /// is a step of its own so that the lanes can start first.
-    pub(crate) fn empty(&self) {
-        for word in &self.shared.words()[self.posted_start..] {
-            word.store(EMPTY, Relaxed);
-        }
+    fn posted_for(&self, token: usize) -> &[AtomicU32] {
+        &self.shared.words()[self.posted_start + token * self.pitch..][..self.pitch]
+    }
+}
+
+fn empty(words: &[AtomicU32]) {
+    for word in words {
+        word.store(EMPTY, Relaxed);
     }
 }
 

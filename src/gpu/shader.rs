@@ -29,7 +29,7 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "lib/format/q5_k" "lib/format/iq4_nl" "lib/format/iq4_xs" "lib/format/mxfp4" "lib/levels"
     "pick" "sketch_input" "sketch_scores" "lib/sketch"
     "group" "combine" "move_experts" "route" "lib/experts" "lib/ranks" "lib/routed" "lib/shards" "lib/tile_tokens"
-    "lib/rows/listed" "lib/rows/strided"
+    "gather_common" "lib/look_up" "lib/segment_tiles" "lib/weight_halves" "lib/rows/listed" "lib/rows/strided"
 );
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

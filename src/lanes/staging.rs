@@ -111,16 +111,14 @@ impl Fired {
         self.neurons.len()
     }
 
-    pub(crate) fn find(
-        &mut self,
-        pool: &Pool,
-        units: cpu::Units,
-        picked: &[u32],
-        input: &Activations,
-        meanwhile: &mut dyn FnMut(),
-    ) {
+    pub(crate) fn clear(&mut self) {
+        self.neurons.clear();
+        self.gates.clear();
+    }
+
+    pub(crate) fn find(&mut self, pool: &Pool, units: cpu::Units, picked: &[u32], input: &Activations) {
         self.gates.resize(picked.len(), 0.0);
-        multiply_listed(pool, units.gate, picked, input, &mut self.gates, meanwhile);
+        multiply_listed(pool, units.gate, picked, input, &mut self.gates);
         units.add_biases(picked, &mut self.gates);
         let fires = |gate: &f32| units.activation.apply(*gate) != 0.0;
         self.neurons.clear();

@@ -163,7 +163,7 @@ impl Store {
 }
 
 /// The expert at the start of `bytes`.
-pub(crate) fn expert_units<'a>(bytes: &'a [u8], moe: &MoeLayout) -> cpu::Units<'a> {
+pub(super) fn expert_units<'a>(bytes: &'a [u8], moe: &MoeLayout) -> cpu::Units<'a> {
     let [gate, up, down] = [moe.rows.gate, moe.rows.up, moe.rows.down].map(|layout| rows(bytes, layout));
     cpu::Units { gate, gate_bias: None, up: Some(up), down, activation: moe.spec.expert.activation }
 }

@@ -235,7 +235,8 @@ impl Planner<'_> {
         let summary = summarise(&planner.rules, &layout, self.machine, self.options, totals);
         let posts_early = self.machine.rates.and_then(|rates| rates.direct).is_some_and(|direct| direct.posts_early);
         let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
-        Ok(Plan { layout, cache, workspace, upload_bytes, pace: planner.pace, exchange, summary })
+        let hand_over_rates = self.machine.rates.filter(|_| self.options.lanes.as_deref() != Some(&[Lane::Cpu]));
+        Ok(Plan { layout, cache, workspace, upload_bytes, pace: planner.pace, exchange, hand_over_rates, summary })
     }
 
     /// The rules and the largest hot set for a GPU. Where VRAM and pinned RAM share a heap, VRAM comes first.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Choice, DiskCache, Lane, MoeLayout, Share};
+use super::{Choice, DiskCache, Lane, MoeLayout, Parts, Share};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::file::Gatherer;
@@ -117,7 +117,11 @@ impl Units {
     }
 
     pub(crate) fn uses(&self, lane: Lane) -> bool {
-        self.shares.iter().any(|share| share.lane == lane)
+        self.parts_of(lane).is_some()
+    }
+
+    pub(crate) fn parts_of(&self, lane: Lane) -> Option<Parts> {
+        self.shares.iter().find(|share| share.lane == lane).map(|share| share.parts)
     }
 
     /// Cuts units into even runs of at most `limit` bytes. Units that are not `by_neuron` always fit.
@@ -298,6 +302,12 @@ impl Layout {
 
     pub(crate) fn moe_layers(&self) -> impl Iterator<Item = &MoeLayout> {
         self.layers.iter().filter_map(|layer| layer.moe.as_ref())
+    }
+
+    /// The places that are not in VRAM.
+    pub(crate) fn cold_places(&self) -> impl Iterator<Item = Place> {
+        let places = self.matrix_shards().map(|shard| shard.place).chain(self.units().map(|units| units.place));
+        places.chain(self.moe_layers().flat_map(MoeLayout::host_copies)).filter(|place| place.tier != Tier::Vram)
     }
 
     /// The bytes of the weights in RAM, and of the cache for those on disk.

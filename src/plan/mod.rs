@@ -4,6 +4,7 @@ mod allowance;
 mod budget;
 mod disk;
 mod fetch;
+mod hand_over;
 mod lanes;
 mod layout;
 mod machine;
@@ -22,6 +23,7 @@ mod workspace;
 pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, kl_curve, plan, prefers_cpu};
 pub(crate) use disk::DiskCache;
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
+pub(crate) use hand_over::shared_for_rows;
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
     ALIGNMENT, Band, HeadLayout, LayerLayout, Layout, MatrixShard, Place, PredictorLayout, RowLayout, SketchLayout,
@@ -34,8 +36,8 @@ pub(crate) use pace::Pace;
 pub(crate) use pages::{CacheLayout, PAGE_TOKENS, POOLS, PoolSize, cached_head_bytes};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
-    Accumulator, BATCH_BYTES, BufferId, InputSlot, MAX_SLICES, MAX_SPLITS, PITCH, RESULTS, SLOTS, STAGING_RING,
-    TOP_K_CAPACITY, Workspace, WorkspaceRules, WorkspaceShape,
+    Accumulator, BATCH_BYTES, BufferId, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, MAX_SLICES, MAX_SPLITS, PITCH, SLOTS,
+    STAGING_RING, TOP_K_CAPACITY, Workspace, WorkspaceRules, WorkspaceShape,
 };
 
 #[derive(Clone, Debug)]
@@ -50,5 +52,7 @@ pub(crate) struct Plan {
     pub pace: Pace,
     /// Whether the host's lanes meet the GPU in shared memory, and not through mapped buffers.
     pub exchange: bool,
+    /// The speeds by which the CPU lane hands units over to the bus. It keeps them all if it is the only lane asked for.
+    pub hand_over_rates: Option<Rates>,
     pub summary: Summary,
 }

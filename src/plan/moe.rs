@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::placement::Placer;
 use super::routes::{ABSENT, CacheEntry};
-use super::{Band, Lane, Place, RowLayout, Tier, WHOLE_SHARE, WeightMatrix};
+use super::{Band, GEMV_TOKENS, Lane, MAX_SEGMENTS, Place, RowLayout, Tier, WHOLE_SHARE, WeightMatrix};
 use crate::model::{Expert, Matrix, MoeSpec, MoeWeights};
 
 /// An expert's bytes: each neuron's gate and up rows side by side, then `down`.
@@ -88,6 +88,13 @@ impl MoeLayout {
 
     pub(crate) fn uses(&self, lane: Lane) -> bool {
         self.share(lane) > 0.0
+    }
+
+    /// How many tokens' experts the cache is sure to hold at once. It is a power of two.
+    pub(crate) fn tokens_at_once(&self) -> usize {
+        let can_miss = self.shards.iter().filter(|shard| shard.slots < shard.experts.len());
+        let tokens = can_miss.map(|shard| shard.slots / self.spec.top_k.min(shard.experts.len())).min();
+        1 << tokens.map_or(MAX_SEGMENTS, |tokens| tokens.clamp(1, GEMV_TOKENS)).ilog2()
     }
 
     pub(crate) fn host_copies(&self) -> impl Iterator<Item = Place> {

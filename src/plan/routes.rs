@@ -9,6 +9,8 @@ pub(crate) const ABSENT: u32 = u32::MAX;
 pub(crate) const CACHED: u32 = 0;
 pub(crate) const UPLOADED: u32 = 1;
 pub(crate) const ON_HOST: u32 = 2;
+/// An earlier token of the pass has the same expert uploaded.
+pub(crate) const REUSED: u32 = 3;
 
 /// Each token takes `2^-COOLING` of an expert's heat, and each use adds this much.
 pub(crate) const COOLING: u32 = 6;

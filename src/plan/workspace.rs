@@ -5,8 +5,13 @@ use std::collections::BTreeMap;
 use super::{CacheLayout, Layout};
 use crate::model::Weights;
 
-/// What the GPU is told of each pass: four words, and four more for each row.
-pub(crate) const BATCH_BYTES: usize = 16 + 16 * super::MAX_CHUNK;
+/// No back end takes more segments in a batch.
+pub(crate) const MAX_SEGMENTS: usize = 32;
+/// The most tokens that a GEMV multiplies by one read of its weights. Up to so many rows, a pass on a GPU gives each
+/// row the bits that it would get alone.
+pub(crate) const GEMV_TOKENS: usize = 8;
+/// What the GPU is told of each pass: four words, four more for each segment, and eight for each row.
+pub(crate) const BATCH_BYTES: usize = 16 + 16 * MAX_SEGMENTS + 32 * super::MAX_CHUNK;
 /// The most parts that decoding cuts the context into.
 pub(crate) const MAX_SPLITS: usize = 64;
 /// The most partial sums that the rows of `down` are dealt into.
@@ -45,7 +50,7 @@ pub(crate) enum BufferId {
     /// One layer's part of a page, on its way to another page of the same buffer.
     PageCopy,
     Batch,
-    /// The sequence's pages in one pool.
+    /// Each segment's pages in one pool.
     PageTable(usize),
     Rotations,
     /// Rotations by no angle, for the layers that have no RoPE.
@@ -77,7 +82,7 @@ pub(crate) enum BufferId {
     ExpertBatches,
     /// Each expert's tokens.
     TokenIds,
-    /// For each layer, the experts that a token brought in, and those that it left to the host.
+    /// For each layer, the experts that a pass brought in, and those that it left to the host.
     Misses,
     ExpertOutputs,
     /// A block's output that is not added straight to the residual stream, such as a shared expert's.
@@ -96,21 +101,11 @@ pub(crate) enum BufferId {
     PageUpload,
     /// Written by the host: cold weights.
     Staging(usize),
-    /// Read by the host: the [`RESULTS`].
+    /// Read by the host: the results of a pass.
     ReadBack,
     /// Read by the host: a layer's input and mask, its input and routes, or its expert batches.
     LaneReadBack,
 }
-
-/// What a pass leaves in the read-back buffer, in this order.
-pub(crate) const RESULTS: [BufferId; 6] = [
-    BufferId::Logits,
-    BufferId::TopK,
-    BufferId::Counters(Accumulator::Hot),
-    BufferId::Counters(Accumulator::Cold),
-    BufferId::Energies,
-    BufferId::Misses,
-];
 
 /// The buffers that a forward pass needs, with their sizes in bytes.
 #[derive(Clone, Debug, Default)]
@@ -121,6 +116,12 @@ impl Workspace {
     pub(crate) fn need(&mut self, buffer: BufferId, bytes: usize) {
         let size = self.0.entry(buffer).or_default();
         *size = bytes.max(*size);
+    }
+
+    /// Makes room in `whole` for the `parts`, side by side.
+    pub(crate) fn need_copies_of(&mut self, whole: BufferId, parts: &[BufferId]) {
+        // No allocation is empty, and each is a multiple of 16 bytes.
+        self.need(whole, parts.iter().map(|&part| self.bytes(part).max(1).next_multiple_of(16)).sum());
     }
 
     /// 0 for a buffer that is not needed.

@@ -1,6 +1,6 @@
 //! What the runner needs of a device.
 
-use super::batch::{Outputs, Row, Segment};
+use super::batch::{BatchLimits, Outputs, Row, Segment};
 use super::capture::Trace;
 use super::meter::Meter;
 use super::profile::Profile;
@@ -31,10 +31,9 @@ pub(super) struct Pass<'a> {
 pub(super) trait Backend: Send {
     fn run(&mut self, pass: Pass) -> Result<()>;
 
-    /// Fewer rows of a sequence than this are run one at a time.
-    fn fewest_batched(&self) -> usize;
-    /// The most segments in a batch. Those of several rows together have at most the plan's chunk of them.
-    fn most_segments(&self) -> usize;
+    fn limits(&self) -> BatchLimits;
+    /// Replaces the highest logits of a segment of the last pass with all of them.
+    fn read_logits(&mut self, segment: usize, outputs: &mut Outputs) -> Result<()>;
 
     fn copy_page(&mut self, pool: usize, from: u32, to: u32) -> Result<()>;
     /// Replaces `bytes` with a page's keys and values in every layer of the pool, in a form that `write_page` takes.

@@ -6,8 +6,22 @@ use crate::Result;
 use crate::plan::POOLS;
 use crate::text::{Candidate, Sampler};
 
-/// No back end takes more segments in a batch.
-pub(crate) const MAX_SEGMENTS: usize = 32;
+/// What a back end takes in one batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BatchLimits {
+    pub segments: usize,
+    pub sharing: Sharing,
+}
+
+/// What may share a pass with a segment of several rows. Such segments together have at most the plan's chunk of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Nothing,
+    /// Any segments, whose rows all count towards the chunk.
+    WithinChunk,
+    /// Any segments, of which those with one row come on top of the chunk.
+    BesideChunk,
+}
 
 /// One token of a batch.
 #[derive(Clone, Copy, Debug)]
@@ -43,10 +57,17 @@ pub(crate) struct Batch<'a> {
 
 /// What a pass says of the tokens that follow its segments.
 pub(super) struct Outputs {
-    /// `[segment][vocab_size]`. They are stale unless `top_k` is empty.
+    /// `[segment][vocab_size]`. A segment's are stale unless its `top_k` is empty.
     pub logits: Vec<f32>,
-    /// It is empty unless the batch had one segment, whose highest logits the back end picked and found finite.
-    pub top_k: Vec<Candidate>,
+    /// Each segment's highest logits, if the back end picked them and found all its logits finite.
+    pub top_k: Vec<Vec<Candidate>>,
+}
+
+impl Outputs {
+    pub(super) fn logits_mut(&mut self, segment: usize) -> &mut [f32] {
+        let vocab_size = self.logits.len() / self.top_k.len();
+        &mut self.logits[segment * vocab_size..][..vocab_size]
+    }
 }
 
 /// One segment's part of the [`Outputs`].

@@ -50,6 +50,8 @@ struct Counts {
     picked: u64,
     hot_bytes: u64,
     lane_bytes: [u64; 3],
+    /// The bytes that the CPU lane left to the others.
+    handed_over: u64,
     experts: u64,
     missed_experts: u64,
     disk: DiskCounts,
@@ -119,22 +121,42 @@ impl Meter {
         self.selected.disk += disk;
     }
 
-    /// Counts one token's experts, of which some were brought to the GPU and some left to the CPU lane.
-    pub(super) fn add_experts(&mut self, layer: usize, moe: &MoeLayout, [uploaded, on_host]: [usize; 2]) {
-        let (neurons, hits) = (moe.rows.gate.rows, moe.spec.top_k - uploaded - on_host);
+    /// Counts the experts of some `tokens`, of which some were brought to the GPU and some left to the CPU lane.
+    pub(super) fn add_experts(
+        &mut self,
+        layer: usize,
+        moe: &MoeLayout,
+        tokens: usize,
+        [uploaded, on_host]: [usize; 2],
+    ) {
+        let (neurons, hits) = (moe.rows.gate.rows, tokens * moe.spec.top_k - uploaded - on_host);
         for (lane, experts) in [(None, hits), (Some(moe.lane), uploaded), (Some(Lane::Cpu), on_host)] {
             self.selected.add(lane, experts * neurons, experts * moe.rows.bytes());
             self.layers[layer].selected[usize::from(lane.is_some())] += (experts * neurons) as u64;
         }
-        self.selected.experts += moe.spec.top_k as u64;
+        self.selected.experts += (tokens * moe.spec.top_k) as u64;
         self.selected.missed_experts += (uploaded + on_host) as u64;
     }
 
-    /// Counts a list of `units` that are stored by neuron.
-    pub(super) fn add_list(&mut self, layer: usize, units: &Units, lane: Option<Lane>, picked: usize, fired: usize) {
+    /// Counts lists of `units` that are stored by neuron. The bytes are those of so many `gates`, and of the other rows of
+    /// so many neurons.
+    pub(super) fn add_list(
+        &mut self,
+        layer: usize,
+        units: &Units,
+        lane: Option<Lane>,
+        picked: usize,
+        [gates, rests]: [usize; 2],
+    ) {
         self.layers[layer].selected[usize::from(!units.is_hot())] += picked as u64;
         let gate = units.gate.row_bytes();
-        self.selected.add(lane, picked, picked * gate + fired * (units.gate.stride - gate));
+        self.selected.add(lane, picked, gates * gate + rests * (units.gate.stride - gate));
+    }
+
+    /// Notes that a pass read so many `bytes` by this lane, where one token has the CPU lane read them.
+    pub(super) fn add_handed_over(&mut self, lane: Lane, bytes: usize) {
+        self.selected.add(Some(lane), 0, bytes);
+        self.selected.handed_over += bytes as u64;
     }
 
     pub(super) fn add_energy(&mut self, layer: usize, selected: f32, all: f32) {
@@ -154,7 +176,9 @@ impl Meter {
         let mean = |fixed: u64, selected: u64| fixed as f64 + selected as f64 / tokens.max(1) as f64;
         let passes_per_token = std::mem::take(&mut self.passes).max(1) as f64 / tokens.max(1) as f64;
         let bytes = |fixed: u64, selected: u64| fixed as f64 * passes_per_token + mean(0, selected);
-        let lanes = std::array::from_fn(|lane| bytes(self.fixed.lane_bytes[lane], selected.lane_bytes[lane]));
+        let mut lanes: [f64; 3] =
+            std::array::from_fn(|lane| bytes(self.fixed.lane_bytes[lane], selected.lane_bytes[lane]));
+        lanes[Lane::Cpu as usize] -= mean(0, selected.handed_over);
         let cold: f64 = lanes.iter().sum();
         // A layer that skips nothing has no energies, and keeps all.
         let kept = self.energies.iter().map(|&[selected, all]| if all > 0.0 { selected / all } else { 1.0 });

@@ -15,7 +15,7 @@ mod model_runner;
 mod profile;
 mod swap;
 
-pub(crate) use batch::{Batch, MAX_SEGMENTS, Row, Scores, Segment};
+pub(crate) use batch::{Batch, BatchLimits, Row, Scores, Segment, Sharing};
 pub(crate) use capture::{CaptureRequest, Trace};
 pub(crate) use devices::{DeviceListing, list_devices};
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! A model's weights in place, ready for batches.
 
 use super::backend::{Backend, Pass};
-use super::batch::{Batch, MAX_SEGMENTS, Outputs, Row, Scores, Segment};
+use super::batch::{Batch, BatchLimits, Outputs, Row, Scores, Segment, Sharing};
 use super::capture::CaptureRequest;
 use super::embedding::Embedding;
 use super::hardware::Hardware;
@@ -12,7 +12,9 @@ use super::swap::SwapSpace;
 use crate::gpu::Gpu;
 use crate::kv::Transfer;
 use crate::model::{Config, Weights};
-use crate::plan::{Capture, MAX_CHUNK, Options, PAGE_TOKENS, POOLS, Plan, PoolSize, TOP_K_CAPACITY, plan};
+use crate::plan::{
+    Capture, MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, POOLS, Plan, PoolSize, TOP_K_CAPACITY, plan,
+};
 use crate::{Error, Result, cpu};
 
 pub(crate) struct Runner {
@@ -37,7 +39,8 @@ impl Runner {
     pub(crate) fn load(mut hardware: Hardware, weights: Weights, options: &Options, on_load: OnLoad) -> Result<Self> {
         let (backend, plan) = load(&mut hardware, &weights, options, on_load)?;
         let Weights { config, embedding, positions, .. } = weights;
-        let logits = vec![0.0; backend.most_segments() * config.vocab_size];
+        let logits = vec![0.0; MAX_SEGMENTS * config.vocab_size];
+        let top_k = (0..MAX_SEGMENTS).map(|_| Vec::with_capacity(TOP_K_CAPACITY)).collect();
         Ok(Self {
             capture: options.capture,
             embedding: Embedding::new(embedding, positions),
@@ -45,7 +48,7 @@ impl Runner {
             meter: Meter::new(&plan.layout, backend.gpu().is_some(), options.capture == Some(Capture::Energy)),
             residual: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.hidden_size],
             rotations: vec![[0.0; 2]; (MAX_CHUNK + MAX_SEGMENTS) * config.rope.frequencies.len()],
-            outputs: Outputs { logits, top_k: Vec::with_capacity(TOP_K_CAPACITY) },
+            outputs: Outputs { logits, top_k },
             backend: Some(backend),
             hardware,
             plan,
@@ -103,20 +106,19 @@ impl Runner {
     /// The scores of a segment of the last batch.
     pub(crate) fn scores(&self, segment: usize) -> Scores<'_> {
         let (Outputs { logits, top_k }, vocab_size) = (&self.outputs, self.config.vocab_size);
-        Scores { logits: &logits[segment * vocab_size..][..vocab_size], top_k }
+        Scores { logits: &logits[segment * vocab_size..][..vocab_size], top_k: &top_k[segment] }
     }
 
-    pub(crate) fn most_segments(&self) -> usize {
-        self.backend.as_ref().map_or(1, |backend| backend.most_segments())
-    }
-
-    /// How many of the `waiting` tokens from `position` on should be the next segment. Chunks shrink as the context
-    /// grows, so that no submission trips the driver's watchdog.
-    pub(crate) fn chunk_length(&self, position: usize, waiting: usize) -> usize {
-        if self.backend.as_ref().is_some_and(|backend| waiting < backend.fewest_batched()) {
-            return 1;
+    /// Reads back all the logits of a segment of the last batch, if only the highest were.
+    pub(crate) fn need_all_logits(&mut self, segment: usize) -> Result<()> {
+        if self.outputs.top_k[segment].is_empty() {
+            return Ok(());
         }
-        self.plan.pace.chunk_at(position, self.config.most(|layer| layer.attention().query_width())).min(waiting)
+        self.hardware.catching_errors(|| loaded(&mut self.backend)?.read_logits(segment, &mut self.outputs))
+    }
+
+    pub(crate) fn limits(&self) -> BatchLimits {
+        self.backend.as_ref().map_or(BatchLimits { segments: 1, sharing: Sharing::Nothing }, |backend| backend.limits())
     }
 
     pub(crate) fn transfer(&mut self, transfer: Transfer) -> Result<()> {
@@ -136,7 +138,9 @@ impl Runner {
         let is_parallel = self.capture == Some(Capture::Layer) && self.config.layers[0].parallel;
         let layer_input = is_parallel.then(|| residual.to_vec());
 
-        self.outputs.top_k.clear();
+        for top_k in &mut self.outputs.top_k {
+            top_k.clear();
+        }
         let pass = Pass {
             plan: &self.plan,
             pool: &self.hardware.pool,
@@ -156,10 +160,12 @@ impl Runner {
             traced.truncate(traced.len() - input.len());
             traced.extend(input);
         }
-        let logits = &self.outputs.logits[..segments.len() * self.config.vocab_size];
-        // Not `all`, whose early exit keeps it from being vectorised.
-        let finite = || logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
-        if !self.outputs.top_k.is_empty() || finite() { Ok(()) } else { Err(Error::NotFinite) }
+        let is_finite = |segment| {
+            let Scores { logits, top_k } = self.scores(segment);
+            // Not `all`, whose early exit keeps it from being vectorised.
+            !top_k.is_empty() || logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
+        };
+        if (0..segments.len()).all(is_finite) { Ok(()) } else { Err(Error::NotFinite) }
     }
 
     /// Fills a segment's part of the residual stream and of the rotations. `given` stand in for the embeddings.

@@ -13,14 +13,15 @@ fn pair_indices(pair: u32) -> vec2<u32> {
 }
 
 fn pair_rows(pair: u32) -> vec2<u32> {
-    return pair_indices(pair) * params.neuron_stride + params.matrix_start;
+    let neurons = pair_indices(pair);
+    return vec2(neuron_row(neurons.x), neuron_row(neurons.y));
 }
 
 fn rows_needed(pair: u32) -> vec2<bool> {
     let listed = vec2(2u * pair, 2u * pair + 1u) < vec2(entry_count());
 #if FIRED_ONLY
     // `out` holds the gates. An up row whose ReLU is off need not cross the bus.
-    return listed & !(out[min(pair, pair_count() - 1u)] <= vec2(0.0));
+    return listed & !(out[own_token * params.out_pitch / 2u + min(pair, pair_count() - 1u)] <= vec2(0.0));
 #else
     return listed;
 #endif

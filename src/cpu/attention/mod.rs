@@ -108,7 +108,7 @@ pub(crate) fn attend(
         Reader::with(layout, queries, |reader| attend_over(&pages, visible, reader, out, prefetches));
     };
     let stages = [Stage::new(kv_heads), Stage::new(kv_heads * tokens * passes)];
-    pool.run_stages(&stages, &mut || (), &|task| match task.stage {
+    pool.run_stages(&stages, &|task| match task.stage {
         0 => append_head(task.item),
         _ => attend_heads(task.item),
     });

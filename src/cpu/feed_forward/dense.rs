@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use super::{FeedForward, Selected, Units};
-use crate::cpu::activations::{ActivationsView, QUAD};
+use crate::cpu::activations::{ActivationsView, FEW_TOKENS, QUAD};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::kernels::{Factors, Kernels};
 use crate::cpu::multiply::{Block, Blocks};
@@ -42,7 +42,7 @@ impl<'a> Hidden<'a> {
         });
         match units.up.and_then(|up| units.gate.interleaved(up)) {
             // One stream through memory is faster than two passes over every other row.
-            Some(pairs) if input.count == 1 => block.multiply_pairs(pairs, input, [gates.line(0), ups.line(0)]),
+            Some(pairs) if input.count <= FEW_TOKENS => block.multiply_pairs(pairs, input, [&mut gates, &mut ups]),
             _ => {
                 block.multiply(units.gate, input, 0..input.columns, &mut gates, Write::Store);
                 match units.up {
@@ -68,7 +68,6 @@ pub(super) fn by_output(
     weights: &[f32],
     input: ActivationsView<'_>,
     out: &mut [f32],
-    meanwhile: &mut dyn FnMut(),
 ) {
     let padded = |run: &Units<'_>| run.gate.rows.next_multiple_of(QUAD);
     let (pitch, width) = (runs.iter().map(padded).sum::<usize>(), scratch.width);
@@ -87,7 +86,7 @@ pub(super) fn by_output(
     let outputs = Blocks::new(std::iter::once(width), input.count);
 
     let stages = [neurons.stage(), Stage::new((len / QUAD).div_ceil(QUADS_A_TASK)), outputs.stage()];
-    pool.run_stages(&stages, meanwhile, &|task| match task.stage {
+    pool.run_stages(&stages, &|task| match task.stage {
         0 => {
             let block = neurons.get(task);
             // SAFETY: blocks do not overlap.
@@ -143,7 +142,7 @@ pub(super) fn by_neuron(
     let (neurons, out) = (Blocks::new(std::iter::once(units.gate.rows), input.count), Disjoint::new(out));
 
     let stages = [neurons.stage(), Stage::new(width.div_ceil(STRIP_COLUMNS))];
-    pool.run_stages(&stages, &mut || (), &|task| {
+    pool.run_stages(&stages, &|task| {
         if task.stage == 0 {
             let block = neurons.get(task);
             // SAFETY: blocks do not overlap.

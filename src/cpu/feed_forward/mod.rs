@@ -32,8 +32,7 @@ pub(crate) type Selected<'a> = &'a (dyn Fn(usize, usize) -> bool + Sync);
 
 /// Scratch for the feed-forward step of any layer.
 ///
-/// Every method adds to `out`, which is `[token][width]`. `meanwhile` is called exactly once, on the
-/// calling thread, after the other threads have started.
+/// Every method adds to `out`, which is `[token][width]`.
 pub(crate) struct FeedForward {
     width: usize,
     /// `[token][neuron]`: first the gates, then the neurons' outputs.
@@ -67,15 +66,8 @@ impl FeedForward {
     }
 
     /// Runs every neuron of `runs`, for any number of tokens. Each `down` has a row for each output.
-    pub(crate) fn runs(
-        &mut self,
-        pool: &Pool,
-        runs: &[Units<'_>],
-        input: &Activations,
-        out: &mut [f32],
-        meanwhile: &mut dyn FnMut(),
-    ) {
-        dense::by_output(self, pool, runs, &[], input.view(), out, meanwhile);
+    pub(crate) fn runs(&mut self, pool: &Pool, runs: &[Units<'_>], input: &Activations, out: &mut [f32]) {
+        dense::by_output(self, pool, runs, &[], input.view(), out);
     }
 
     /// As `runs`, with each output multiplied by its weight. `weights` are `[run][token]`.
@@ -87,7 +79,7 @@ impl FeedForward {
         input: &Activations,
         out: &mut [f32],
     ) {
-        dense::by_output(self, pool, runs, weights, input.view(), out, &mut || ());
+        dense::by_output(self, pool, runs, weights, input.view(), out);
     }
 
     /// Runs the `picked` neurons for one token, and counts those that fired. `down` has a row for each neuron.
@@ -98,11 +90,10 @@ impl FeedForward {
         picked: &[u32],
         input: &Activations,
         out: &mut [f32],
-        meanwhile: &mut dyn FnMut(),
     ) -> usize {
         assert_eq!(input.tokens(), 1, "a list of neurons belongs to one token");
         let neurons = sparse::Neurons { units, picked, input: input.view() };
-        neurons.add_to(pool, &mut self.partial_sums, &mut out[..self.width], meanwhile)
+        neurons.add_to(pool, &mut self.partial_sums, &mut out[..self.width])
     }
 
     /// Runs the `selected` neurons, or all, for any number of tokens. `down` has a row for each neuron.

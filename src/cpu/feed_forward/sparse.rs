@@ -66,13 +66,7 @@ pub(super) struct Neurons<'a> {
 
 impl Neurons<'_> {
     /// Adds the neurons' outputs to `out`, and counts those that fired.
-    pub(super) fn add_to(
-        &self,
-        pool: &Pool,
-        sums: &mut PartialSums,
-        out: &mut [f32],
-        meanwhile: &mut dyn FnMut(),
-    ) -> usize {
+    pub(super) fn add_to(&self, pool: &Pool, sums: &mut PartialSums, out: &mut [f32]) -> usize {
         let (width, threads) = (out.len(), pool.threads());
         assert!(threads <= sums.share_counts.len(), "the scratch was made for this many threads");
         sums.share_counts.fill_with(Padded::default);
@@ -122,7 +116,7 @@ impl Neurons<'_> {
                 add(out, total);
             }
         };
-        pool.run_stages(&[batches, Stage::new(width.div_ceil(STRIP))], meanwhile, &|task| match task.stage {
+        pool.run_stages(&[batches, Stage::new(width.div_ceil(STRIP))], &|task| match task.stage {
             0 => run_batch(task),
             _ => add_up(piece(task.item, STRIP, width)),
         });

@@ -7,7 +7,7 @@ use std::mem::offset_of;
 use super::Write;
 use super::decode::{Groups, decode, floats, format_of, has_min, is_signed, is_split, lines, offset, repeated};
 use super::vector::{Vector, unrolled};
-use crate::cpu::activations::{ActivationsView, Quad};
+use crate::cpu::activations::{ActivationsView, FEW_TOKENS, Quad};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::rows::RowList;
@@ -24,7 +24,7 @@ pub(super) unsafe fn dots<V: Vector, const FORMAT: usize>(
     upcoming: &mut Upcoming,
 ) {
     assert_eq!(rows.columns(), input.columns, "rows are as long as their input");
-    let mut job = Job { rows, input, out, write, upcoming };
+    let mut job = Job { rows, input, out, write, upcoming, pace: 0 };
     // SAFETY: rows and tokens have the same length.
     unsafe { job.run::<V, FORMAT>() }
 }
@@ -35,6 +35,8 @@ struct Job<'a, 'b> {
     out: &'a mut Tile<'b>,
     write: Write,
     upcoming: &'a mut Upcoming,
+    /// Prefetches come `2^pace` times less often than for one token, since each row is read so many times.
+    pace: u32,
 }
 
 impl Job<'_, '_> {
@@ -42,20 +44,26 @@ impl Job<'_, '_> {
     unsafe fn run<V: Vector, const FORMAT: usize>(&mut self) {
         let (rows, tokens) = (self.rows.len(), self.input.count);
         let (tiled_rows, tiled_tokens) = (rows - rows % 4, tokens - tokens % V::TOKENS);
+        self.pace = (tokens / V::TOKENS + tokens % V::TOKENS).max(1).ilog2();
+        // A few tokens wait for memory, so all of them use a tile's rows while the next ones arrive. Many tokens wait
+        // for arithmetic, so each tile of them stays in the first-level cache while the rows go by.
+        let sweep_rows = if tokens <= FEW_TOKENS { 4 } else { tiled_rows.max(4) };
         // SAFETY: the conditions of `dots`; every tile lies within the rows and the tokens.
         unsafe {
-            for token in (0..tiled_tokens).step_by(V::TOKENS) {
-                for row in (0..tiled_rows).step_by(4) {
-                    if const { V::TOKENS == 4 } {
-                        self.tile::<V, FORMAT, 4, 4>(row, token);
-                    } else {
-                        self.tile::<V, FORMAT, 4, 2>(row, token);
+            for first_row in (0..tiled_rows).step_by(sweep_rows) {
+                for token in (0..tiled_tokens).step_by(V::TOKENS) {
+                    for row in (first_row..first_row + sweep_rows).step_by(4) {
+                        if const { V::TOKENS == 4 } {
+                            self.tile::<V, FORMAT, 4, 4>(row, token);
+                        } else {
+                            self.tile::<V, FORMAT, 4, 2>(row, token);
+                        }
                     }
                 }
-            }
-            for token in tiled_tokens..tokens {
-                for row in (0..tiled_rows).step_by(4) {
-                    self.tile::<V, FORMAT, 4, 1>(row, token);
+                for token in tiled_tokens..tokens {
+                    for row in (first_row..first_row + sweep_rows).step_by(4) {
+                        self.tile::<V, FORMAT, 4, 1>(row, token);
+                    }
                 }
             }
             for token in 0..tokens {
@@ -66,11 +74,11 @@ impl Job<'_, '_> {
         }
     }
 
-    /// Prefetches in pace with one token's steps of `columns`. Each fetch has a cost, so it covers several lines.
+    /// Prefetches in pace with the steps of `columns`. Each fetch has a cost, so it covers several lines.
     #[inline(always)]
-    fn prefetch<const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(&mut self, step: usize, columns: usize) {
+    fn prefetch<const FORMAT: usize, const ROWS: usize>(&mut self, step: usize, columns: usize) {
         let weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } };
-        if TOKENS == 1 && step.is_multiple_of(weights / (ROWS * columns)) {
+        if step & (((weights / (ROWS * columns)) << self.pace) - 1) == 0 {
             if const { format_of(FORMAT).is_quantised() } && self.upcoming.before_sums {
                 self.upcoming.fetch(lines(FORMAT, weights * 2 / 3));
             } else {
@@ -94,19 +102,19 @@ impl Job<'_, '_> {
             if const { format_of(FORMAT).is_quantised() } {
                 unrolled!(token < TOKENS => tokens[token] = self.input.quads(first_token + token).as_ptr().cast());
                 for step in 0..groups / V::GROUPS {
-                    self.prefetch::<FORMAT, ROWS, TOKENS>(step, V::GROUPS * GROUP);
+                    self.prefetch::<FORMAT, ROWS>(step, V::GROUPS * GROUP);
                     let first = step.wrapping_mul(V::GROUPS);
                     add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, first, V::GROUPS);
                 }
                 let left = groups % V::GROUPS;
                 if const { format_of(FORMAT).block_weights() == GROUP } && left > 0 {
-                    self.prefetch::<FORMAT, ROWS, TOKENS>(groups / V::GROUPS, V::GROUPS * GROUP);
+                    self.prefetch::<FORMAT, ROWS>(groups / V::GROUPS, V::GROUPS * GROUP);
                     add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, groups - left, left);
                 }
             } else {
                 unrolled!(token < TOKENS => tokens[token] = self.input.floats(first_token + token).as_ptr().cast());
                 for step in 0..groups * GROUP / V::WORDS {
-                    self.prefetch::<FORMAT, ROWS, TOKENS>(step, V::WORDS);
+                    self.prefetch::<FORMAT, ROWS>(step, V::WORDS);
                     let column = step.wrapping_mul(V::WORDS);
                     unrolled!(row < ROWS => {
                         let weights = floats::<V, FORMAT>(rows[row], column);
@@ -116,10 +124,6 @@ impl Job<'_, '_> {
                         });
                     });
                 }
-            }
-            if TOKENS > 1 {
-                // Many tokens read each row many times, so a slow trickle keeps ahead.
-                self.upcoming.fetch(groups);
             }
             unrolled!(token < TOKENS => {
                 let totals = V::totals(sums[token]);

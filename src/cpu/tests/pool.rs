@@ -43,25 +43,25 @@ fn each_item_runs_once_and_after_the_stage_before() {
     for threads in [1, 2, 7] {
         let pool = Pool::new(threads).unwrap();
         for items in [0, 1, 5, 200] {
-            let (runs, mut calls) = ([counters(items), counters(3), counters(items)], 0);
-            pool.run_stages(
-                &[Stage::new(items), Stage::new(3), Stage { items, stealable: 2 }],
-                &mut || calls += 1,
-                &|task| {
-                    assert!(runs[..task.stage].iter().all(|earlier| all_are(earlier, 1)));
-                    bump(&runs[task.stage][task.item]);
-                },
-            );
-            assert!(runs.iter().all(|stage| all_are(stage, 1)) && calls == 1);
+            let runs = [counters(items), counters(3), counters(items)];
+            pool.run_stages(&[Stage::new(items), Stage::new(3), Stage { items, stealable: 2 }], &|task| {
+                assert!(runs[..task.stage].iter().all(|earlier| all_are(earlier, 1)));
+                bump(&runs[task.stage][task.item]);
+            });
+            assert!(runs.iter().all(|stage| all_are(stage, 1)));
         }
     }
 }
 
 #[test]
-fn workers_finish_every_stage_while_the_caller_is_busy() {
+fn the_share_of_a_thread_that_is_held_up_is_stolen() {
     let (pool, runs) = (Pool::new(3).unwrap(), counters(2));
-    let mut wait = || pool.wait_until(|| all_are(&runs, 30));
-    pool.run_stages(&[Stage::new(30); 2], &mut wait, &|task| bump(&runs[task.stage]));
+    pool.run_stages(&[Stage::new(30); 2], &|task| {
+        if task.item == 0 {
+            pool.wait_until(|| all_are(&runs[task.stage..=task.stage], 29));
+        }
+        bump(&runs[task.stage]);
+    });
     assert!(all_are(&runs, 30));
 }
 
@@ -79,8 +79,8 @@ fn a_panic_reaches_the_caller_and_spares_the_pool() {
     let jobs: [&dyn Fn(); 4] = [
         &|| pool.run(&|thread| fail_if(thread == 0)),
         &|| pool.run(&|thread| fail_if(thread == 2)),
-        &|| pool.run_stages(&[Stage::new(9); 2], &mut || (), &|task| fail_if(task.item == 7)),
-        &|| pool.run_stages(&[Stage { items: 9, stealable: 0 }; 2], &mut || fail_if(true), &|_| ()),
+        &|| pool.run_stages(&[Stage::new(9); 2], &|task| fail_if(task.item == 7)),
+        &|| pool.run_stages(&[Stage { items: 9, stealable: 0 }; 2], &|task| fail_if(task.owner == 0)),
     ];
     for job in jobs {
         assert_eq!(catch_unwind(AssertUnwindSafe(job)).unwrap_err().downcast_ref(), Some(&"broken"));

@@ -71,9 +71,9 @@ fn listed_rows_give_the_same_bits_as_the_whole_matrix() {
         multiply(&pool, &[matrix.rows()], &input, &mut all, 50, Write::Store);
         for count in [0, 1, 131] {
             let picked: Vec<u32> = (0..count).map(|index| index * 7 % 50).collect();
-            let (mut found, mut calls) = (vec![f32::NAN; picked.len()], 0);
-            multiply_listed(&pool, matrix.rows(), &picked, &input, &mut found, &mut || calls += 1);
-            assert_eq!((found, calls), (picked.iter().map(|&row| all[row as usize]).collect(), 1), "{format}");
+            let mut found = vec![f32::NAN; picked.len()];
+            multiply_listed(&pool, matrix.rows(), &picked, &input, &mut found);
+            assert_eq!(found, picked.iter().map(|&row| all[row as usize]).collect::<Vec<_>>(), "{format}");
         }
     }
 }
@@ -121,16 +121,9 @@ fn runs_of_neurons_add_up() {
     let mut scratch = FeedForward::new(WIDTH, 1024, 66, 3);
     for (format, tokens) in Format::ALL.into_iter().flat_map(|format| [(format, 66), (format, 1)]) {
         let layers = [1, 3].map(|blocks| Layer::random(format, blocks * format.cut_columns(), false, rng));
-        let ((values, input), mut out, mut calls) = (random_input(tokens, rng), vec![1.0; tokens * WIDTH], 0);
-        scratch.runs(
-            &pool,
-            &layers.each_ref().map(|layer| layer.units(Activation::Silu)),
-            &input,
-            &mut out,
-            &mut || calls += 1,
-        );
-        scratch.runs(&pool, &[], &input, &mut out, &mut || calls += 1);
-        assert_eq!(calls, 2);
+        let ((values, input), mut out) = (random_input(tokens, rng), vec![1.0; tokens * WIDTH]);
+        scratch.runs(&pool, &layers.each_ref().map(|layer| layer.units(Activation::Silu)), &input, &mut out);
+        scratch.runs(&pool, &[], &input, &mut out);
         for (token, found) in values.chunks(WIDTH).zip(out.chunks(WIDTH)) {
             let [first, second] =
                 layers.each_ref().map(|layer| layer.0[2].times(&layer.hidden(Activation::Silu, token)));
@@ -153,7 +146,7 @@ fn gates_and_ups_that_alternate_give_the_same_bits() {
     let mut scratch = FeedForward::new(WIDTH, 1024, 1, 3);
     let [found, expected] = [Units { gate, up: Some(up), down, ..apart }, apart].map(|units| {
         let mut out = [0.0; WIDTH];
-        scratch.runs(&pool, &[units], &input, &mut out, &mut || ());
+        scratch.runs(&pool, &[units], &input, &mut out);
         out
     });
     assert_eq!(found, expected);
@@ -179,7 +172,7 @@ fn selected_neurons_add_up_one_token_at_a_time_or_together() {
             let picked: Vec<u32> = (0..131).rev().filter(|&neuron| selected(index, neuron as usize)).collect();
             let (mut alone, mut gates) = ([1.0; WIDTH], [0.0; 131]);
             input.set(token, WIDTH, WIDTH);
-            let fired = scratch.neurons(&pool, layer.units(activation), &picked, &input, &mut alone, &mut || ());
+            let fired = scratch.neurons(&pool, layer.units(activation), &picked, &input, &mut alone);
             assert_close(&alone, batched, 1e-5, &case);
             multiply(&pool, &[layer.units(activation).gate], &input, &mut gates, 131, Write::Store);
             assert_eq!(fired, picked.iter().filter(|&&neuron| activation.apply(gates[neuron as usize]) != 0.0).count());
@@ -196,12 +189,14 @@ fn picked_neurons_give_the_same_bits_whoever_runs_them() {
     for count in [5, 300, 2000] {
         let picked: Vec<u32> = (0..count).collect();
         let mut run = |delay| {
-            let (mut out, mut meanwhile) = ([0.0; WIDTH], || std::thread::sleep(Duration::from_micros(delay)));
-            (scratch.neurons(&pool, layer.units(Activation::Relu), &picked, &input, &mut out, &mut meanwhile), out)
+            // Workers that have gone to sleep start late, and so have their shares stolen.
+            std::thread::sleep(Duration::from_micros(delay));
+            let mut out = [0.0; WIDTH];
+            (scratch.neurons(&pool, layer.units(Activation::Relu), &picked, &input, &mut out), out)
         };
         // With the workers taken, nothing is stolen.
         let alone = pool.team().map(|_team| run(0)).unwrap();
-        for delay in [0, 0, 50, 5000] {
+        for delay in [0, 0, 50, 50_000] {
             assert_eq!(run(delay), alone);
         }
     }
@@ -214,7 +209,7 @@ fn a_nan_fires_a_relu_neuron() {
     values[9] = f32::NAN;
     input.set(&values, WIDTH, WIDTH);
     let mut scratch = FeedForward::new(WIDTH, 1024, 1, 1);
-    assert_eq!(scratch.neurons(&pool, layer.units(Activation::Relu), &[0, 2], &input, &mut out, &mut || ()), 2);
+    assert_eq!(scratch.neurons(&pool, layer.units(Activation::Relu), &[0, 2], &input, &mut out), 2);
     assert!(out.iter().all(|value| value.is_nan()));
 }
 

@@ -6,6 +6,7 @@ use super::pages::{engine, text};
 use super::*;
 use crate::Cancel;
 use crate::engine::ModelFiles;
+use crate::engine::batch_room::BatchRoom;
 use crate::engine::job::{Goal, Job, Output};
 use crate::engine::scheduler::Scheduler;
 use crate::engine::step::{Admission, Sequence};
@@ -19,7 +20,7 @@ fn run_staggered(engine: &mut Engine, stagger: usize) -> (Vec<Vec<Vec<f32>>>, us
     let mut sequences: Vec<_> = prompts.map(|prompt| Sequence::new(prompt, Scope::private(), 0)).collect();
     let (mut logits, mut widest) = (vec![Vec::new(); sequences.len()], 0);
     for step in 0..sequences.len() * (stagger + 8) {
-        let (mut room, mut batch) = (engine.empty_batch(), Vec::new());
+        let (mut room, mut batch) = (BatchRoom::new(&engine.runner, 0), Vec::new());
         for (index, sequence) in sequences.iter_mut().enumerate() {
             if step >= index * stagger && !sequence.is_computed() {
                 assert_eq!(engine.schedule(sequence, &mut room), Admission::Scheduled);
@@ -69,9 +70,9 @@ fn on_the_cpu_no_bit_of_a_row_depends_on_its_batch() {
 fn a_batch_takes_one_chunk_of_prompts_and_single_rows_beside_it() {
     let options = Options { context: Some(4096), ..Options::default() };
     let mut engine = engine(cpu(), &open(&RandomModel::default()), &options);
-    let (chunk, most) = (engine.runner.plan().pace.chunk as u32, engine.runner.most_segments());
+    let (chunk, most) = (engine.runner.plan().pace.chunk as u32, engine.runner.limits().segments);
     let lengths = [chunk + 1, 2].into_iter().chain(std::iter::repeat_n(1, most));
-    let (mut room, mut batch, mut refused) = (engine.empty_batch(), Vec::new(), Vec::new());
+    let (mut room, mut batch, mut refused) = (BatchRoom::new(&engine.runner, 0), Vec::new(), Vec::new());
     for (index, length) in lengths.enumerate() {
         let mut sequence = Sequence::new(text(0, length), Scope::private(), 0);
         match engine.schedule(&mut sequence, &mut room) {

@@ -6,6 +6,7 @@ mod disk;
 mod experts;
 mod families;
 mod faults;
+mod gpu_batches;
 mod growth;
 mod pages;
 mod reference;

@@ -1,6 +1,7 @@
 //! Several sequences over one cache of pages.
 
 use super::*;
+use crate::engine::batch_room::BatchRoom;
 use crate::engine::step::{Admission, Sequence};
 use crate::kv::{Scope, Token};
 use crate::model::{AttentionSpec, Mixer};
@@ -15,7 +16,7 @@ pub(super) fn engine(hardware: Hardware, weights: &Weights, options: &Options) -
 
 /// Runs a sequence alone. Returns how many tokens were computed, or `None` if it has to wait for pages.
 fn step(engine: &mut Engine, sequence: &mut Sequence) -> Option<usize> {
-    if engine.schedule(sequence, &mut engine.empty_batch()) == Admission::NoPages {
+    if engine.schedule(sequence, &mut BatchRoom::new(&engine.runner, 0)) == Admission::NoPages {
         return None;
     }
     engine.step([&mut *sequence], None).unwrap();

@@ -9,8 +9,8 @@ use rand_pcg::Pcg64;
 use crate::Result;
 use crate::format::block::{self, Format, GROUP};
 use crate::gpu::kernels::{BatchRecord, Epilogue, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
-use crate::gpu::{Allocation, Binding, Call, Command, CommandList, Gpu, Tuning};
-use crate::plan::{ALIGNMENT, PITCH, RowLayout};
+use crate::gpu::{Allocation, Binding, Call, Command, CommandList, Extent, Gpu, Parameters, Tuning};
+use crate::plan::{ALIGNMENT, GEMV_TOKENS, MAX_SEGMENTS, PITCH, RowLayout};
 
 /// Rows of floats.
 pub(crate) type Table = Vec<Vec<f32>>;
@@ -41,18 +41,19 @@ impl<'a> Bench<'a> {
     }
 
     pub(crate) fn kernels(&self, position: usize, tokens: usize) -> Result<Kernels<'_>> {
-        self.kernels_for(BatchRecord::new(position, tokens))
+        self.kernels_for(BatchRecord::new(position, tokens), tokens)
     }
 
-    pub(super) fn kernels_for(&self, batch: BatchRecord) -> Result<Kernels<'_>> {
-        let tokens = if batch.tokens == 1 { Tokens::One } else { Tokens::Many };
+    pub(super) fn kernels_for(&self, batch: BatchRecord, tokens: usize) -> Result<Kernels<'_>> {
+        let tokens = if tokens <= GEMV_TOKENS { Tokens::Few(tokens.next_power_of_two()) } else { Tokens::Many(tokens) };
         Ok(Kernels { tuning: &self.tuning, tokens, batch: self.buffer(&[batch])? })
     }
 
     pub(crate) fn input(&self, tokens: usize, columns: usize) -> Result<Input> {
         let pitch = columns.next_multiple_of(PITCH);
-        let (values, quants) = (self.zeros(tokens * pitch)?, self.zeros(pitch / 4)?);
-        Ok(Input { values, planes: self.zeros(pitch)?, quants, scales: self.zeros(tokens + pitch)? })
+        let gemv_values = tokens.min(MAX_SEGMENTS).next_power_of_two() * pitch;
+        let (values, quants) = (self.zeros(tokens * pitch)?, self.zeros(gemv_values / 4)?);
+        Ok(Input { values, planes: self.zeros(gemv_values)?, quants, scales: self.zeros(tokens + gemv_values)? })
     }
 
     /// Rows with NaN between them, which no kernel may let in.
@@ -64,12 +65,12 @@ impl<'a> Bench<'a> {
 
     pub(super) fn link(&self, commands: Vec<Command>) -> Result<CommandList> {
         let parameters = self.zeros(commands.len() * ALIGNMENT / 4)?;
-        Ok(self.gpu.link(vec![commands], &parameters)?.remove(0))
+        Ok(self.gpu.link(vec![commands], &mut Parameters::new(parameters))?.remove(0))
     }
 
     pub(crate) fn run(&self, tokens: usize, calls: impl IntoIterator<Item = Call>) -> Result<()> {
         let command_list = self.link(calls.into_iter().map(Command::from).collect())?;
-        self.gpu.submit([command_list.encode(self.gpu, tokens, None)]).map(drop)
+        self.gpu.submit([command_list.encode(self.gpu, &Extent::of(tokens), None)]).map(drop)
     }
 
     pub(crate) fn read(&self, source: &FloatRows, tokens: usize) -> Result<Table> {
@@ -119,6 +120,6 @@ impl<'a> Bench<'a> {
 
     /// The error that rounding explains, as a share of the largest value. Matrix units take f16 factors.
     pub(crate) fn rounding(&self, tokens: usize) -> f32 {
-        if tokens > 1 && self.tuning.matrix_side > 0 { 2e-3 } else { 1e-4 }
+        if tokens > GEMV_TOKENS && self.tuning.matrix_side > 0 { 2e-3 } else { 1e-4 }
     }
 }

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::cpu::{expert_cache, route};
 use crate::format::block::Format;
 use crate::gpu::Binding;
-use crate::gpu::kernels::{ExpertWork, Moving};
+use crate::gpu::kernels::{ExpertWork, LookUp, Moving};
 use crate::model::MoeSpec;
 use crate::plan::routes::{ABSENT, CacheEntry, ExpertBatch, HEAT_OF_USE, Route};
 use crate::plan::{ExpertRows, RowLayout, WHOLE_SHARE};
@@ -52,11 +52,10 @@ impl<'a> Cache<'a> {
     }
 
     /// Routes some random tokens. Returns the GPU's routes and the CPU's, `[token][top_k]`.
-    fn route(&self, tokens: usize) -> Result<[Vec<Route>; 2]> {
+    fn route(&self, tokens: usize, look_up: Option<LookUp>) -> Result<[Vec<Route>; 2]> {
         let (bench, spec) = (self.bench, self.work.spec);
         let scores = bench.random(tokens, spec.experts);
-        let fill_share = (tokens == 1).then_some(WHOLE_SHARE);
-        bench.run(tokens, [bench.kernels(0, tokens)?.route(&bench.source(&scores)?, fill_share, &self.work)])?;
+        bench.run(tokens, [bench.kernels(0, tokens)?.route(&bench.source(&scores)?, look_up, &self.work)])?;
         let mut expected = vec![Route::default(); tokens * spec.top_k];
         scores.iter().zip(expected.chunks_mut(spec.top_k)).for_each(|(scores, out)| route(scores, spec, out));
         let all = bench.gpu.read::<Route>(&self.work.routes)?;
@@ -79,12 +78,15 @@ fn measure(routes: &[Vec<Route>; 2], agrees: bool) -> Measure {
     if agrees { Measure::of_worst(&actual, &expected, 1e-4) } else { Measure::WRONG }
 }
 
-/// Token after token, each expert is found, or takes the slot of the coldest.
-pub(super) fn looked_up(bench: &Bench, spec: MoeSpec) -> Result<Measure> {
+/// In pass after pass of so many `tokens`, each expert is found, or takes the slot of the coldest.
+pub(super) fn looked_up(bench: &Bench, spec: MoeSpec, tokens: usize) -> Result<Measure> {
+    let group_tokens = slots(spec) / spec.top_k;
     let (mut cache, mut all, mut agrees) = (Cache::new(bench, spec)?, [Vec::new(), Vec::new()], true);
     for _ in 0..8 {
-        let [actual, mut expected] = cache.route(1)?;
-        expert_cache::look_up(&mut cache.cache_entries, &mut expected);
+        let [actual, mut expected] = cache.route(tokens, Some(LookUp { fill_share: WHOLE_SHARE, group_tokens }))?;
+        for group in expected.chunks_mut(group_tokens * spec.top_k) {
+            expert_cache::look_up(&mut cache.cache_entries, group, spec.top_k);
+        }
         let place = |route: &Route| (route.expert, route.slot, route.source);
         agrees &= actual.iter().map(place).eq(expected.iter().map(place));
         agrees &= bench.gpu.read::<CacheEntry>(&cache.work.cache_entries)? == cache.cache_entries;
@@ -96,7 +98,7 @@ pub(super) fn looked_up(bench: &Bench, spec: MoeSpec) -> Result<Measure> {
 /// A batch's tokens are listed by expert, and the hottest experts end up in the slots that are said to hold them.
 pub(super) fn grouped(bench: &Bench, spec: MoeSpec) -> Result<Measure> {
     let mut cache = Cache::new(bench, spec)?;
-    let (routes, before) = (cache.route(BATCH)?, cache.cache_entries.clone());
+    let (routes, before) = (cache.route(BATCH, None)?, cache.cache_entries.clone());
     expert_cache::warm(&mut cache.cache_entries, &routes[1], spec.top_k);
     let in_slot = |slot| before.iter().position(|it| it.slot == slot as u32).unwrap_or(0);
     let absent = || (0..spec.experts).filter(|&expert| before[expert].slot == ABSENT);

@@ -2,12 +2,13 @@
 
 mod bench;
 mod experts;
+mod listed;
 mod reference;
 mod seeded;
 mod start_up;
 #[cfg(test)]
 mod tests;
-pub(super) mod twins;
+pub(crate) mod twins;
 
 use serde::Serialize;
 
@@ -106,11 +107,20 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
                 let name = format!("subnormal scales, {format}, {name}");
                 check(name, &|bench| twins::subnormal_gemv(bench, format, tokens));
             }
-            check(format!("row sums, {format}, many tokens"), &|bench| twins::gemv_transposed(bench, format));
-            check(format!("listed neurons, {format}"), &|bench| twins::listed_neurons(bench, format));
+            check(format!("row dots, {format}, a few tokens"), &|bench| twins::batched_gemv(bench, format));
+            check(format!("row sums, {format}, many tokens"), &|bench| twins::gemv_transposed(bench, format, 133));
+            check(format!("listed neurons, {format}"), &|bench| listed::neurons(bench, format, 1));
+            if tuning.matrix_side > 0 {
+                check(format!("row dots, {format}, narrow tiles"), &|bench| twins::gemv(bench, format, 37));
+                check(format!("row sums, {format}, narrow tiles"), &|bench| twins::gemv_transposed(bench, format, 37));
+            }
+        }
+        // One format is read in whole chunks, and the other in words too.
+        for format in [Format::F16, Format::Q6_K] {
+            check(format!("listed neurons, {format}, a few tokens"), &|bench| listed::neurons(bench, format, 3));
         }
         for shape @ (.., size) in [(2, 2, 128), (6, 2, 80), (8, 1, 24), (2, 1, 256)] {
-            for span @ (position, tokens) in [(0, 1), (1100, 1), (0, 67), (150, 5)] {
+            for span @ (position, tokens) in [(0, 1), (1100, 1), (1100, 5), (0, 67), (150, 13)] {
                 let name = format!("attention, heads of {size}, {tokens} after {position}");
                 check(name, &|bench| twins::attention(bench, shape, span, None));
             }
@@ -125,7 +135,12 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
         for (count, used) in [(8, 2), (60, 4), (128, 8)] {
             let expert = DenseSpec { ffn_size: 0, activation: Activation::Silu };
             let routing = MoeSpec { experts: count, top_k: used, renormalises: count != 60, expert, shared: None };
-            check(format!("routes, {used} of {count} experts, one token"), &|bench| experts::looked_up(bench, routing));
+            check(format!("routes, {used} of {count} experts, one token"), &|bench| {
+                experts::looked_up(bench, routing, 1)
+            });
+            check(format!("routes, {used} of {count} experts, a few tokens"), &|bench| {
+                experts::looked_up(bench, routing, 7)
+            });
             check(format!("routes, {used} of {count} experts, many tokens"), &|bench| experts::grouped(bench, routing));
         }
         check("shortlist".into(), &twins::top_k);

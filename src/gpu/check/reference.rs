@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use bytemuck::Zeroable;
 use rand::RngExt;
 use serde::Deserialize;
 
@@ -12,11 +13,12 @@ use crate::Result;
 use crate::cpu::HostMemory;
 use crate::format::block::Format;
 use crate::gpu::kernels::{
-    BatchRecord, Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, List, Mask, NeuronRows, NeuronWork, Transform,
+    BatchRecord, Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, List, Mask, NeuronCounts, NeuronRows, NeuronWork,
+    RowRecord, Transform,
 };
-use crate::gpu::{Binding, Call, Command, Gpu, Pinned, Tuning};
+use crate::gpu::{Binding, Call, Command, Extent, Gpu, Pinned, Tuning};
 use crate::model::Activation;
-use crate::plan::{MAX_SLICES, Parts};
+use crate::plan::MAX_SLICES;
 
 const ROW_BYTES: usize = Format::Q4_0.packed_bytes(WIDTH);
 /// The first half of the neurons is hot. Each half is two runs, which fit the least binding that WebGPU allows.
@@ -140,9 +142,9 @@ impl<'a> Layer<'a> {
             none => none.insert(Weights::new(self.gpu)?),
         };
         let (bench, stored) = (Bench::new(self.gpu, tuning), &self.stored);
-        let mut batch = BatchRecord::new(0, 1);
-        batch.rows[0].threshold = stored.threshold;
-        let kernels = bench.kernels_for(batch)?;
+        let mut batch = BatchRecord::zeroed();
+        batch.push([RowRecord { threshold: stored.threshold, ..RowRecord::default() }]);
+        let kernels = bench.kernels_for(batch, 1)?;
         let (source, input) = (bench.source(&[seeded::input()])?, bench.input(1, WIDTH)?);
         let (sum, counters) = (bench.source(&[vec![0.0; WIDTH]])?, bench.zeros(4)?);
         let own_picks = Mask { bits: bench.zeros(NEURONS / 32)?, pitch: NEURONS, first_neuron: 0 };
@@ -158,7 +160,7 @@ impl<'a> Layer<'a> {
                 let [gate, up, down] = [0, 1, 2].map(|index| seeded::layout(RUN, WIDTH, index, 3));
                 let rows = NeuronRows { place: weights.runs[run].clone(), gate, up: Some(up), down };
                 let work = NeuronWork {
-                    list: List { lists: bench.zeros(1 + RUN)?, start: 0, parts: Parts::WHOLE, gathered: false },
+                    list: List::whole(bench.zeros(1 + RUN)?, 0),
                     input: input.clone(),
                     activation: Activation::Relu,
                     bias: Bias::default(),
@@ -166,7 +168,7 @@ impl<'a> Layer<'a> {
                     counters: Some((counters.clone(), 0)),
                 };
                 let mask = Mask { bits: picks.clone(), pitch: NEURONS, first_neuron: run * RUN };
-                calls.push(kernels.compact(Some(&mask), &[(RUN, 0)], &work.list.lists));
+                calls.push(kernels.compact(Some(&mask), &[(RUN, 0)], &work.list.lists, 0));
                 if Step::Cold.runs().contains(&run) && kernels.takes_whole(gate, rows.up, down) {
                     calls.push(kernels.whole_neurons(&rows, &work));
                 } else {
@@ -197,9 +199,9 @@ impl<'a> Layer<'a> {
             return Ok(Measure::WRONG);
         }
 
-        let counts = self.gpu.read::<u32>(&counters)?;
+        let counts = self.gpu.read::<NeuronCounts>(&counters)?[0];
         let predictor_bytes = if predicts { weights.reduce.layout.bytes() + weights.expand.layout.bytes() } else { 0 };
-        let bytes = predictor_bytes + (counts[0] + 2 * counts[1]) as usize * ROW_BYTES;
+        let bytes = predictor_bytes + (counts.gates_read + 2 * counts.rests_read) as usize * ROW_BYTES;
         let turns = disjoint_picks(&mut *bench.rng.borrow_mut());
         let seconds = seconds(&bench, &turns.iter().map(|picked| calls_for(picked)).collect::<Result<Vec<_>>>()?)?;
         Ok(Measure { seconds: Some(seconds), bytes_per_second: Some(bytes as f64 / seconds), ..measure })
@@ -224,7 +226,7 @@ fn seconds(bench: &Bench, turns: &[Vec<Call>]) -> Result<f64> {
         bench.link(turns.iter().cycle().take(repeats).flatten().cloned().map(Command::from).collect())?;
     let (first, mut least) = (Instant::now(), f64::MAX);
     loop {
-        let (commands, start) = (command_list.encode(bench.gpu, 1, None), Instant::now());
+        let (commands, start) = (command_list.encode(bench.gpu, &Extent::of(1), None), Instant::now());
         bench.gpu.submit([commands])?;
         bench.gpu.finish()?;
         least = least.min(start.elapsed().as_secs_f64() / repeats as f64);

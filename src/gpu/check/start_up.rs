@@ -5,15 +5,16 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use wgpu::Adapter;
 
-use super::{Bench, twins};
+use super::{Bench, listed, twins};
 use crate::format::block::Format;
 use crate::gpu::{CacheFile, Gpu, Tuning};
+use crate::plan::GEMV_TOKENS;
 use crate::{Error, Result};
 
 /// An error far above any rounding, and far below what a fault does.
 const WRONG: f32 = 0.02;
-/// One token is decoded, and the others fill a tile of a prompt and start the next.
-const TOKEN_COUNTS: [usize; 2] = [1, 67];
+/// Tokens for each kind of product: one, a few, narrow tiles, and a wide tile with the start of the next.
+const TOKEN_COUNTS: [usize; 4] = [1, 3, 35, 131];
 
 /// Some kernels that are tested together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,8 +50,8 @@ impl KernelTest {
                 Self::Attention => twins::attention(bench, (2, 2, 128), (150, tokens), None),
                 Self::Products(format) => twins::gemv(bench, format, tokens),
                 Self::Subnormals(format) => twins::subnormal_gemv(bench, format, tokens),
-                Self::Neurons(format) if tokens == 1 => twins::listed_neurons(bench, format),
-                Self::Neurons(format) => twins::gemv_transposed(bench, format),
+                Self::Neurons(format) if tokens <= GEMV_TOKENS => listed::neurons(bench, format, tokens),
+                Self::Neurons(format) => twins::gemv_transposed(bench, format, tokens),
             };
             match measured {
                 Ok(measure) if measure.error < WRONG => {}

@@ -61,9 +61,13 @@ fn a_large_sparse_layer_is_pytorchs() {
 #[ignore = "needs cooperative matrices: .ci/run gives it a lavapipe that has them"]
 fn products_and_attention_on_matrix_units() {
     let gpu = Gpu::open_with_matrix_units();
-    for only in
-        ["row dots, Q4_K, many", "row sums, Q4_0", "attention, heads of 128, 67", "attention, a window of 3, 67"]
-    {
+    for only in [
+        "row dots, Q4_K, many",
+        "row dots, Q5_0, narrow",
+        "row sums, Q4_0",
+        "attention, heads of 128, 67",
+        "attention, a window of 3, 67",
+    ] {
         let findings = findings(&gpu, &format!("tuned {only}"));
         assert!(!findings.is_empty() && findings.iter().all(|it| it.passed), "{only}: {findings:#?}");
     }
@@ -74,7 +78,7 @@ fn a_planted_fault_fails_the_checks_that_run_it_and_no_others() {
     let Some(adapter) = testing::adapter() else { return };
     let mut gpu = Gpu::open(&adapter).unwrap();
     gpu.pipelines.plant("8.0 * scale", "8.01 * scale");
-    assert!(findings(&gpu, "baseline row dots, Q4_0").iter().map(|it| it.passed).eq([false, false]));
+    assert!(findings(&gpu, "baseline row dots, Q4_0").iter().map(|it| it.passed).eq([false, false, true]));
     assert!(findings(&gpu, "baseline 70B-sized predictor").iter().map(|it| it.passed).eq([false]));
     assert!(findings(&gpu, "baseline row dots, Q8_0, one").iter().map(|it| it.passed).eq([true]));
 }

@@ -1,14 +1,13 @@
 //! Each kernel beside plain arithmetic, on awkward sizes.
 
 use half::f16;
-use rand::RngExt;
 
 use super::{Bench, Measure, Table};
 use crate::Result;
 use crate::format::block::{Format, GROUP, subnormal_row};
-use crate::gpu::kernels::{Attention, Bias, Epilogue, FloatRows, List, Mask, NeuronRows, NeuronWork, Transform};
-use crate::model::{Activation, AttentionSpec, CacheType};
-use crate::plan::{MAX_SLICES, MAX_SPLITS, PAGE_TOKENS, Parts, RowLayout, TOP_K_CAPACITY};
+use crate::gpu::kernels::{Attention, Epilogue, FloatRows, Transform};
+use crate::model::{AttentionSpec, CacheType};
+use crate::plan::{GEMV_TOKENS, MAX_SPLITS, PAGE_TOKENS, PITCH, TOP_K_CAPACITY};
 use crate::text::{Candidate, TOP_K_LOGITS};
 
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -19,12 +18,12 @@ pub(crate) fn products(weights: &[Vec<f32>], inputs: &[Vec<f32>]) -> Table {
     inputs.iter().map(|input| weights.iter().map(|row| dot(row, input)).collect()).collect()
 }
 
-fn transposed(rows: &[Vec<f32>]) -> Table {
+pub(super) fn transposed(rows: &[Vec<f32>]) -> Table {
     (0..rows[0].len()).map(|column| rows.iter().map(|row| row[column]).collect()).collect()
 }
 
 /// An odd number of blocks, or for floats no whole group.
-fn awkward_columns(format: Format) -> usize {
+pub(super) fn awkward_columns(format: Format) -> usize {
     if format.is_quantised() {
         format.block_weights() * if format.block_weights() == GROUP { 37 } else { 5 }
     } else {
@@ -47,9 +46,17 @@ pub(super) fn subnormal_gemv(bench: &Bench, format: Format, tokens: usize) -> Re
     Ok(Measure::of_worst(&bench.matmul(&rows, &inputs)?, &products(&weights, &inputs), bench.rounding(tokens)))
 }
 
+/// A few tokens get the very bits that each gets alone, from rows that take several steps.
+pub(super) fn batched_gemv(bench: &Bench, format: Format) -> Result<Measure> {
+    let (rows, _) = bench.matrix(format, 13, 5 * awkward_columns(format))?;
+    let inputs = bench.random(GEMV_TOKENS - 1, rows.layout.columns);
+    let alone = inputs.chunks(1).map(|input| Ok(bench.matmul(&rows, input)?.remove(0))).collect::<Result<Table>>()?;
+    Ok(Measure::of_worst(&bench.matmul(&rows, &inputs)?, &alone, 0.0))
+}
+
 /// For many tokens.
-pub(super) fn gemv_transposed(bench: &Bench, format: Format) -> Result<Measure> {
-    let (tokens, columns) = (70, awkward_columns(format).next_multiple_of(GROUP));
+pub(super) fn gemv_transposed(bench: &Bench, format: Format, tokens: usize) -> Result<Measure> {
+    let columns = awkward_columns(format).next_multiple_of(GROUP);
     let ((rows, weights), factors) = (bench.matrix(format, 101, columns)?, bench.random(tokens, 101));
     let (kernels, input) = (bench.kernels(0, tokens)?, bench.input(tokens, 101)?);
     let out = bench.source(&vec![vec![0.0; columns]; tokens])?;
@@ -60,59 +67,6 @@ pub(super) fn gemv_transposed(bench: &Bench, format: Format) -> Result<Measure> 
         &products(&transposed(&weights), &factors),
         bench.rounding(tokens),
     ))
-}
-
-/// Lists a share of some masked neurons, and runs and counts them: a call for each row, and one for all if they fit.
-pub(super) fn listed_neurons(bench: &Bench, format: Format) -> Result<Measure> {
-    let (first_neuron, neurons, parts) = (45, 333, Parts { begin: 585, end: 3596, lead: 9 });
-    let width = awkward_columns(format).next_multiple_of(GROUP);
-    let bits: Vec<u32> = (0..12).map(|_| bench.rng.borrow_mut().random()).collect();
-    let is_set = |bit: usize| bits[bit / 32] >> (bit % 32) & 1 == 1;
-    let selected: Vec<usize> = (0..neurons).filter(|neuron| is_set(first_neuron + neuron)).collect();
-    let picked = &selected[parts.of(selected.len())];
-    // Each neuron's three rows lie side by side.
-    let (all, weights) = bench.matrix(format, 3 * neurons, width)?;
-    let [gates, ups, downs] = [0, 1, 2].map(|it| weights[it..].iter().step_by(3).cloned().collect::<Vec<_>>());
-    let RowLayout { start, stride, .. } = all.layout;
-    let layout = |index| RowLayout { rows: neurons, start: start + index * stride, stride: 3 * stride, ..all.layout };
-    let rows = NeuronRows { place: all.place.clone(), gate: layout(0), up: Some(layout(1)), down: layout(2) };
-    let inputs = bench.activations(1, width);
-    let mut hidden = vec![0.0; neurons];
-    picked.iter().for_each(|&it| hidden[it] = dot(&gates[it], &inputs[0]).max(0.0) * dot(&ups[it], &inputs[0]));
-    let fired = hidden.iter().filter(|&&it| it != 0.0).count();
-    let expected = products(&transposed(&downs), &[hidden]);
-
-    let (kernels, mut sums, mut counts_agree) = (bench.kernels(0, 1)?, Vec::new(), true);
-    let fits = kernels.takes_whole(rows.gate, rows.up, rows.down);
-    assert!(!cfg!(test) || fits || !format.is_quantised(), "the call for whole neurons would go unchecked");
-    for in_one_call in [false].into_iter().chain(fits.then_some(true)) {
-        let (counters, sum) = (bench.zeros(4)?, bench.source(&[vec![0.0; width]])?);
-        let mask = Mask { bits: bench.buffer(&bits)?, pitch: 384, first_neuron };
-        let work = NeuronWork {
-            list: List { lists: bench.zeros(4 + neurons)?, start: 3, parts, gathered: false },
-            input: bench.input(1, width)?,
-            activation: Activation::Relu,
-            bias: Bias::default(),
-            partials: bench.zeros(MAX_SLICES * width)?,
-            counters: Some((counters.clone(), 2)),
-        };
-        let mut calls = vec![kernels.make_input(&bench.source(&inputs)?, &Transform::None, &work.input)];
-        calls.push(kernels.compact(Some(&mask), &[(neurons, 3)], &work.list.lists));
-        if in_one_call {
-            calls.push(kernels.whole_neurons(&rows, &work));
-        } else {
-            let hidden = bench.source(&[vec![f32::NAN; neurons]])?;
-            calls.extend(kernels.listed_neurons(&rows, &work, &hidden).into_iter().flatten());
-        }
-        calls.push(kernels.sum_lanes(&sum.rows, width, std::slice::from_ref(&work.partials), None));
-        bench.run(1, calls)?;
-
-        sums.extend(bench.read(&sum, 1)?);
-        counts_agree &= bench.gpu.read::<u32>(&counters)? == [0, 0, picked.len() as u32, fired as u32];
-        counts_agree &= bench.gpu.read::<u32>(&work.partials)?.iter().all(|&bits| bits == 0);
-    }
-    let measure = Measure::of_worst(&sums, &vec![expected.concat(); sums.len()], bench.rounding(1));
-    Ok(if counts_agree { measure } else { Measure::WRONG })
 }
 
 /// The highest of a large vocabulary's logits, and no gap among them.
@@ -191,13 +145,14 @@ pub(super) fn attention(
         queries: bench.buffer(&queries.concat())?,
         cache: bench.buffer(&pool)?,
         pool: 0,
-        page_table: bench.buffer(&page_table)?,
-        attended: bench.zeros(tokens.max(MAX_SPLITS) * width)?,
-        split_weights: bench.zeros(2 * MAX_SPLITS * heads)?,
+        page_tables: bench.buffer(&page_table)?,
+        attended: bench.zeros(tokens.max(GEMV_TOKENS * MAX_SPLITS) * width)?,
+        split_weights: bench.zeros(2 * GEMV_TOKENS * MAX_SPLITS * heads)?,
     };
     let input = bench.input(tokens, width)?;
     bench.run(tokens, bench.kernels(position, tokens)?.attend(&attention, &input))?;
-    let result =
-        FloatRows { rows: if tokens == 1 { input.values } else { attention.attended }, columns: width, pitch: width };
+    let (rows, pitch) =
+        if tokens <= GEMV_TOKENS { (input.values, width.next_multiple_of(PITCH)) } else { (attention.attended, width) };
+    let result = FloatRows { rows, columns: width, pitch };
     Ok(Measure::of_worst(&bench.read(&result, tokens)?, &expected, bench.rounding(tokens)))
 }

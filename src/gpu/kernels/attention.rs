@@ -1,10 +1,10 @@
 //! Attention over the cache.
 
-use super::{Epilogue, FloatRows, Input, Kernels, Tokens, Transform};
-use crate::gpu::call::Height;
+use super::{Epilogue, FloatRows, Input, Kernels, Transform};
+use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::{AttentionSpec, CacheType};
-use crate::plan::{PAGE_TOKENS, cached_head_bytes};
+use crate::plan::{GEMV_TOKENS, PAGE_TOKENS, cached_head_bytes};
 
 /// The most queries that a workgroup of `attention` takes.
 const QUERIES: usize = 4;
@@ -18,9 +18,9 @@ pub(crate) struct Attention {
     pub cache_type: CacheType,
     pub queries: Binding,
     pub cache: Binding,
-    /// The pool of pages that `cache` belongs to, and the sequence's pages in it.
+    /// The pool of pages that `cache` belongs to, and each segment's pages in it.
     pub pool: usize,
-    pub page_table: Binding,
+    pub page_tables: Binding,
     /// Scratch, for the result and for the weight of each split of the context.
     pub attended: Binding,
     pub split_weights: Binding,
@@ -34,7 +34,7 @@ impl Attention {
         let call = call.number("HEAD_BYTES", cached_head_bytes(self.cache_type, head_size));
         let call = call.number("WINDOW", self.spec.window.filter(|&window| window < self.context).unwrap_or(0));
         let call =
-            call.number("PAGE_TOKENS", PAGE_TOKENS).bind("page_table", &self.page_table).param("pool", self.pool);
+            call.number("PAGE_TOKENS", PAGE_TOKENS).bind("page_tables", &self.page_tables).param("pool", self.pool);
         call.bind("queries", &self.queries).bind("cache", &self.cache)
     }
 
@@ -73,38 +73,46 @@ impl Kernels<'_> {
 
     /// Attends, and leaves the result in `input`.
     pub(crate) fn attend(&self, attention: &Attention, input: &Input) -> [Call; 2] {
-        let Attention { spec, context, attended, split_weights, .. } = attention;
+        let (spec, columns) = (attention.spec, attention.spec.query_width());
+        if !self.tokens.is_many() {
+            return self.attend_in_splits(attention, input);
+        }
+        let attend = self.attend_cooperatively(attention).unwrap_or_else(|| {
+            let call = self.attend_plainly(attention, 1).flag("BATCH", true).number("QUERIES", QUERIES);
+            call.grid(spec.heads, Height::PerTile(QUERIES))
+        });
+        let attended = FloatRows { rows: attention.attended.clone(), columns, pitch: columns };
+        [attend, self.make_input(&attended, &Transform::None, input)]
+    }
+
+    /// Splits each token's context among several workgroups, and then merges their results.
+    fn attend_in_splits(&self, attention: &Attention, input: &Input) -> [Call; 2] {
+        let spec = attention.spec;
+        // The splits set the order of the sums, so a few tokens have those of one. More fill the GPU with fewer.
+        let splits = self.tuning.attention_splits / self.tokens.most().div_ceil(GEMV_TOKENS);
+        let splits = splits.clamp(1, attention.context.div_ceil(self.tuning.attention_tile));
+        let sharing = spec.heads / spec.kv_heads;
+        let queries = (1..=QUERIES).rfind(|&it| sharing.is_multiple_of(it)).unwrap_or(1);
+        let attend = self.attend_plainly(attention, splits).number("QUERIES", queries);
+        let merge = self.in_splits(self.gemv_input(spec.query_width(), input), attention, splits).flag("MERGE", true);
+        [
+            Call { depth: splits, ..attend.grid(spec.heads / queries, Height::PerTokens(1)) },
+            merge.bind("split_outputs", &attention.attended).labelled("attention merge"),
+        ]
+    }
+
+    fn in_splits(&self, call: Call, attention: &Attention, splits: usize) -> Call {
+        let call = attention.bind(call).number("SPLITS", splits).number("POSITION_TILE", self.tuning.attention_tile);
+        call.bind("split_weights", &attention.split_weights)
+    }
+
+    fn attend_plainly(&self, attention: &Attention, splits: usize) -> Call {
         let (threads, tile) = (self.tuning.attention_threads, self.tuning.attention_tile);
-        let splits = self.tuning.attention_splits.min(context.div_ceil(tile));
-        let split = |call: Call| {
-            let call = attention.bind(call).number("SPLITS", splits).number("POSITION_TILE", tile);
-            call.bind("split_weights", split_weights)
-        };
-        let chunks = spec.head_size / 8;
-        let call = split(self.call("attention", threads))
+        let chunks = attention.spec.head_size / 8;
+        self.in_splits(self.call("attention", threads), attention, splits)
             .number("KEY_STEPS", chunks.div_ceil(threads / tile))
             .number("VALUE_STEPS", tile.div_ceil(threads / chunks))
-            .bind("out", attended);
-        let columns = spec.query_width();
-        match self.tokens {
-            Tokens::One => {
-                let sharing = spec.heads / spec.kv_heads;
-                let queries = (1..=QUERIES).rfind(|&it| sharing.is_multiple_of(it)).unwrap_or(1);
-                let merge = split(self.gemv_input(columns, input)).flag("MERGE", true);
-                [
-                    call.number("QUERIES", queries).grid(spec.heads / queries, Height::Fixed(splits)),
-                    merge.bind("split_outputs", attended).labelled("attention merge"),
-                ]
-            }
-            Tokens::Many => {
-                let call = self.attend_cooperatively(attention).unwrap_or_else(|| {
-                    let call = call.flag("BATCH", true).number("QUERIES", QUERIES);
-                    call.grid(spec.heads, Height::PerTokens(QUERIES))
-                });
-                let source = FloatRows { rows: attended.clone(), columns, pitch: columns };
-                [call, self.make_input(&source, &Transform::None, input)]
-            }
-        }
+            .bind("out", &attention.attended)
     }
 
     /// `None` if the device's matrices do not suit the heads.
@@ -120,7 +128,7 @@ impl Kernels<'_> {
                 .number("CACHE_LOADS", (side * head_size / 8).div_ceil(width))
                 .number("SCORE_STEPS", side / 2 / row_lanes)
                 .bind("out", &attention.attended)
-                .grid(heads, Height::PerTokens(4 * side))
+                .grid(heads, Height::PerTile(4 * side))
                 .labelled("attention")
         })
     }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::{Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
-use crate::gpu::call::Height;
+use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::MoeSpec;
-use crate::plan::routes::{ABSENT, CACHED, COOLING, HEAT_OF_USE, ON_HOST, ROUNDING_STEP, UPLOADED};
-use crate::plan::{ExpertRows, WHOLE_SHARE};
+use crate::plan::routes::{ABSENT, CACHED, COOLING, HEAT_OF_USE, ON_HOST, REUSED, ROUNDING_STEP, UPLOADED};
+use crate::plan::{ExpertRows, GEMV_TOKENS, WHOLE_SHARE};
 
 /// What the steps of a layer's mixture share. The buffers are those of [`crate::plan::BufferId`].
 pub(crate) struct ExpertWork {
@@ -33,8 +33,19 @@ pub(crate) struct Experts {
     pub place: Binding,
     /// The experts of the shard that has these slots, in decoding. In a prompt it is a range of expert batches.
     pub range: Range<usize>,
+    /// The tokens that GEMVs run. A GEMM runs all that use its experts.
+    pub tokens: Range<usize>,
     /// The shard's host copy, if decoding's kernels fetch the missed experts themselves.
     pub host_copy: Option<Binding>,
+}
+
+/// How the tokens of a GEMV find their experts in a cache.
+#[derive(Clone, Copy)]
+pub(crate) struct LookUp {
+    /// The part of the misses that is given slots, out of [`WHOLE_SHARE`].
+    pub fill_share: usize,
+    /// The tokens whose experts are in the cache at once.
+    pub group_tokens: usize,
 }
 
 /// A way for the experts of a run to move.
@@ -51,6 +62,7 @@ impl ExpertWork {
             ("CACHED", CACHED),
             ("UPLOADED", UPLOADED),
             ("ON_HOST", ON_HOST),
+            ("REUSED", REUSED),
             ("COOLING", COOLING),
             ("HEAT_OF_USE", HEAT_OF_USE),
         ];
@@ -74,22 +86,24 @@ impl Kernels<'_> {
             .param("shard_experts", work.shard_experts)
     }
 
-    /// With a `fill_share`, one token's experts are looked up, and that share of the misses is given slots.
-    pub(crate) fn route(&self, scores: &FloatRows, fill_share: Option<usize>, work: &ExpertWork) -> Call {
+    /// Chooses each token's experts, and with a `look_up` finds them in the cache.
+    pub(crate) fn route(&self, scores: &FloatRows, look_up: Option<LookUp>, work: &ExpertWork) -> Call {
         let MoeSpec { experts, top_k, renormalises, .. } = work.spec;
         self.for_each_expert("route", work)
             .number("SOFTMAX_OVER", if renormalises { top_k } else { experts })
             .number("WHOLE_SHARE", WHOLE_SHARE)
             .number("ROUNDING_STEP", ROUNDING_STEP)
             .flag("SHARED", work.shared_output.is_some())
-            .flag("LOOKS_UP", fill_share.is_some())
+            .flag("LOOKS_UP", look_up.is_some())
+            .number("GEMV_TOKENS", GEMV_TOKENS)
             .bind("scores", &scores.rows)
             .bind("misses", &work.misses)
             .param("score_pitch", scores.pitch)
             .param("experts", experts)
             .param("layer", work.layer)
-            .param("fill_share", fill_share.unwrap_or(0))
-            .grid(1, Height::PerTokens(1))
+            .param("fill_share", look_up.map_or(0, |it| it.fill_share))
+            .param("group_tokens", look_up.map_or(0, |it| it.group_tokens))
+            .grid(1, if look_up.is_some() { Height::Fixed(1) } else { Height::PerTokens(1) })
     }
 
     /// Lists each expert's tokens, and the order in which the experts run.
@@ -127,33 +141,38 @@ impl Kernels<'_> {
             .map(|layout| GpuRows { place: experts.place.clone(), layout });
         let routed = |call: Call, fills: bool| {
             let call = work.bind(call).flag("ROUTED", true).param("first_batch", experts.range.start);
-            if self.tokens == Tokens::Many {
+            if self.tokens.is_many() {
                 let depth = experts.range.len();
                 return Call { depth, weight_bytes: depth * call.weight_bytes, ..call };
             }
             let call = call.param("first_expert", experts.range.start).param("end_expert", experts.range.end);
             let call = call.bind_if_any("FILLS", "host_copy", experts.host_copy.as_ref().filter(|_| fills));
-            Call { grid: (call.grid.0, Height::Fixed(top_k)), weight_bytes: top_k * call.weight_bytes, ..call }
+            let (call, routes) =
+                (call.param("first_route", experts.tokens.start * top_k), experts.tokens.len() * top_k);
+            Call { grid: (call.grid.0, Height::Fixed(routes)), weight_bytes: routes * call.weight_bytes, ..call }
         };
 
+        // Each row of a GEMV's grid runs one route.
+        let products = Self { tokens: if self.tokens.is_many() { self.tokens } else { Tokens::ONE }, ..self.clone() };
         let mut calls = Vec::new();
         if gate.layout.format == up.layout.format {
-            let both = self.paired_matmul(&gate, up.layout.start, input, Epilogue::Glu(hidden, activation));
+            let both = products.paired_matmul(&gate, up.layout.start, input, Epilogue::Glu(hidden, activation));
             calls.push(routed(both, true).labelled("experts' gate and up"));
         } else {
             // The up rows lie between the gate's, and come in with them.
-            calls.push(routed(self.matmul(&gate, input, Epilogue::Store(hidden), 0), true).labelled("experts' gate"));
+            calls.push(
+                routed(products.matmul(&gate, input, Epilogue::Store(hidden), 0), true).labelled("experts' gate"),
+            );
             let epilogue = Epilogue::Gated(hidden, activation, None);
-            calls.push(routed(self.matmul(&up, input, epilogue, 0), false).labelled("experts' up"));
+            calls.push(routed(products.matmul(&up, input, epilogue, 0), false).labelled("experts' up"));
         }
-        calls.push(match self.tokens {
-            Tokens::One => {
-                let all = FloatRows { columns: top_k * hidden.columns, pitch: top_k * hidden.pitch, ..hidden.clone() };
-                self.make_input(&all, &Transform::None, passing)
-            }
-            Tokens::Many => Call { depth: top_k, ..self.make_input(hidden, &Transform::None, passing) },
+        calls.push(if self.tokens.is_many() {
+            Call { depth: top_k, ..self.make_input(hidden, &Transform::None, passing) }
+        } else {
+            let all = FloatRows { columns: top_k * hidden.columns, pitch: top_k * hidden.pitch, ..hidden.clone() };
+            self.make_input(&all, &Transform::None, passing)
         });
-        let down = self.matmul(&down, passing, Epilogue::Store(&work.outputs), 0).flag("OWN_INPUTS", true);
+        let down = products.matmul(&down, passing, Epilogue::Store(&work.outputs), 0).flag("OWN_INPUTS", true);
         calls.push(routed(down, true).labelled("experts' down"));
         calls
     }

@@ -2,7 +2,7 @@
 
 use super::{FULL_WORKGROUP, Kernels, Tokens};
 use crate::format::block::GROUP;
-use crate::gpu::call::Height;
+use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::{Norm, NormSpec};
 use crate::plan::PITCH;
@@ -11,7 +11,7 @@ use crate::plan::PITCH;
 #[derive(Clone)]
 pub(crate) struct Input {
     pub values: Binding,
-    /// This and `quants` hold one token.
+    /// This and `quants` hold only the few tokens that GEMVs take.
     pub planes: Binding,
     pub quants: Binding,
     pub scales: Binding,
@@ -46,22 +46,11 @@ pub(crate) enum Transform {
 
 impl Kernels<'_> {
     pub(crate) fn make_input(&self, source: &FloatRows, transform: &Transform, input: &Input) -> Call {
-        match self.tokens {
-            Tokens::One => self.make_one_input(source, transform, input, false),
-            Tokens::Many => {
-                let call = self.call("gemm_input", FULL_WORKGROUP).flag("HALVES", self.tuning.matrix_side > 0);
-                input.bind(read(call, source, transform), source.columns).grid(1, Height::PerTokens(1))
-            }
+        if self.tokens.is_many() {
+            let call = self.call("gemm_input", FULL_WORKGROUP).flag("HALVES", self.tuning.matrix_side > 0);
+            return input.bind(read(call, source, transform), source.columns).grid(1, Height::PerTokens(1));
         }
-    }
-
-    /// Readies only the batch's last token, for the kernels that take one.
-    pub(crate) fn make_last_input(&self, source: &FloatRows, transform: &Transform, input: &Input) -> Call {
-        self.make_one_input(source, transform, input, self.tokens == Tokens::Many)
-    }
-
-    fn make_one_input(&self, source: &FloatRows, transform: &Transform, input: &Input, last: bool) -> Call {
-        let call = self.gemv_input(source.columns, input).number("LAST_TOKEN", last.into());
+        let call = self.gemv_input(source.columns, input).flag("LAST_ROWS", matches!(self.tokens, Tokens::Last(_)));
         read(call, source, transform)
     }
 
@@ -75,7 +64,7 @@ impl Kernels<'_> {
     pub(super) fn gemv_input(&self, columns: usize, input: &Input) -> Call {
         let groups = columns.div_ceil(GROUP);
         let call = input.bind(self.call("gemv_input", FULL_WORKGROUP), columns).param("groups", groups);
-        call.grid((8 * groups).div_ceil(FULL_WORKGROUP), Height::Fixed(1))
+        call.grid((8 * groups).div_ceil(FULL_WORKGROUP), self.tokens.height(1))
     }
 }
 

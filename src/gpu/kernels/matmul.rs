@@ -1,13 +1,20 @@
-//! Matrix products, for one token and for many.
+//! Matrix products, for a few tokens and for many.
 
 use super::{Epilogue, GRID_LIMIT, Input, Kernels, List, Tokens};
 use crate::format::block::{Format, GROUP};
-use crate::gpu::call::Height;
+use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
-use crate::plan::RowLayout;
+use crate::plan::{GEMV_TOKENS, PITCH, RowLayout};
 
 /// Outputs and tokens in a tile of `gemm_tiled`.
 const PLAIN_TILE: usize = 64;
+
+/// The subgroups in a workgroup of `gemm_cooperative`.
+const SUBGROUPS: usize = 8;
+/// The most tokens for which a GEMM on matrix units has narrow tiles.
+pub(crate) const NARROW_TOKENS: usize = 128;
+/// The most threads that share some rows of a GEMV, for more tokens than a thread takes.
+const BATCH_TEAM: usize = 32;
 
 /// Packed rows that the GPU can read.
 #[derive(Clone)]
@@ -51,14 +58,15 @@ impl Kernels<'_> {
 
     fn all_rows(&self, rows: &GpuRows, partner: Option<usize>, input: &Input) -> Call {
         let outputs = rows.layout.rows * if partner.is_some() { 2 } else { 1 };
-        let call = match self.tokens {
-            Tokens::One => self.gemv(rows, outputs, GRID_LIMIT).name("ROWS", "strided"),
-            Tokens::Many => self.tiled(rows, outputs),
+        let call = if self.tokens.is_many() {
+            self.tiled(rows, outputs)
+        } else {
+            self.gemv(rows, outputs, GRID_LIMIT, self.tokens).name("ROWS", "strided")
         };
         input.bind(rows.bind_all(call, partner), rows.layout.columns)
     }
 
-    /// For one token, the dot products of the listed rows. With `fired_only` it skips those whose gate is off.
+    /// The dot products of each token's listed rows. With `fired_only` it skips those whose gate is off.
     pub(super) fn listed_gemv(
         &self,
         rows: &GpuRows,
@@ -67,8 +75,8 @@ impl Kernels<'_> {
         epilogue: Epilogue,
         fired_only: bool,
     ) -> Call {
-        let call = self.gemv(rows, rows.layout.rows, self.tuning.list_workgroups).name("ROWS", "listed");
-        let call = list.bind(rows.bind(call)).flag("FIRED_ONLY", fired_only);
+        let call = self.gemv(rows, rows.layout.rows, self.tuning.list_workgroups, Tokens::ONE).name("ROWS", "listed");
+        let call = list.bind(rows.bind(call)).flag("LISTED", true).flag("FIRED_ONLY", fired_only);
         epilogue.apply(input.bind(call, rows.layout.columns), 0)
     }
 
@@ -82,15 +90,24 @@ impl Kernels<'_> {
         self.tuning.integer_dot && rows.layout.format.is_quantised()
     }
 
-    fn gemv(&self, rows: &GpuRows, outputs: usize, most_workgroups: usize) -> Call {
+    fn gemv(&self, rows: &GpuRows, outputs: usize, most_workgroups: usize, tokens: Tokens) -> Call {
         let (tuning, format, groups) = (self.tuning, rows.layout.format, rows.groups());
         // About as many bytes in flight, whatever the format.
         let depth =
             (tuning.dot_depth * Format::Q6_K.packed_bytes(256) / format.packed_bytes(256)).clamp(1, tuning.dot_depth);
-        // The narrowest formats need more rows for that.
-        let team_rows =
-            if format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8 { 4 } else { tuning.dot_rows };
-        let team = groups.div_ceil(depth).next_power_of_two().clamp(4, tuning.dot_team);
+        // The team sets the order of a sum, so a few tokens have that of one. More fill the GPU with smaller teams.
+        let largest_team = if tokens.most() > GEMV_TOKENS { BATCH_TEAM } else { tuning.dot_team };
+        let team = groups.div_ceil(depth).next_power_of_two().clamp(4, largest_team);
+        let (team_rows, depth) = if tokens.most() == 1 {
+            // The narrowest formats need more rows to keep those bytes in flight.
+            let is_narrow = format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8;
+            (if is_narrow { 4 } else { tuning.dot_rows }, depth)
+        } else {
+            // More rows share each load of an input. But rows that are decoded to floats fill the registers, and a
+            // small team has too few threads for their epilogues.
+            (if self.uses_integers(rows) && team >= 2 * GEMV_TOKENS { 4 } else { 2 }, 1)
+        };
+        let own_tokens = tokens.most().min(GEMV_TOKENS).min(team);
         let steps = groups.div_ceil(team);
         let threads = team.max(tuning.dot_threads);
         let workgroups = outputs.div_ceil(threads / team * team_rows).min(most_workgroups);
@@ -100,20 +117,34 @@ impl Kernels<'_> {
             .number("TEAM", team)
             .number("TEAM_ROWS", team_rows)
             .number("DEPTH", steps.div_ceil(steps.div_ceil(depth)))
-            .grid(workgroups, Height::Fixed(1))
+            .number("TOKENS", own_tokens)
+            .number("TOKEN_PAIRS", own_tokens / 2)
+            .number("HALVINGS", if own_tokens <= tuning.subgroup_width { own_tokens.ilog2() as usize } else { 0 })
+            .flag("SEVERAL_TOKENS", tokens != Tokens::ONE)
+            .flag("LAST_ROWS", matches!(tokens, Tokens::Last(_)))
+            .grid(workgroups, tokens.height(own_tokens))
     }
 
     fn tiled(&self, rows: &GpuRows, outputs: usize) -> Call {
-        let (side, width) = (self.tuning.matrix_side, self.tuning.subgroup_width);
-        let (call, tile) = if side == 0 {
-            (self.call("gemm_tiled", PLAIN_TILE * PLAIN_TILE / 16), PLAIN_TILE)
-        } else {
-            let (tile, threads) = (8 * side, 8 * width);
-            let call = self.cooperative("gemm_cooperative", threads).number("INNER_SLICES", 64 / side);
-            let call = call.number("WEIGHT_LOADS", (2 * tile).div_ceil(threads));
-            (call.number("INPUT_LOADS", 8 * tile / threads), tile)
-        };
-        call.param("groups", rows.groups()).grid(outputs.div_ceil(tile), Height::PerTokens(tile))
+        let (side, threads) = (self.tuning.matrix_side, SUBGROUPS * self.tuning.subgroup_width);
+        if side == 0 {
+            let call = self.call("gemm_tiled", PLAIN_TILE * PLAIN_TILE / 16).param("groups", rows.groups());
+            return call.grid(outputs.div_ceil(PLAIN_TILE), Height::PerTokens(PLAIN_TILE));
+        }
+        // A narrow tile has a quarter of the matrices, so four subgroups share each, and a step is twice as long.
+        let (tile, inner, inner_parts) =
+            if self.tokens.most() <= NARROW_TOKENS { (4 * side, 2 * PITCH, 4) } else { (8 * side, PITCH, 1) };
+        self.cooperative("gemm_cooperative", threads)
+            .flag("QUANTISED", rows.layout.format.is_quantised())
+            .flag("PASSES_END", inner > PITCH)
+            .number("TILE", tile)
+            .number("INNER", inner)
+            .number("INNER_PARTS", inner_parts)
+            .number("INNER_SLICES", inner / side / inner_parts)
+            .number("WEIGHT_LOADS", (tile * inner / GROUP).div_ceil(threads))
+            .number("INPUT_LOADS", tile * inner / 8 / threads)
+            .param("groups", rows.groups())
+            .grid(outputs.div_ceil(tile), Height::PerTokens(tile))
     }
 
     pub(super) fn cooperative(&self, kernel: &'static str, threads: usize) -> Call {

@@ -5,8 +5,10 @@ mod batch;
 mod epilogue;
 mod experts;
 mod input;
+mod lists;
 mod matmul;
 mod neurons;
+mod post;
 mod sketch;
 #[cfg(test)]
 mod tests;
@@ -14,15 +16,16 @@ mod tests;
 pub(crate) use attention::Attention;
 pub(crate) use batch::{BatchRecord, RowRecord};
 pub(crate) use epilogue::{Bias, Epilogue};
-pub(crate) use experts::{ExpertWork, Experts, Moving};
+pub(crate) use experts::{ExpertWork, Experts, LookUp, Moving};
 pub(crate) use input::{FloatRows, Input, Transform};
-pub(crate) use matmul::GpuRows;
-pub(crate) use neurons::{List, Mask, NeuronRows, NeuronWork};
+pub(crate) use lists::{CommonNeurons, List, Mask};
+pub(crate) use matmul::{GpuRows, NARROW_TOKENS};
+pub(crate) use neurons::{NeuronCounts, NeuronRows, NeuronWork};
 pub(crate) use sketch::Sketching;
 
-use super::call::Height;
+use super::extent::Height;
 use super::{Binding, Call, Tuning};
-use crate::plan::{MAX_CHUNK, TOP_K_CAPACITY};
+use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, TOP_K_CAPACITY};
 use crate::text::TOP_K_LOGITS;
 
 /// The most threads in a workgroup that WebGPU promises.
@@ -30,11 +33,33 @@ const FULL_WORKGROUP: usize = 256;
 /// The most workgroups along a side of the grid.
 const GRID_LIMIT: usize = 65535;
 
-/// Which of the two families of kernels a call belongs to.
+/// The rows that a call takes, and the most that there are. That picks its kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tokens {
-    One,
-    Many,
+    /// A batch that GEMVs take. The number is a power of two.
+    Few(usize),
+    /// As `Few`, for the last row of each segment. The grid grows if there are more.
+    Last(usize),
+    /// A batch that GEMMs take.
+    Many(usize),
+}
+
+impl Tokens {
+    pub(crate) const ONE: Self = Self::Few(1);
+
+    pub(crate) fn most(self) -> usize {
+        let (Self::Few(most) | Self::Last(most) | Self::Many(most)) = self;
+        most
+    }
+
+    pub(crate) fn is_many(self) -> bool {
+        matches!(self, Self::Many(_))
+    }
+
+    /// One workgroup for every so many of these rows.
+    fn height(self, each: usize) -> Height {
+        if matches!(self, Self::Last(_)) { Height::PerSegments(each) } else { Height::PerTokens(each) }
+    }
 }
 
 #[derive(Clone)]
@@ -52,13 +77,14 @@ impl Kernels<'_> {
         let call = Call::new(kernel).number("THREADS", threads).number("LEAST_WIDTH", width);
         call.flag("EMULATE_SUBNORMALS", self.tuning.emulates_subnormals)
             .number("MAX_ROWS", MAX_CHUNK)
+            .number("MAX_SEGMENTS", MAX_SEGMENTS)
             .bind("batch", &self.batch)
     }
 
-    /// Lists the highest logits, as `top_k.wgsl` lays them out.
+    /// Lists each segment's highest logits, as `top_k.wgsl` lays them out.
     pub(crate) fn top_k(&self, logits: &Binding, vocabulary: usize, out: &Binding) -> Call {
         let call = self.call("top_k", FULL_WORKGROUP).number("LEAST", TOP_K_LOGITS).number("CAPACITY", TOP_K_CAPACITY);
-        call.bind("logits", logits).bind("out", out).param("vocabulary", vocabulary)
+        call.bind("logits", logits).bind("out", out).param("vocabulary", vocabulary).grid(1, Height::PerSegments(1))
     }
 
     /// Brings all of `from`, in host memory, into VRAM.

@@ -1,52 +1,13 @@
-//! Masks, lists, and the sums over the neurons that they name.
+//! The sums over listed neurons.
+
+use bytemuck::{Pod, Zeroable};
 
 use super::epilogue::with_activation;
-use super::{Bias, Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels};
-use crate::gpu::call::Height;
-use crate::gpu::exchange::EMPTY;
-use crate::gpu::{Binding, Call, Exchange};
+use super::{Bias, Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, List, Mask};
+use crate::gpu::extent::Height;
+use crate::gpu::{Binding, Call};
 use crate::model::Activation;
-use crate::plan::{Parts, RowLayout, WHOLE_SHARE};
-
-/// The predictor's choice: a bit for each token and neuron.
-#[derive(Clone)]
-pub(crate) struct Mask {
-    pub bits: Binding,
-    /// Bits from token to token.
-    pub pitch: usize,
-    /// The neuron that a call's first row belongs to.
-    pub first_neuron: usize,
-}
-
-impl Mask {
-    pub(super) fn bind(&self, call: Call) -> Call {
-        let call = call.flag("MASKED", true).bind("mask", &self.bits);
-        call.param("mask_pitch", self.pitch).param("first_neuron", self.first_neuron)
-    }
-}
-
-/// A lane's part of a list of neurons.
-#[derive(Clone)]
-pub(crate) struct List {
-    pub lists: Binding,
-    /// The word that holds its length. The entries follow.
-    pub start: usize,
-    pub parts: Parts,
-    /// The listed neurons already lie side by side.
-    pub gathered: bool,
-}
-
-impl List {
-    pub(super) fn bind(&self, call: Call) -> Call {
-        call.bind("lists", &self.lists)
-            .flag("GATHERED", self.gathered)
-            .number("WHOLE_SHARE", WHOLE_SHARE)
-            .param("list_start", self.start)
-            .param("share_begin", self.parts.begin)
-            .param("share_end", self.parts.end)
-            .param("share_lead", self.parts.lead)
-    }
-}
+use crate::plan::RowLayout;
 
 /// Neurons whose rows all lie in one place.
 pub(crate) struct NeuronRows {
@@ -78,60 +39,39 @@ pub(crate) struct NeuronWork {
     /// The gates' biases.
     pub bias: Bias,
     pub partials: Binding,
-    /// The word that counts the entries. The next one counts those that fired.
+    /// Some [`NeuronCounts`], and the index of those that the calls add to.
     pub counters: Option<(Binding, usize)>,
 }
 
+/// What a lane's calls have counted, as `lib/counters.wgsl` adds it up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct NeuronCounts {
+    /// The entries of all tokens' lists.
+    pub listed: u32,
+    /// The gate rows that were read from the lane's tier.
+    pub gates_read: u32,
+    /// The neurons whose other rows were read too.
+    pub rests_read: u32,
+    /// The neurons that several tokens wanted.
+    pub common: u32,
+}
+
 impl NeuronWork {
-    fn bind(&self, call: Call, rows: &GpuRows) -> Call {
+    pub(super) fn bind(&self, call: Call, rows: &GpuRows) -> Call {
         let call = self.list.bind(rows.bind(call)).number("GROUPS", rows.groups()).bind("partials", &self.partials);
         match &self.counters {
-            Some((counters, word)) => {
-                call.flag("COUNTED", true).bind("counters", counters).param("counter_word", *word)
-            }
+            Some((counters, index)) => call
+                .flag("COUNTED", true)
+                .bind("counters", counters)
+                .param("counter_word", index * size_of::<NeuronCounts>() / 4),
             None => call,
         }
     }
 }
 
 impl Kernels<'_> {
-    /// Lists the neurons that the mask selects, or all, for one or two neighbouring ranges. Each is given as its
-    /// length and the start of its list.
-    pub(crate) fn compact(&self, mask: Option<&Mask>, ranges: &[(usize, usize)], lists: &Binding) -> Call {
-        let mut call = self.call("compact", FULL_WORKGROUP).bind("lists", lists).param("first_neuron", 0);
-        for (&(neurons, start), names) in
-            ranges.iter().cycle().zip([["neurons", "list_start"], ["next_neurons", "next_list_start"]])
-        {
-            call = call.param(names[0], neurons).param(names[1], start);
-        }
-        // A range may start anywhere in a word.
-        let bits = ranges.iter().map(|(neurons, _)| neurons + 31).max().unwrap_or(0);
-        let call =
-            call.number("WORDS", FULL_WORKGROUP / 32).grid(bits.div_ceil(FULL_WORKGROUP), Height::Fixed(ranges.len()));
-        match mask {
-            Some(mask) => mask.bind(call),
-            None => call,
-        }
-    }
-
-    /// Writes one token's input where an exchange awaits it.
-    pub(crate) fn post_input(&self, input: &Input, width: usize, exchange: &Exchange) -> Call {
-        input.bind(self.post(0, width, exchange), width)
-    }
-
-    /// As `post_input`, for the mask that follows it.
-    pub(crate) fn post_mask(&self, mask: &Mask, width: usize, exchange: &Exchange) -> Call {
-        mask.bind(self.post(width, mask.pitch / 16, exchange))
-    }
-
-    fn post(&self, first_word: usize, words: usize, exchange: &Exchange) -> Call {
-        let call = self.call("post", FULL_WORKGROUP).number("EMPTY", EMPTY as usize).bind("out", &exchange.posted());
-        call.param("first_word", first_word)
-            .param("words", words)
-            .grid(words.div_ceil(FULL_WORKGROUP), Height::Fixed(1))
-    }
-
-    /// Runs the listed neurons for one token, with a call for each of gate, up and down that they have. With a ReLU,
+    /// Runs each token's listed neurons, with a call for each of gate, up and down that they have. With a ReLU,
     /// only those that fire have their up and down rows read.
     pub(crate) fn listed_neurons(&self, rows: &NeuronRows, work: &NeuronWork, hidden: &FloatRows) -> [Option<Call>; 3] {
         let epilogue =
@@ -150,12 +90,13 @@ impl Kernels<'_> {
     ) -> [Option<Call>; 3] {
         let (epilogue, relu) = (Epilogue::Gated(hidden, work.activation, None), work.activation.is_relu());
         let groups = self.tuning.sum_groups;
-        let sums = work.bind(self.call("gemv_transposed", FULL_WORKGROUP), down).number("WORKGROUP_GROUPS", groups);
-        let sums = sums.bind("hidden", &hidden.rows);
+        let sums = self.call("gemv_transposed", FULL_WORKGROUP).grid(down.groups().div_ceil(groups), Height::Fixed(1));
+        let sums = work.bind(sums, down).number("WORKGROUP_GROUPS", groups);
+        let sums = sums.bind("hidden", &hidden.rows).param("hidden_pitch", hidden.pitch);
         [
             None,
             up.map(|up| self.listed_gemv(up, &work.list, &work.input, epilogue, relu)),
-            Some(sums.grid(down.groups().div_ceil(groups), Height::Fixed(self.tuning.sum_slices))),
+            Some(Call { depth: self.tuning.sum_slices, ..sums }),
         ]
     }
 
@@ -184,7 +125,7 @@ impl Kernels<'_> {
             .number("HELD_CHUNKS", (1 + later_rows) * chunks)
             .number("GATE_LOADS", chunks.div_ceil(threads))
             .number("REST_LOADS", (later_rows * chunks).div_ceil(threads))
-            .grid(self.tuning.sum_slices, Height::Fixed(1))
+            .grid(self.tuning.sum_slices, Height::PerTokens(1))
     }
 
     /// Adds what the lanes have summed to `residual`, and clears the `partials`, of which there are at most two.
@@ -203,19 +144,13 @@ impl Kernels<'_> {
         let call = call.bind_if_any("CPU_LANE", "cpu_sum", cpu_sum);
         let slices = self.tuning.sum_slices;
         let call = call.number("SLICES", slices).number("STEPS", slices.div_ceil(FULL_WORKGROUP / COLUMNS));
-        call.number("COLUMNS", COLUMNS).grid(width.div_ceil(4 * COLUMNS), Height::Fixed(1))
+        call.number("COLUMNS", COLUMNS).grid(width.div_ceil(4 * COLUMNS), Height::PerTokens(1))
     }
 
     /// Adds the squares of `hidden` to a layer's energies: those that the mask selects, and all.
-    pub(crate) fn energy(
-        &self,
-        hidden: &Binding,
-        neurons: usize,
-        mask: &Mask,
-        energies: &Binding,
-        layer: usize,
-    ) -> Call {
-        let call = mask.bind(self.call("energy", FULL_WORKGROUP)).bind("hidden", hidden).bind("energies", energies);
-        call.param("neurons", neurons).param("layer", layer)
+    pub(crate) fn energy(&self, hidden: &FloatRows, mask: &Mask, energies: &Binding, layer: usize) -> Call {
+        let call =
+            mask.bind(self.call("energy", FULL_WORKGROUP)).bind("hidden", &hidden.rows).bind("energies", energies);
+        call.param("hidden_pitch", hidden.pitch).param("neurons", hidden.columns).param("layer", layer)
     }
 }

@@ -1,9 +1,9 @@
 //! Ranks a token's neurons by their sketches, and picks the best.
 
 use super::epilogue::with_activation;
-use super::{FULL_WORKGROUP, GpuRows, Input, Kernels, Mask, Tokens};
+use super::{FULL_WORKGROUP, GpuRows, Input, Kernels, Mask};
 use crate::cpu::KEY_BITS;
-use crate::gpu::call::Height;
+use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::DenseSpec;
 use crate::model::sketch::{rotation_columns, sign_words};
@@ -20,17 +20,13 @@ pub(crate) struct Sketching {
 }
 
 impl Kernels<'_> {
-    fn each_token(&self) -> Height {
-        if self.tokens == Tokens::One { Height::Fixed(1) } else { Height::PerTokens(1) }
-    }
-
     pub(crate) fn sketch_input(&self, input: &Input, shifts_and_scales: &Binding, work: &Sketching) -> Call {
         let width = work.hidden_size;
         let call = input.bind(self.call("sketch_input", rotation_columns(width)), width).number("WIDTH", width);
-        call.flag("HALVES", self.tokens == Tokens::Many && self.tuning.matrix_side > 0)
+        call.flag("HALVES", self.tokens.is_many() && self.tuning.matrix_side > 0)
             .bind("shifts_and_scales", shifts_and_scales)
             .bind("rotated", &work.rotated)
-            .grid(width / rotation_columns(width), self.each_token())
+            .grid(width / rotation_columns(width), Height::PerTokens(1))
     }
 
     /// Scores the neurons of `records`, from `first_neuron` on.
@@ -49,7 +45,7 @@ impl Kernels<'_> {
             .bind("scores", &work.scores)
             .param("first_neuron", first_neuron)
             .param("rows", rows)
-            .grid(rows.div_ceil(2 * FULL_WORKGROUP / team), self.each_token());
+            .grid(rows.div_ceil(2 * FULL_WORKGROUP / team), Height::PerTokens(1));
         Call { weight_bytes: records.place.bytes, ..call }
     }
 
@@ -58,6 +54,6 @@ impl Kernels<'_> {
         let call = self.call("pick", FULL_WORKGROUP).number("NEURONS", mask.pitch).number("DIGIT_BITS", KEY_BITS / 2);
         let call = call.bind("choices", choices).param("layer", layer).bind("mask", &mask.bits);
         let call = call.bind_if_any("SCORED", "scores", scores);
-        call.grid(1, self.each_token())
+        call.grid(1, Height::PerTokens(1))
     }
 }

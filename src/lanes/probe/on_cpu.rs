@@ -43,7 +43,7 @@ impl<'a> CpuLane<'a> {
             cpu::Units { gate, gate_bias: None, up: Some(up), down, activation: Activation::Relu },
             &self.layer.lists[list],
         );
-        let fired = self.feed_forward.neurons(self.pool, units, picked, &self.input, &mut self.sum, &mut || ());
+        let fired = self.feed_forward.neurons(self.pool, units, picked, &self.input, &mut self.sum);
         bytes_read(picked.len(), fired)
     }
 

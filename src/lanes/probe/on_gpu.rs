@@ -8,11 +8,14 @@ use super::{
 };
 use crate::Result;
 use crate::gpu::kernels::{
-    BatchRecord, Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, List, NeuronRows, NeuronWork, Tokens, Transform,
+    BatchRecord, Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, List, NeuronCounts, NeuronRows, NeuronWork,
+    Tokens, Transform,
 };
-use crate::gpu::{Allocation, Binding, Command, CommandList, Exchange, Gpu, MappedBuffer, Pinned};
+use crate::gpu::{
+    Allocation, Amount, Binding, Command, CommandList, Exchange, Extent, Gpu, MappedBuffer, Parameters, Pinned,
+};
 use crate::model::Activation;
-use crate::plan::{BATCH_BYTES, DirectRates, MAX_SLICES, Parts, RowLayout};
+use crate::plan::{BATCH_BYTES, DirectRates, MAX_CHUNK, MAX_SLICES, RowLayout};
 
 /// The most products in the submission that times VRAM.
 const MOST_REPEATS: usize = 16;
@@ -47,7 +50,7 @@ impl<'a> Bench<'a> {
         let bench = Self {
             gpu,
             layer,
-            kernels: Kernels { tuning: &gpu.tuning, tokens: Tokens::One, batch: buffer(BATCH_BYTES)? },
+            kernels: Kernels { tuning: &gpu.tuning, tokens: Tokens::ONE, batch: buffer(BATCH_BYTES)? },
             input: Input {
                 values: buffer(4 * WIDTH)?,
                 planes: buffer(4 * WIDTH)?,
@@ -65,6 +68,7 @@ impl<'a> Bench<'a> {
             _allocations: allocations,
         };
         gpu.write(&bench.source.rows, bytemuck::cast_slice(&layer.input))?;
+        gpu.write(&bench.kernels.batch, bytemuck::bytes_of(&BatchRecord::new(0, 1)))?;
         gpu.write(&bench.lists, bytemuck::cast_slice(&lists))?;
         Ok(bench)
     }
@@ -73,20 +77,21 @@ impl<'a> Bench<'a> {
         let mut commands = vec![Command::Clear(self.counters.clone()), Command::Clear(self.sum.clone())];
         commands.push(self.kernels.make_input(&self.source, &Transform::None, &self.input).into());
         commands.extend(work);
-        commands.push(Command::Copy { from: self.counters.clone(), to: self.done.binding(), per_token: None });
-        Ok(self.gpu.link(vec![commands], &self.parameters)?.swap_remove(0))
+        commands.push(Command::Copy { from: self.counters.clone(), to: self.done.binding(), amount: Amount::Whole });
+        Ok(self.gpu.link(vec![commands], &mut Parameters::new(self.parameters.clone()))?.swap_remove(0))
     }
 
     /// Calls `meanwhile` until the script has run, and returns the bytes that its lists read.
     pub(super) fn run(&self, command_list: &CommandList, mut meanwhile: Option<&mut dyn FnMut()>) -> Result<usize> {
-        self.done.claim(self.gpu.submit([command_list.encode(self.gpu, 1, None)])?);
+        self.done.claim(self.gpu.submit([command_list.encode(self.gpu, &Extent::of(1), None)])?);
         while let Some(work) = &mut meanwhile {
             work();
             meanwhile.take_if(|_| self.done.is_ready(self.gpu).unwrap_or(true));
         }
-        let [picked, fired] =
-            self.done.read(self.gpu, |counters| bytemuck::pod_read_unaligned::<[u32; 2]>(&counters[..8]))?;
-        Ok(bytes_read(picked as usize, fired as usize))
+        let counts = self.done.read(self.gpu, |bytes| {
+            bytemuck::pod_read_unaligned::<NeuronCounts>(&bytes[..size_of::<NeuronCounts>()])
+        })?;
+        Ok(bytes_read(counts.gates_read as usize, counts.rests_read as usize))
     }
 
     pub(super) fn vram_rate(&self, bytes: usize) -> Result<f64> {
@@ -116,13 +121,13 @@ impl<'a> Bench<'a> {
         let tokens = BatchRecord::new(0, PROMPT_TOKENS);
         gpu.write(&batch.binding(), bytemuck::bytes_of(&tokens))?;
 
-        let kernels = Kernels { tuning: &gpu.tuning, tokens: Tokens::Many, batch: batch.binding() };
+        let kernels = Kernels { tuning: &gpu.tuning, tokens: Tokens::Many(MAX_CHUNK), batch: batch.binding() };
         let input = Input { values: values.binding(), ..self.input.clone() };
         let out = FloatRows { rows: out.binding(), columns: rows, pitch };
         let matmul = kernels.matmul(&GpuRows { place: weights.binding(), layout }, &input, Epilogue::Store(&out), 0);
         let command_list = self.link(vec![matmul.into()])?;
         median_rate(|| {
-            self.done.claim(gpu.submit([command_list.encode(gpu, PROMPT_TOKENS, None)])?);
+            self.done.claim(gpu.submit([command_list.encode(gpu, &Extent::of(PROMPT_TOKENS), None)])?);
             self.done.read(gpu, |_| PROMPT_TOKENS * rows * WIDTH)
         })
     }
@@ -135,7 +140,7 @@ impl<'a> Bench<'a> {
         cpu_lane.sum.fill(0.0);
         for index in 0..LISTS / 2 {
             let start = index * (1 + self.layer.lists[0].len());
-            let list = List { lists: self.lists.clone(), start, parts: Parts::WHOLE, gathered: false };
+            let list = List::whole(self.lists.clone(), start);
             let (input, partials, counters) =
                 (self.input.clone(), self.partials.clone(), Some((self.counters.clone(), 0)));
             let work =
@@ -151,7 +156,7 @@ impl<'a> Bench<'a> {
         let commands: Vec<_> = calls.into_iter().map(Command::from).collect();
         // Metal and Direct3D forbid the host to read what a submission writes until it ends.
         let posts_early = if self.gpu.info.backend == wgpu::Backend::Vulkan {
-            let Ok(exchange) = Exchange::new(self.gpu, WIDTH, 0) else { return Ok(None) };
+            let Ok(exchange) = Exchange::new(self.gpu, 1, WIDTH, 0) else { return Ok(None) };
             self.posts_early(&exchange, commands.clone())?
         } else {
             false
@@ -180,13 +185,12 @@ impl<'a> Bench<'a> {
 
     /// Whether the input, posted before some long `work`, reaches the host long before that ends.
     fn posts_early(&self, exchange: &Exchange, mut work: Vec<Command>) -> Result<bool> {
-        work.insert(0, self.kernels.post_input(&self.input, WIDTH, exchange).into());
+        work.insert(0, self.kernels.post_input(&self.input, exchange).into());
         let (command_list, mut input, mut early) = (self.link(work)?, vec![0.0; WIDTH], false);
         for _ in 0..TRIALS {
-            exchange.empty();
-            self.gpu.submit([command_list.encode(self.gpu, 1, None)])?;
+            self.gpu.submit([command_list.encode(self.gpu, &Extent::of(1), None)])?;
             let start = Instant::now();
-            let taken = exchange.take_input(self.gpu, &mut input);
+            let taken = exchange.take_input(self.gpu, 0, &mut input);
             let arrival = start.elapsed();
             self.gpu.finish()?;
             if taken.is_err() || input != self.layer.input {

@@ -1,13 +1,13 @@
 //! The CPU as a back end. No bit of a row's results depends on the other segments of its batch.
 
-use super::state::{Reader, Run, State};
+use super::state::{Run, State};
 use crate::cpu::{LayerCache, Pool};
 use crate::gpu::Gpu;
-use crate::lanes::Store;
+use crate::lanes::{Reader, Store};
 use crate::model::Weights;
-use crate::plan::{Capture, Plan};
+use crate::plan::{Capture, MAX_SEGMENTS, Plan};
 use crate::runner::backend::{Backend, Pass};
-use crate::runner::batch::MAX_SEGMENTS;
+use crate::runner::batch::{BatchLimits, Outputs, Sharing};
 use crate::runner::forward::forward;
 use crate::runner::profile::Profile;
 use crate::{Error, Result};
@@ -47,12 +47,13 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn fewest_batched(&self) -> usize {
-        1
+    fn limits(&self) -> BatchLimits {
+        BatchLimits { segments: MAX_SEGMENTS, sharing: Sharing::BesideChunk }
     }
 
-    fn most_segments(&self) -> usize {
-        MAX_SEGMENTS
+    /// Every pass gives all the logits.
+    fn read_logits(&mut self, _segment: usize, _outputs: &mut Outputs) -> Result<()> {
+        Ok(())
     }
 
     fn copy_page(&mut self, pool: usize, from: u32, to: u32) -> Result<()> {

@@ -1,9 +1,8 @@
 //! A layer of experts on the CPU back end.
 
-use super::state::{Reader, Run, State, part};
+use super::state::{Run, State, part};
 use crate::Result;
-use crate::cpu::{Write, add_to_each, expert_cache, route};
-use crate::lanes::{expert_units, run_routes, run_whole_units};
+use crate::cpu::{Write, expert_cache, route};
 use crate::model::{MAX_EXPERTS, MoeSpec};
 use crate::plan::routes::{CacheEntry, Route, UPLOADED};
 use crate::plan::{Lane, MoeLayout, Units};
@@ -18,18 +17,8 @@ fn add_scaled(sums: &mut [f32], factor: f32, values: &[f32]) {
 
 impl Run<'_, '_> {
     pub(super) fn run_moe(&mut self, layer: usize, moe: &MoeLayout, shared: &[Units]) -> Result<()> {
-        let (Reader { store, pool }, width) = (self.weights, self.state.hidden_size);
-        let State {
-            input,
-            passing_input,
-            feed_forward,
-            hidden,
-            routes,
-            expert_weights,
-            cache_entries,
-            block_output,
-            ..
-        } = &mut *self.state;
+        let width = self.state.hidden_size;
+        let State { input, ffn, hidden, routes, cache_entries, block_output, .. } = &mut *self.state;
         let (tokens, MoeSpec { experts, top_k, .. }) = (self.pass.rows.len(), moe.spec);
         let (routes, cache_entries) =
             (&mut routes[..tokens * top_k], &mut cache_entries[moe.first_cache_entry..][..experts]);
@@ -42,7 +31,7 @@ impl Run<'_, '_> {
         if !shared.is_empty() {
             let outputs = &mut block_output[..tokens * width];
             outputs.fill(0.0);
-            run_whole_units((pool, feed_forward), store, shared.iter(), input, outputs, &mut || ());
+            ffn.run_whole(self.weights, shared.iter(), input, outputs);
             for ((sums, output), scores) in self.pass.residual.chunks_mut(width).zip(outputs.chunks(width)).zip(scores)
             {
                 add_scaled(sums, (1.0 + (-scores[experts]).exp()).recip(), output);
@@ -51,31 +40,8 @@ impl Run<'_, '_> {
 
         count_reads(&mut self.pass, layer, moe, cache_entries, routes);
 
-        // A token's experts are added in the order of their numbers, whatever else is in the batch.
-        let residual = &mut *self.pass.residual;
-        if tokens == 1 {
-            routes.sort_unstable_by_key(|route| route.expert);
-            return run_routes((pool, feed_forward), store, moe, routes.iter(), input, residual);
-        }
-        let mut uses = [0; MAX_EXPERTS];
-        for route in routes.iter() {
-            uses[route.expert as usize] += 1;
-        }
-        let wanted = (0..).zip(uses).filter(|&(_, tokens)| tokens > 0);
-        store.each_expert(moe, &moe.shards[0], wanted, |expert, bytes| {
-            let own_routes = routes.iter().enumerate().filter(|(_, route)| route.expert == expert);
-            let own_tokens = own_routes.clone().map(|(index, _)| index / top_k);
-            passing_input.copy_tokens(input, own_tokens.clone());
-            expert_weights.clear();
-            expert_weights.extend(own_routes.map(|(_, route)| route.weight));
-            let outputs = &mut block_output[..expert_weights.len() * width];
-            outputs.fill(0.0);
-            feed_forward.weighted_runs(pool, &[expert_units(bytes, moe)], expert_weights, passing_input, outputs);
-            for (output, token) in outputs.chunks(width).zip(own_tokens) {
-                add_to_each(&mut residual[token * width..][..width], output);
-            }
-            Ok(())
-        })
+        let routes = routes.iter().enumerate().map(|(index, &route)| (index / top_k, route));
+        ffn.run_experts(self.weights, moe, routes, input, self.pass.residual)
     }
 }
 
@@ -90,9 +56,9 @@ fn count_reads(pass: &mut Pass, layer: usize, moe: &MoeLayout, cache: &mut [Cach
             continue;
         }
         for routes in routes.chunks_mut(top_k) {
-            expert_cache::look_up(cache, routes);
+            expert_cache::look_up(cache, routes, top_k);
             let missed = routes.iter().filter(|route| route.source == UPLOADED).count();
-            pass.meter.add_experts(layer, moe, [0, missed]);
+            pass.meter.add_experts(layer, moe, 1, [0, missed]);
             for route in routes {
                 if std::mem::replace(&mut is_read[route.expert as usize], true) {
                     pass.meter.share_expert(moe, (route.source == UPLOADED).then_some(Lane::Cpu));

@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::cpu::{Activations, FeedForward, LayerCache, Pool, Sketcher, Write, multiply};
-use crate::lanes::{Store, in_batches};
+use crate::cpu::{Activations, LayerCache, Sketcher};
+use crate::lanes::{HostFfn, Reader};
 use crate::model::{LayerSpec, NormSpec, Weights};
 use crate::plan::routes::{CacheEntry, Route};
-use crate::plan::{Capture, LayerLayout, MoeLayout, Plan, WeightMatrix};
+use crate::plan::{Capture, LayerLayout, MAX_SEGMENTS, MoeLayout, Plan};
 use crate::runner::backend::Pass;
-use crate::runner::batch::MAX_SEGMENTS;
 
 /// The KV cache, and scratch that is as large as any layer needs.
 pub(super) struct State {
@@ -20,7 +19,7 @@ pub(super) struct State {
     pub input: Activations,
     /// The input of the products that run while `input` must be kept.
     pub passing_input: Activations,
-    pub feed_forward: FeedForward,
+    pub ffn: HostFfn,
     /// `[token][query_width + 2 kv_width]`
     pub qkv: Vec<f32>,
     /// `[token][query_width]`
@@ -31,11 +30,10 @@ pub(super) struct State {
     pub scores: Vec<f32>,
     /// One for each layer that has a sketch.
     pub sketchers: Vec<Option<Sketcher>>,
-    pub picked: Vec<u32>,
+    /// A bit for each neuron that a decoded row runs.
+    pub mask: Vec<u32>,
     /// `[token][top_k]`
     pub routes: Vec<Route>,
-    /// The weight that each of an expert's tokens gives it.
-    pub expert_weights: Vec<f32>,
     /// The cache of experts, as a GPU with the same hot ratio would have it.
     pub cache_entries: Vec<CacheEntry>,
     /// `[token][hidden_size]`: a block's output that is not added straight to the residual stream, or gathered rows.
@@ -58,7 +56,6 @@ impl State {
             let dense = layer.spec.ffn.dense().filter(|_| layer.sketch.is_some());
             dense.map(|dense| Sketcher::new(width, dense))
         };
-        let most_neurons = config.most(|layer| layer.ffn.neurons_at_once());
         Self {
             hidden_size: width,
             output_norm: config.output_norm,
@@ -66,15 +63,14 @@ impl State {
             caches: config.layers.iter().enumerate().map(cache).collect(),
             input: Activations::new(rows, width),
             passing_input: Activations::new(rows, width.max(query_width).max(rank)),
-            feed_forward: FeedForward::new(width, most_neurons, rows, plan.summary.threads),
+            ffn: HostFfn::new(config, rows, plan.summary.threads),
             qkv: vec![0.0; rows * config.most(|layer| layer.attention().qkv_width())],
             attended: vec![0.0; rows * query_width],
             hidden: vec![0.0; (rows * rank.max(router_rows)).max(2 * ffn_size)],
             scores: vec![0.0; rows * ffn_size],
             sketchers: plan.layout.layers.iter().map(sketcher).collect(),
-            picked: Vec::with_capacity(ffn_size),
+            mask: vec![0; ffn_size.div_ceil(32)],
             routes: vec![Route::default(); rows * top_k],
-            expert_weights: Vec::with_capacity(rows),
             cache_entries: plan.layout.moe_layers().flat_map(MoeLayout::cache_entries).collect(),
             block_output: vec![0.0; rows * width],
         }
@@ -93,23 +89,4 @@ pub(super) struct Run<'a, 'pass> {
     pub pass: Pass<'pass>,
     /// After a failed read, the steps that read the disk do nothing.
     pub outcome: Result<()>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Reader<'a> {
-    pub store: &'a Store,
-    pub pool: &'a Pool,
-}
-
-impl Reader<'_> {
-    /// Returns the outputs for each token, which is the pitch of `out`.
-    pub(super) fn multiply(self, matrix: &WeightMatrix, input: &Activations, out: &mut [f32], write: Write) -> usize {
-        let pitch = matrix.iter().map(|shard| shard.rows.rows).sum();
-        let mut first = 0;
-        in_batches(matrix.iter().map(|shard| self.store.rows(shard.place, shard.rows)), |rows| {
-            multiply(self.pool, rows, input, &mut out[first..input.tokens() * pitch], pitch, write);
-            first += rows.iter().map(|it| it.rows).sum::<usize>();
-        });
-        pitch
-    }
 }

@@ -3,14 +3,15 @@
 use super::recorder::{Needs, Recorder};
 use crate::gpu::kernels::{Attention, Epilogue};
 use crate::model::AttentionSpec;
-use crate::plan::{BufferId, InputSlot, LayerLayout, MAX_SPLITS, Workspace, WorkspaceShape};
+use crate::plan::{BufferId, GEMV_TOKENS, InputSlot, LayerLayout, MAX_SEGMENTS, MAX_SPLITS, Workspace, WorkspaceShape};
 
 pub(super) fn declare_activations(needs: &mut Needs, spec: AttentionSpec, has_head_norms: bool) {
     needs.floats(BufferId::Queries, spec.query_width());
     needs.floats(BufferId::Attended, spec.query_width());
-    // A decoded token leaves a result for each split of the context.
-    needs.workspace.need(BufferId::Attended, 4 * MAX_SPLITS * spec.query_width());
-    needs.workspace.need(BufferId::SplitWeights, 8 * MAX_SPLITS * spec.heads);
+    // A decoded token leaves a result for each split of its context. More tokens than these have fewer splits.
+    let splits = MAX_SPLITS * needs.chunk.min(GEMV_TOKENS);
+    needs.workspace.need(BufferId::Attended, 4 * splits * spec.query_width());
+    needs.workspace.need(BufferId::SplitWeights, 8 * splits * spec.heads);
     needs.input(InputSlot::Hidden, 1, spec.query_width());
     if !spec.has_rope {
         needs.floats(BufferId::NoRotations, spec.head_size);
@@ -20,10 +21,10 @@ pub(super) fn declare_activations(needs: &mut Needs, spec: AttentionSpec, has_he
     }
 }
 
-pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, .. }: &WorkspaceShape) {
+pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, chunk, .. }: &WorkspaceShape) {
     for (index, layer) in cache.layers.iter().enumerate() {
         workspace.need(BufferId::Cache(index), cache.layer_bytes(index));
-        workspace.need(BufferId::PageTable(layer.pool), 4 * cache.table_length());
+        workspace.need(BufferId::PageTable(layer.pool), 4 * chunk.min(MAX_SEGMENTS) * cache.table_length());
     }
 }
 
@@ -38,7 +39,7 @@ impl Recorder<'_> {
             queries: self.per_token(BufferId::Queries, 4 * spec.query_width()),
             cache: self.buffers.get(BufferId::Cache(index)),
             pool,
-            page_table: self.buffers.get(BufferId::PageTable(pool)),
+            page_tables: self.buffers.get(BufferId::PageTable(pool)),
             attended: self.per_token(BufferId::Attended, 4 * spec.query_width()),
             split_weights: self.buffers.get(BufferId::SplitWeights),
         };

@@ -2,18 +2,19 @@
 
 use bytemuck::cast_slice;
 
-use super::batch_io;
 use super::executor::Executor;
 use super::host::HostLanes;
 use super::pages::{self, PageMover};
 use super::recording::{Program, Recording};
+use super::{batch_io, results};
 use crate::cpu::Pool;
 use crate::gpu::kernels::BatchRecord;
-use crate::gpu::{Gpu, Timer};
+use crate::gpu::{Extent, Gpu, Timer};
 use crate::lanes::Store;
 use crate::model::Config;
-use crate::plan::{BufferId, Choice, Plan, Units};
+use crate::plan::{BufferId, Choice, Plan};
 use crate::runner::backend::{Backend, Pass};
+use crate::runner::batch::{BatchLimits, Outputs};
 use crate::runner::profile::{HostTimes, Profile};
 use crate::{Error, Result};
 
@@ -26,20 +27,13 @@ pub(in crate::runner) struct GpuBackend {
     /// What the GPU's buffer of choices holds.
     choices: Vec<Choice>,
     times: HostTimes,
-    fewest_batched: usize,
+    is_profiling: bool,
     store: Store,
     gpu: Gpu,
 }
 
 impl GpuBackend {
     pub(in crate::runner) fn new(gpu: Gpu, store: Store, recording: Recording, config: &Config, plan: &Plan) -> Self {
-        // A batch fills whole tiles and moves every cold byte. One token of a dense model moves them all too.
-        let is_read_whole = |units: &Units| !(units.is_hot() || (units.by_neuron && units.activation.is_relu()));
-        let fewest_batched = match recording.tap {
-            Some(_) => 1,
-            None if plan.layout.units().any(is_read_whole) => 3,
-            None => 7,
-        };
         Self {
             recording,
             pages: PageMover::new(&plan.cache),
@@ -47,27 +41,46 @@ impl GpuBackend {
             batch_record: Box::new(BatchRecord::new(0, 0)),
             choices: plan.layout.choices.clone(),
             times: HostTimes::default(),
-            fewest_batched,
+            is_profiling: false,
             store,
             gpu,
         }
     }
 
     fn execute(&mut self, pass: &mut Pass) -> Result<()> {
-        let Self { recording: Recording { decode, prefill, buffers, tap }, gpu, store, host, times, .. } = self;
+        let Self { recording, gpu, store, host, times, .. } = self;
+        let extent = Extent {
+            segments: pass.segments.iter().map(|segment| segment.rows.len()).collect(),
+            whole_logits: pass.segments.iter().rposition(|segment| !segment.top_k_suffices).map_or(0, |last| last + 1),
+        };
+        let index = recording.program_for(gpu, pass.plan, store, recording.batching.tokens_for(&extent))?;
+        let Recording { programs, buffers, tap, .. } = recording;
+        let Program { tokens: size, stages, counted, handed_over, submitter } = &mut programs[index];
+        if self.is_profiling && submitter.encoder.timer.is_none() {
+            submitter.encoder.restart();
+            submitter.encoder.timer = Some(Timer::new(gpu)?);
+        }
         if self.choices != pass.choices {
             gpu.write(&buffers.get(BufferId::Choices), cast_slice(pass.choices))?;
             pass.choices.clone_into(&mut self.choices);
         }
         batch_io::upload(gpu, buffers, pass, &mut self.batch_record)?;
-        let Program { stages, counted, submitter } = if pass.rows.len() == 1 { decode } else { prefill };
-        let (layout, pool) = (&pass.plan.layout, pass.pool);
-        let mut executor = Executor { gpu, layout, store, pool, buffers, submitter, host, times, meter: pass.meter };
-        executor.execute(stages, pass.rows.len())?;
-        executor.collect(counted, pass.segments[0].top_k_suffices, pass.outputs)?;
-        let from_disk = store.end_pass(pass.rows.len());
-        if pass.rows.len() == 1 {
-            pass.meter.add_pass(1, from_disk);
+
+        let (layout, pool, tokens) = (&pass.plan.layout, pass.pool, pass.rows.len());
+        let is_decoding =
+            !size.is_many() && tokens == pass.segments.len() && pass.rows.iter().all(|row| row.is_decoded);
+        let meter = is_decoding.then_some(&mut *pass.meter);
+        submitter.encoder.begin_pass(&extent);
+        let mut executor = Executor { gpu, layout, store, pool, buffers, submitter, host, times, meter, tokens };
+        executor.execute(stages)?;
+        executor.collect(counted, pass.segments, pass.outputs)?;
+
+        let from_disk = store.end_pass(tokens);
+        if is_decoding {
+            pass.meter.add_pass(tokens, from_disk);
+            for &(lane, bytes) in handed_over.iter() {
+                pass.meter.add_handed_over(lane, bytes);
+            }
         }
         match (tap, &mut pass.trace) {
             (Some(tap), Some(trace)) => tap.read(gpu, pass.rows.len(), trace),
@@ -80,10 +93,6 @@ impl GpuBackend {
         let of_device = self.gpu.fail(&error);
         if matches!(error, Error::Io { .. } | Error::FileChanged { .. }) { error } else { of_device }
     }
-
-    fn programs(&mut self) -> [&mut Program; 2] {
-        [&mut self.recording.decode, &mut self.recording.prefill]
-    }
 }
 
 impl Backend for GpuBackend {
@@ -92,13 +101,13 @@ impl Backend for GpuBackend {
         self.execute(&mut pass).map_err(|error| self.fail(error))
     }
 
-    fn fewest_batched(&self) -> usize {
-        self.fewest_batched
+    fn limits(&self) -> BatchLimits {
+        self.recording.batching.limits
     }
 
-    /// The attention kernels read one page table, and the head one row.
-    fn most_segments(&self) -> usize {
-        1
+    fn read_logits(&mut self, segment: usize, outputs: &mut Outputs) -> Result<()> {
+        self.gpu.check()?;
+        results::read_logits(&self.gpu, &self.recording.buffers, segment, outputs).map_err(|error| self.fail(error))
     }
 
     fn copy_page(&mut self, pool: usize, from: u32, to: u32) -> Result<()> {
@@ -120,19 +129,16 @@ impl Backend for GpuBackend {
     }
 
     fn start_profile(&mut self) -> Result<()> {
-        self.times = HostTimes::default();
-        let timers = [Timer::new(&self.gpu)?, Timer::new(&self.gpu)?];
-        for (program, timer) in self.programs().into_iter().zip(timers) {
-            program.submitter.encoder.restart();
-            program.submitter.encoder.timer = Some(timer);
-        }
+        // A device that cannot be timed says so now.
+        Timer::new(&self.gpu)?;
+        (self.times, self.is_profiling) = (HostTimes::default(), true);
         Ok(())
     }
 
     fn take_profile(&mut self) -> Profile {
-        let host = self.times;
-        let timers = self.programs().into_iter().filter_map(|program| program.submitter.encoder.timer.take());
-        Profile { kernels: timers.flat_map(|timer| timer.kernels).collect(), host }
+        self.is_profiling = false;
+        let timers = self.recording.programs.iter_mut().filter_map(|program| program.submitter.encoder.timer.take());
+        Profile { kernels: timers.flat_map(|timer| timer.kernels).collect(), host: self.times }
     }
 
     fn store(&self) -> &Store {

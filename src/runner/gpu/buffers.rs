@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::batching::most_gemv_rows;
 use crate::Result;
 use crate::gpu::{Allocation, Binding, Exchange, Gpu, MappedBuffer};
 use crate::lanes::Store;
@@ -9,11 +10,12 @@ use crate::model::{Config, Ffn};
 use crate::plan::routes::Route;
 use crate::plan::{BufferId, ExpertShard, Plan};
 
-/// The words that tell the host which of a layer's units a token runs: its routes, or a mask.
+/// The words that tell the host which of a layer's units a token runs: a mask, or a route for each of its experts and
+/// one for the shared expert.
 pub(super) fn selection_words(ffn: Ffn) -> usize {
     match ffn {
         Ffn::Dense(dense) => dense.ffn_size / 32,
-        Ffn::Moe(moe) => moe.top_k * size_of::<Route>() / 4,
+        Ffn::Moe(moe) => (moe.top_k + 1) * size_of::<Route>() / 4,
     }
 }
 
@@ -26,10 +28,9 @@ pub(super) struct Buffers {
 
 impl Buffers {
     pub(super) fn new(gpu: &Gpu, plan: &Plan, config: &Config) -> Result<Self> {
-        let exchange = plan
-            .exchange
-            .then(|| Exchange::new(gpu, config.hidden_size, 32 * config.most(|layer| selection_words(layer.ffn))))
-            .transpose()?;
+        let (tokens, mask_words) =
+            (most_gemv_rows(&plan.layout, plan.pace.chunk), config.most(|layer| selection_words(layer.ffn)));
+        let exchange = plan.exchange.then(|| Exchange::new(gpu, tokens, config.hidden_size, mask_words)).transpose()?;
         let mut buffers = Self { exchange, ..Self::default() };
         for (buffer, bytes) in plan.workspace.buffers() {
             let mapped_buffer = match buffer {
@@ -66,15 +67,8 @@ impl Buffers {
         self.mapped_buffer(buffer).read(gpu, read)
     }
 
-    /// Where one token's experts of a shard are read from.
+    /// Where GEMVs read the experts of a shard from.
     pub(super) fn expert_slots(&self, store: &Store, shard: &ExpertShard) -> Binding {
         shard.cache.and_then(|cache| store.binding(cache)).unwrap_or_else(|| self.get(BufferId::PassingExperts))
-    }
-
-    /// Readies the exchange for the next layer. It is left until the other threads are at work on this one.
-    pub(super) fn clear_exchange(&self) {
-        if let Some(exchange) = &self.exchange {
-            exchange.empty();
-        }
     }
 }

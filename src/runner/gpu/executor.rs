@@ -5,18 +5,18 @@ use std::time::Instant;
 use bytemuck::cast_slice;
 
 use super::buffers::Buffers;
-use super::graph::{Counted, Stage, accumulator};
+use super::graph::{Counted, Stage};
 use super::host::HostLanes;
+use super::results::{Results, read_logits};
 use super::submitter::Submitter;
 use crate::Result;
 use crate::cpu::Pool;
 use crate::gpu::Gpu;
-use crate::lanes::{FiredSlice, Store, stage, stage_from_disk};
-use crate::plan::{Accumulator, BufferId, Layout, Parts, Place, RESULTS, Tier};
-use crate::runner::batch::Outputs;
+use crate::lanes::{FiredSlice, Reader, Store, stage, stage_from_disk};
+use crate::plan::{BufferId, Lane, Layout, Parts, Place, Tier};
+use crate::runner::batch::{Outputs, Segment};
 use crate::runner::meter::Meter;
 use crate::runner::profile::HostTimes;
-use crate::text::Candidate;
 
 pub(super) struct Executor<'a> {
     pub gpu: &'a Gpu,
@@ -27,12 +27,13 @@ pub(super) struct Executor<'a> {
     pub submitter: &'a mut Submitter,
     pub host: &'a mut HostLanes,
     pub times: &'a mut HostTimes,
-    pub meter: &'a mut Meter,
+    /// There is one if GEMVs decode every row.
+    pub meter: Option<&'a mut Meter>,
+    pub tokens: usize,
 }
 
 impl Executor<'_> {
-    pub(super) fn execute(&mut self, stages: &[Stage], tokens: usize) -> Result<()> {
-        self.submitter.encoder.tokens = tokens;
+    pub(super) fn execute(&mut self, stages: &[Stage]) -> Result<()> {
         for (index, stage) in stages.iter().enumerate() {
             let start = Instant::now();
             self.execute_stage(stage, stages.get(index + 1))?;
@@ -53,18 +54,20 @@ impl Executor<'_> {
     fn execute_stage(&mut self, stage: &Stage, next: Option<&Stage>) -> Result<()> {
         match stage {
             Stage::Submit(mapped_buffers) => self.submit(mapped_buffers, next),
-            Stage::Await { layer } => self.await_layer(*layer),
-            Stage::Gates { layer, units, parts } => {
-                self.gates(*layer, *units, *parts);
+            Stage::Await { layer } => {
+                self.host.receive(self.gpu, self.buffers, &self.layout.layers[*layer], self.tokens)
+            }
+            Stage::Gates { layer, units, parts, token } => {
+                self.gates(*layer, *units, *parts, *token);
                 Ok(())
             }
             Stage::Fill { ring, slot, place, slice } => self.fill(*ring, *slot, *place, slice.as_ref()),
-            Stage::UploadMissed { layer, shard } => self.upload_missed(*layer, *shard),
+            Stage::UploadMissed { layer, shard, tokens } => self.upload_missed(*layer, *shard, tokens.clone()),
             Stage::AwaitExpertBatches { layer } => self.await_expert_batches(*layer),
             Stage::UploadExpertBatches { layer, shard, expert_batches, slot } => {
                 self.upload_expert_batches(*layer, *shard, expert_batches.clone(), *slot)
             }
-            Stage::CpuLane { layer } => self.cpu_lane(*layer),
+            Stage::CpuLane { layer, units } => self.cpu_lane(*layer, units),
         }
     }
 
@@ -79,21 +82,12 @@ impl Executor<'_> {
         }
     }
 
-    fn await_layer(&mut self, layer: usize) -> Result<()> {
-        let layer = &self.layout.layers[layer];
-        self.host.receive(self.gpu, self.buffers, layer)?;
-        if layer.moe.is_some() {
-            // There may be no work for the threads to hide it behind.
-            self.buffers.clear_exchange();
-        }
-        Ok(())
-    }
-
-    fn gates(&mut self, layer: usize, index: usize, parts: Parts) {
-        let buffers = self.buffers;
+    fn gates(&mut self, layer: usize, index: usize, parts: Parts, token: usize) {
         let units = &self.layout.layers[layer].units[index];
-        self.host
-            .find_fired((self.store, self.pool), (layer, units), parts, self.meter, &mut || buffers.clear_exchange());
+        let picked = self.host.find_fired(Reader { store: self.store, pool: self.pool }, units, parts, token);
+        if let Some(meter) = &mut self.meter {
+            meter.add_list(layer, units, Some(Lane::Staged), picked, [picked, self.host.fired.len()]);
+        }
     }
 
     fn fill(&mut self, ring: usize, slot: usize, place: Place, slice: Option<&FiredSlice>) -> Result<()> {
@@ -116,50 +110,38 @@ impl Executor<'_> {
         submitted
     }
 
-    fn cpu_lane(&mut self, layer: usize) -> Result<()> {
-        let Self { gpu, buffers, .. } = self;
-        let layer = (layer, &self.layout.layers[layer]);
-        let sum =
-            self.host.run_cpu_lane((self.store, self.pool), layer, self.meter, &mut || buffers.clear_exchange())?;
-        match &buffers.exchange {
-            Some(exchange) => exchange.put_sum(sum),
-            None => buffers
-                .mapped_buffer(BufferId::CpuSumUpload)
-                .write(gpu, |mut out| out.copy_from_slice(cast_slice(sum)))?,
-        }
+    fn cpu_lane(&mut self, layer: usize, units: &[usize]) -> Result<()> {
+        let reader = Reader { store: self.store, pool: self.pool };
+        let sums = self.host.run_cpu_lane(reader, &self.layout.layers[layer], units, |units, picked, fired| {
+            if let Some(meter) = &mut self.meter {
+                meter.add_list(layer, units, Some(Lane::Cpu), picked, [picked, fired]);
+            }
+        })?;
+        let Some(exchange) = &self.buffers.exchange else {
+            let upload = self.buffers.mapped_buffer(BufferId::CpuSumUpload);
+            return upload.write(self.gpu, |mut out| out.slice(..size_of_val(sums)).copy_from_slice(cast_slice(sums)));
+        };
+        exchange.put_sums(sums);
         Ok(())
     }
 
     /// Waits for the pass to end, and takes its results.
-    pub(super) fn collect(&mut self, counted: &[Counted], top_k_suffices: bool, outputs: &mut Outputs) -> Result<()> {
+    pub(super) fn collect(&mut self, counted: &[Counted], segments: &[Segment], outputs: &mut Outputs) -> Result<()> {
         let start = Instant::now();
         self.submitter.encoder.encode_ahead(self.gpu);
         self.submitter.encoder.end_pass();
-        let Self { gpu, layout, buffers, meter, submitter, .. } = self;
-        buffers.receive(gpu, BufferId::ReadBack, |mut bytes| {
-            let [logits, top_k, hot, cold, energies, misses] =
-                RESULTS.map(|buffer| bytes.split_off(..buffers.get(buffer).bytes).unwrap_or_default());
-            // The first entry's place holds the count, which is past the capacity if the list is of no use.
-            let (count, entries) = (cast_slice::<_, u32>(top_k)[0], &cast_slice::<_, Candidate>(top_k)[1..]);
-            let vocab_size = outputs.logits.len();
-            match entries.get(..count as usize).filter(|_| top_k_suffices) {
-                Some(entries) => outputs.top_k.extend_from_slice(entries),
-                None => outputs.logits.copy_from_slice(&cast_slice(logits)[..vocab_size]),
-            }
-            for (index, &Counted { layer, units, lane }) in counted.iter().enumerate() {
-                let counters = if accumulator(lane) == Accumulator::Hot { hot } else { cold };
-                let [picked, fired] = cast_slice::<_, [u32; 2]>(counters)[index];
-                meter.add_list(layer, &layout.layers[layer].units[units], lane, picked as usize, fired as usize);
-            }
-            for (index, (layer, misses)) in layout.layers.iter().zip(cast_slice::<_, [u32; 2]>(misses)).enumerate() {
-                if let Some(moe) = layer.moe.as_ref().filter(|_| submitter.encoder.tokens == 1) {
-                    meter.add_experts(index, moe, misses.map(|experts| experts as usize));
-                }
-            }
-            for (layer, &[selected, all]) in cast_slice::<_, [f32; 2]>(energies).iter().enumerate() {
-                meter.add_energy(layer, selected, all);
+        self.buffers.receive(self.gpu, BufferId::ReadBack, |bytes| {
+            let results = Results::new(self.buffers, bytes);
+            results.take_scores(segments, outputs);
+            if let Some(meter) = &mut self.meter {
+                results.count(self.layout, counted, self.tokens, meter);
             }
         })?;
+        for (index, segment) in segments.iter().enumerate() {
+            if segment.top_k_suffices && outputs.top_k[index].is_empty() {
+                read_logits(self.gpu, self.buffers, index, outputs)?;
+            }
+        }
         self.times.waiting_for_logits += start.elapsed().as_secs_f64();
         self.submitter.encoder.timer.as_mut().map_or(Ok(()), |timer| timer.collect(self.gpu))
     }

@@ -27,14 +27,15 @@ impl<'a> Executor<'a> {
         self.buffers.receive(self.gpu, BufferId::LaneReadBack, take)
     }
 
-    /// Uploads one token's missed experts of a shard, each to the slot that its route names.
-    pub(super) fn upload_missed(&mut self, layer: usize, shard: usize) -> Result<()> {
+    /// Uploads some tokens' missed experts of a shard, each to the slot that its route names.
+    pub(super) fn upload_missed(&mut self, layer: usize, shard: usize, tokens: Range<usize>) -> Result<()> {
         let (moe, shard) = self.shard(layer, shard);
         let mut wanted = std::mem::take(&mut self.host.wanted);
         let missed = self
             .host
-            .routes()
-            .iter()
+            .masks
+            .routes(tokens)
+            .map(|(_, route)| route)
             .filter(|it| it.source == UPLOADED && shard.experts.contains(&(it.expert as usize)));
         wanted.extend(missed.map(|it| Wanted { expert: it.expert, tokens: 1, slot: it.slot as usize }));
         self.upload((moe, shard), wanted, &self.buffers.expert_slots(self.store, shard))

@@ -11,21 +11,21 @@ pub(super) enum Stage {
     Submit(Vec<BufferId>),
     /// Waits for a layer's input, and its mask or its routes.
     Await { layer: usize },
-    /// Computes the gates of the staged lane's `parts` of a list, and keeps the neurons that fire.
-    Gates { layer: usize, units: usize, parts: Parts },
+    /// Computes the gates of the staged lane's `parts` of a token's list, and keeps the neurons that fire.
+    Gates { layer: usize, units: usize, parts: Parts, token: usize },
     /// Fills a buffer of the ring from a place, and has it copied to a slot.
     Fill { ring: usize, slot: usize, place: Place, slice: Option<FiredSlice> },
-    /// Uploads the experts of a shard that one token has missed.
-    UploadMissed { layer: usize, shard: usize },
+    /// Uploads the experts of a shard that some tokens have missed.
+    UploadMissed { layer: usize, shard: usize, tokens: Range<usize> },
     /// Waits to hear which experts a batch uses.
     AwaitExpertBatches { layer: usize },
     /// Uploads the experts of some of those expert batches to a slot.
     UploadExpertBatches { layer: usize, shard: usize, expert_batches: Range<usize>, slot: usize },
-    /// Runs the CPU lane's share of a layer, and posts its sum.
-    CpuLane { layer: usize },
+    /// Runs the CPU lane's share of a layer's experts, or of those of its `units`, and posts the sums.
+    CpuLane { layer: usize, units: Vec<usize> },
 }
 
-/// What a pair of words in a buffer of counters counts.
+/// What one entry of a buffer of counters counts.
 pub(super) struct Counted {
     pub layer: usize,
     pub units: usize,
@@ -43,6 +43,8 @@ pub(super) struct Graph {
     pub stages: Vec<Stage>,
     pub command_lists: Vec<Vec<Command>>,
     pub counted: Vec<Counted>,
+    /// The bytes that the GPU's lanes read of units which are the CPU lane's for one token.
+    pub handed_over: Vec<(Lane, usize)>,
     /// The most that the open command list reads from RAM in place.
     pub bus_bytes: usize,
     open: Vec<Command>,

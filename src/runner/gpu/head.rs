@@ -1,23 +1,33 @@
-//! Records the output head, for a batch's last token.
+//! Records the output head, for the last row of each segment.
 
-use super::recorder::Recorder;
+use super::recorder::{Needs, Recorder};
 use crate::gpu::kernels::{Epilogue, FloatRows, Tokens};
-use crate::plan::{BufferId, HeadLayout, InputSlot, TOP_K_CAPACITY, Workspace, WorkspaceShape};
+use crate::model::Config;
+use crate::plan::{BufferId, GEMV_TOKENS, HeadLayout, InputSlot, TOP_K_CAPACITY};
 
-pub(super) fn declare(workspace: &mut Workspace, shape: &WorkspaceShape) {
-    workspace.need(BufferId::Logits, 4 * shape.weights.config.vocab_size.next_multiple_of(4));
-    // The count comes before the entries.
-    workspace.need(BufferId::TopK, 8 * (1 + TOP_K_CAPACITY));
+/// The bytes of a segment's highest logits. Their count comes before the entries.
+pub(super) const TOP_K_BYTES: usize = 8 * (1 + TOP_K_CAPACITY);
+
+/// The bytes from one segment's logits to the next one's.
+pub(super) fn logits_bytes(vocab_size: usize) -> usize {
+    4 * vocab_size.next_multiple_of(4)
+}
+
+pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
+    needs.workspace.need(BufferId::Logits, needs.segments() * logits_bytes(config.vocab_size));
+    needs.workspace.need(BufferId::TopK, needs.segments() * TOP_K_BYTES);
 }
 
 impl Recorder<'_> {
     pub(super) fn record_head(&mut self, head: &HeadLayout) {
+        let tokens = self.kernels.tokens;
+        if tokens != Tokens::ONE {
+            self.kernels.tokens = Tokens::Last(self.rows().next_power_of_two().min(GEMV_TOKENS));
+        }
         let norm = self.norm(&head.norm, self.config.output_norm);
-        self.graph.push(self.kernels.make_last_input(&self.residual(), &norm, &self.stream()));
-        let tokens = std::mem::replace(&mut self.kernels.tokens, Tokens::One);
+        self.graph.push(self.kernels.make_input(&self.residual(), &norm, &self.stream()));
         let columns = self.config.vocab_size;
-        let logits =
-            FloatRows { rows: self.buffers.get(BufferId::Logits), columns, pitch: columns.next_multiple_of(4) };
+        let logits = FloatRows { rows: self.buffers.get(BufferId::Logits), columns, pitch: logits_bytes(columns) / 4 };
         self.multiply("logits", &head.output, None, InputSlot::Stream, Epilogue::Store(&logits));
         self.graph.push(self.kernels.top_k(&logits.rows, columns, &self.buffers.get(BufferId::TopK)));
         self.kernels.tokens = tokens;

@@ -1,16 +1,19 @@
-//! The host's side of a layer: its copy of the input and the mask, and the lanes that use them.
+//! The host's side of a layer: its copy of the inputs and the masks, and the lanes that use them.
+
+use std::ops::Range;
 
 use bytemuck::cast_slice;
 
+use super::batching::most_gemv_rows;
 use super::buffers::{Buffers, selection_words};
+use super::posting::masks_start;
 use crate::Result;
-use crate::cpu::{Activations, FeedForward, Pool};
+use crate::cpu::Activations;
 use crate::gpu::Gpu;
-use crate::lanes::{Fired, Store, run_routes, run_whole_units};
+use crate::lanes::{Fired, HostFfn, Listed, Reader, pick};
 use crate::model::Config;
 use crate::plan::routes::{ExpertBatch, ON_HOST, Route};
-use crate::plan::{BufferId, Lane, LayerLayout, Parts, Plan, Tier, Units};
-use crate::runner::meter::Meter;
+use crate::plan::{BufferId, Lane, LayerLayout, PITCH, Parts, Plan, Units};
 
 /// An expert to upload, and its place among the slots that it goes to.
 pub(super) struct Wanted {
@@ -19,135 +22,140 @@ pub(super) struct Wanted {
     pub slot: usize,
 }
 
+/// What each token runs of the layer in hand: a bit for each neuron, or its routes.
+pub(super) struct Masks {
+    /// `[token][pitch]`
+    words: Vec<u32>,
+    pitch: usize,
+}
+
+impl Masks {
+    fn of(&self, token: usize) -> &[u32] {
+        &self.words[token * self.pitch..][..self.pitch]
+    }
+
+    /// The routes of those of the `tokens` that the batch has, each with its token. The shared expert's are left out.
+    pub(super) fn routes(&self, tokens: Range<usize>) -> impl Iterator<Item = (usize, Route)> {
+        let masks = self.words.chunks(self.pitch).enumerate().take(tokens.end).skip(tokens.start);
+        masks.flat_map(|(token, words)| {
+            let routes = cast_slice::<_, Route>(words);
+            routes[..routes.len() - 1].iter().map(move |&route| (token, route))
+        })
+    }
+}
+
 pub(super) struct HostLanes {
+    hidden_size: usize,
+    most_tokens: usize,
+    /// `[token][hidden_size]`: the layer's inputs, and then the CPU lane's sums.
     values: Vec<f32>,
     input: Activations,
-    /// A bit for each neuron of the layer in hand, or its routes.
-    mask: Vec<u32>,
+    /// The input of the token whose gates are computed.
+    one_input: Activations,
+    pub masks: Masks,
     pub expert_batches: Vec<ExpertBatch>,
     pub wanted: Vec<Wanted>,
     /// Experts uploaded so far. It picks the next staging buffer.
     pub uploads: usize,
     list: Vec<u32>,
     pub fired: Fired,
-    feed_forward: FeedForward,
-    sum: Vec<f32>,
+    ffn: HostFfn,
 }
 
 impl HostLanes {
     pub(super) fn new(config: &Config, plan: &Plan) -> Self {
         let experts = config.moe_layers().map(|moe| moe.experts).max().unwrap_or(0);
-        let (ffn_size, most_neurons) =
-            (config.most(|layer| layer.ffn.dense_size()), config.most(|layer| layer.ffn.neurons_at_once()));
+        let (hidden_size, ffn_size) = (config.hidden_size, config.most(|layer| layer.ffn.dense_size()));
+        let most_tokens = most_gemv_rows(&plan.layout, plan.pace.chunk);
+        let mask_words = most_tokens * config.most(|layer| selection_words(layer.ffn));
         Self {
-            values: vec![0.0; config.hidden_size],
-            input: Activations::new(1, config.hidden_size),
-            mask: Vec::with_capacity(config.most(|layer| selection_words(layer.ffn))),
+            hidden_size,
+            most_tokens,
+            values: vec![0.0; most_tokens * hidden_size],
+            input: Activations::new(most_tokens, hidden_size),
+            one_input: Activations::new(1, hidden_size),
+            masks: Masks { words: Vec::with_capacity(mask_words), pitch: 0 },
             expert_batches: Vec::with_capacity(experts),
             wanted: Vec::with_capacity(experts),
             uploads: 0,
             list: Vec::with_capacity(ffn_size),
             fired: Fired::new(ffn_size),
-            feed_forward: FeedForward::new(config.hidden_size, most_neurons, 1, plan.summary.threads),
-            sum: vec![0.0; config.hidden_size],
+            ffn: HostFfn::new(config, most_tokens, plan.summary.threads),
         }
     }
 
-    /// Takes a layer's input, and its mask or routes if it has any. Otherwise every neuron is selected.
-    pub(super) fn receive(&mut self, gpu: &Gpu, buffers: &Buffers, layer: &LayerLayout) -> Result<()> {
-        let (Self { values, input, mask, .. }, exchange) = (self, buffers.exchange.as_ref());
-        mask.clear();
-        mask.resize(selection_words(layer.spec.ffn), u32::MAX);
-        let mask = if layer.selects() || layer.moe.is_some() { &mut mask[..] } else { &mut [] };
-        match exchange {
-            Some(exchange) => exchange.take_input(gpu, values)?,
-            None => buffers.receive(gpu, BufferId::LaneReadBack, |bytes| {
-                let (floats, words) = bytes.split_at(size_of_val(&values[..]));
-                values.copy_from_slice(cast_slice(floats));
-                mask.copy_from_slice(&cast_slice(words)[..mask.len()]);
-            })?,
+    /// Takes a layer's inputs for so many `tokens`, and their masks or routes if it has any. Otherwise every neuron is
+    /// selected.
+    pub(super) fn receive(&mut self, gpu: &Gpu, buffers: &Buffers, layer: &LayerLayout, tokens: usize) -> Result<()> {
+        let (width, pitch) = (self.hidden_size, selection_words(layer.spec.ffn));
+        let values = &mut self.values[..tokens * width];
+        self.masks.pitch = pitch;
+        self.masks.words.clear();
+        self.masks.words.resize(tokens * pitch, u32::MAX);
+        let masks = if layer.selects() || layer.moe.is_some() { &mut self.masks.words[..] } else { &mut [] };
+
+        let Some(exchange) = &buffers.exchange else {
+            return buffers.receive(gpu, BufferId::LaneReadBack, |bytes| {
+                let (floats, words) = bytes.split_at(masks_start(self.most_tokens, width));
+                let input_pitch = width.next_multiple_of(PITCH);
+                self.input.set(&cast_slice(floats)[..tokens * input_pitch], width, input_pitch);
+                masks.copy_from_slice(&cast_slice(words)[..masks.len()]);
+            });
+        };
+        for (token, values) in values.chunks_mut(width).enumerate() {
+            exchange.take_input(gpu, token, values)?;
         }
         // Meanwhile the GPU is still selecting.
-        input.set(values, values.len(), values.len());
-        exchange.map_or(Ok(()), |exchange| exchange.take_mask(gpu, mask))
+        self.input.set(values, width, width);
+        for (token, mask) in masks.chunks_mut(pitch).enumerate() {
+            exchange.take_mask(gpu, token, mask)?;
+        }
+        Ok(())
     }
 
-    pub(super) fn routes(&self) -> &[Route] {
-        cast_slice(&self.mask)
+    /// Leaves in `fired` those of a token's staged neurons that fire, and returns how many were picked. A token past the
+    /// batch's last has none.
+    pub(super) fn find_fired(&mut self, reader: Reader, units: &Units, parts: Parts, token: usize) -> usize {
+        if token >= self.input.tokens() {
+            self.fired.clear();
+            return 0;
+        }
+        let picked = pick(self.masks.of(token), units, parts, &mut self.list);
+        let input = self.one_input.of_tokens(&self.input, token..token + 1);
+        self.fired.find(reader.pool, reader.store.units(units), picked, input);
+        picked.len()
     }
 
-    /// Leaves in `fired` those of the staged lane's neurons that fire.
-    pub(super) fn find_fired(
-        &mut self,
-        (store, pool): (&Store, &Pool),
-        (layer, units): (usize, &Units),
-        parts: Parts,
-        meter: &mut Meter,
-        meanwhile: &mut dyn FnMut(),
-    ) {
-        let picked = pick(&self.mask, units, parts, &mut self.list);
-        self.fired.find(pool, store.units(units), picked, &self.input, meanwhile);
-        meter.add_list(layer, units, Some(Lane::Staged), picked.len(), self.fired.len());
-    }
-
-    /// Returns the sum of the CPU lane's share of a layer. For neurons, `meanwhile` is called at least once.
+    /// Returns each token's sum of the CPU lane's share of a layer's experts, or of the units at these `indices`. `count`
+    /// is as for [`HostFfn::run_listed`].
     pub(super) fn run_cpu_lane(
         &mut self,
-        (store, pool): (&Store, &Pool),
-        (index, layer): (usize, &LayerLayout),
-        meter: &mut Meter,
-        meanwhile: &mut dyn FnMut(),
+        reader: Reader,
+        layer: &LayerLayout,
+        indices: &[usize],
+        mut count: impl FnMut(&Units, usize, usize),
     ) -> Result<&[f32]> {
-        let Self { input, mask, list, feed_forward, sum, .. } = self;
-        sum.fill(0.0);
+        let Self { input, masks, ffn, .. } = self;
+        let sums = &mut self.values[..input.tokens() * self.hidden_size];
+        sums.fill(0.0);
+        let all_units = indices.iter().map(|&index| &layer.units[index]);
         if let Some(moe) = &layer.moe {
-            let routes = cast_slice::<_, Route>(mask).iter().filter(|route| route.source == ON_HOST);
-            run_routes((pool, feed_forward), store, moe, routes, input, sum)?;
-            return Ok(sum);
-        }
-        let on_disk = layer.units.iter().find(|units| units.place.tier == Tier::Disk).map(|units| {
-            (units, store.read_neurons(units.place, pick(mask, units, Parts::WHOLE, list).iter().copied()))
-        });
-        let whole = layer.units.iter().filter(|units| !units.by_neuron && units.uses(Lane::Cpu));
-        run_whole_units((pool, feed_forward), store, whole, input, sum, meanwhile);
-        for units in layer.units.iter().filter(|units| units.by_neuron && units.place.tier != Tier::Disk) {
-            for share in units.shares.iter().filter(|share| share.lane == Lane::Cpu) {
-                let picked = pick(mask, units, share.parts, list);
-                let fired = feed_forward.neurons(pool, store.units(units), picked, input, sum, meanwhile);
-                meter.add_list(index, units, Some(Lane::Cpu), picked.len(), fired);
+            let routes = masks.routes(0..input.tokens()).filter(|(_, route)| route.source == ON_HOST);
+            ffn.run_experts(reader, moe, routes, input, sums)?;
+        } else if all_units.clone().any(|units| units.by_neuron) {
+            let parts = all_units.filter_map(|units| Some((units, units.parts_of(Lane::Cpu)?)));
+            for token in 0..input.tokens() {
+                ffn.run_listed(
+                    reader,
+                    parts.clone(),
+                    Listed { input, token, mask: masks.of(token) },
+                    sums,
+                    &mut count,
+                )?;
             }
+        } else {
+            ffn.run_whole(reader, all_units, input, sums);
         }
-        if let Some((units, mut reading)) = on_disk {
-            meanwhile();
-            while let Some(some) = reading.next_neurons(units)? {
-                let fired = feed_forward.neurons(pool, some.rows, some.in_order, input, sum, &mut || ());
-                meter.add_list(index, units, Some(Lane::Cpu), some.neurons.len(), fired);
-            }
-        }
-        Ok(sum)
+        Ok(sums)
     }
-}
-
-/// Some `parts` of the list that `compact.wgsl` makes for `units`.
-fn pick<'a>(mask: &[u32], units: &Units, parts: Parts, list: &'a mut Vec<u32>) -> &'a [u32] {
-    let (first, end) = (units.first_neuron, units.first_neuron + units.neurons());
-    let words = (first / 32..end.div_ceil(32)).map(|word| {
-        let below = |neuron: usize| ((1u64 << neuron.saturating_sub(32 * word).min(32)) - 1) as u32;
-        (word, mask[word] & below(end) & !below(first))
-    });
-    let wanted = parts.of(words.clone().map(|(_, bits)| bits.count_ones() as usize).sum());
-    // The threads wait for this, so the words of the other lanes' parts are only counted.
-    let mut skipped = 0;
-    list.clear();
-    for (word, mut bits) in words {
-        if list.is_empty() && skipped + bits.count_ones() as usize <= wanted.start {
-            skipped += bits.count_ones() as usize;
-            continue;
-        }
-        while bits != 0 {
-            list.push((32 * word + bits.trailing_zeros() as usize - first) as u32);
-            bits &= bits - 1;
-        }
-    }
-    &list[wanted.start - skipped..wanted.end - skipped]
 }

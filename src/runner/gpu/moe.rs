@@ -6,15 +6,14 @@ use super::buffers::selection_words;
 use super::ffn::DenseBlock;
 use super::graph::Stage;
 use super::recorder::{Needs, Recorder};
-use crate::gpu::Command;
-use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, Mask, Moving, Tokens};
+use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, LookUp, Mask, Moving};
+use crate::gpu::{Amount, Command};
 use crate::model::{Ffn, MoeSpec};
-use crate::plan::routes::{CacheEntry, ExpertBatch, Route};
-use crate::plan::{BufferId, ExpertShard, InputSlot, Lane, MoeLayout, PITCH, Tier, Workspace, WorkspaceShape};
+use crate::plan::routes::{CacheEntry, ExpertBatch};
+use crate::plan::{BufferId, InputSlot, Lane, MoeLayout, PITCH, Tier, Workspace, WorkspaceShape};
 
-/// A token has a route for each of its experts, and one for the shared expert.
 fn route_bytes(spec: MoeSpec) -> usize {
-    (spec.top_k + 1) * size_of::<Route>()
+    4 * selection_words(Ffn::Moe(spec))
 }
 
 fn token_id_bytes(spec: MoeSpec, chunk: usize) -> usize {
@@ -51,17 +50,18 @@ impl Recorder<'_> {
     pub(super) fn record_moe(&mut self, moe: &MoeLayout, shared: &DenseBlock) {
         let layer = shared.layer;
         let work = self.expert_work(layer, moe);
-        let (is_one, uses) = (self.kernels.tokens == Tokens::One, |lane| moe.uses(lane));
-        let waits = is_one && (uses(Lane::Staged) || uses(Lane::Cpu));
+        let (is_few, uses) = (!self.kernels.tokens.is_many(), |lane| moe.uses(lane));
+        let waits = is_few && (uses(Lane::Staged) || uses(Lane::Cpu));
 
         if waits {
             self.post_input();
         }
         let scores = self.hidden(moe.experts() + 1);
         self.multiply("router", &moe.router, None, InputSlot::Stream, Epilogue::Store(&scores));
-        let fill_share = (is_one && moe.can_miss()).then_some(moe.fill_share);
-        self.graph.push(self.kernels.route(&scores, fill_share, &work));
-        if !is_one {
+        let group_tokens = moe.tokens_at_once();
+        let look_up = (is_few && moe.can_miss()).then_some(LookUp { fill_share: moe.fill_share, group_tokens });
+        self.graph.push(self.kernels.route(&scores, look_up, &work));
+        if !is_few {
             self.stream_experts(moe, shared, &work);
             self.graph.push(self.kernels.combine(&self.residual(), None, &work));
             return;
@@ -75,13 +75,15 @@ impl Recorder<'_> {
         if uses(Lane::Staged) {
             self.graph.on_host(Stage::Await { layer });
         }
-        for (index, shard) in moe.shards.iter().enumerate() {
-            self.run_routes(moe, (index, shard), &work);
+        for first in (0..self.rows()).step_by(group_tokens) {
+            for shard in 0..moe.shards.len() {
+                self.run_routes(moe, shard, first..self.rows().min(first + group_tokens), &work);
+            }
         }
         if waits && !uses(Lane::Staged) {
             self.graph.on_host(Stage::Await { layer });
         }
-        let cpu_sum = uses(Lane::Cpu).then(|| self.run_on_cpu(layer));
+        let cpu_sum = uses(Lane::Cpu).then(|| self.run_on_cpu(layer, Vec::new()));
         self.graph.push(self.kernels.combine(&self.residual(), cpu_sum.as_ref(), &work));
     }
 
@@ -116,20 +118,21 @@ impl Recorder<'_> {
         }
     }
 
-    /// Runs those of one token's experts that are in a shard and not left to the host.
-    fn run_routes(&mut self, moe: &MoeLayout, (index, shard): (usize, &ExpertShard), work: &ExpertWork) {
+    /// Runs those of some tokens' experts that are in a shard and not left to the host.
+    fn run_routes(&mut self, moe: &MoeLayout, index: usize, tokens: Range<usize>, work: &ExpertWork) {
+        let shard = &moe.shards[index];
         let host_copy = shard.host_copy.filter(|_| moe.fill_share > 0);
         if host_copy.is_none() && shard.cache.is_none() {
             return;
         }
         if host_copy.is_some() && moe.lane == Lane::Staged {
-            self.graph.on_host(Stage::UploadMissed { layer: work.layer, shard: index });
+            self.graph.on_host(Stage::UploadMissed { layer: work.layer, shard: index, tokens: tokens.clone() });
         }
         let host_copy =
             host_copy.filter(|_| moe.lane == Lane::Direct).and_then(|host_copy| self.store.binding(host_copy));
-        self.graph.bus_bytes += host_copy.as_ref().map_or(0, |_| work.spec.top_k * work.rows.bytes());
+        self.graph.bus_bytes += host_copy.as_ref().map_or(0, |_| tokens.len() * work.spec.top_k * work.rows.bytes());
         let place = self.buffers.expert_slots(self.store, shard);
-        self.run_experts(&Experts { place, range: shard.experts.clone(), host_copy }, work);
+        self.run_experts(&Experts { place, range: shard.experts.clone(), tokens, host_copy }, work);
     }
 
     /// For many tokens: each shard's cached experts run first, and then the others pass through the slots in runs.
@@ -139,7 +142,7 @@ impl Recorder<'_> {
         let mut awaits_batches = moe.host_copies().any(|host_copy| host_copy.tier != Tier::Pinned);
         if awaits_batches {
             let to = self.buffers.get(BufferId::LaneReadBack).slice(0, work.expert_batches.bytes);
-            self.graph.push(Command::Copy { from: work.expert_batches.clone(), to, per_token: None });
+            self.graph.push(Command::Copy { from: work.expert_batches.clone(), to, amount: Amount::Whole });
             self.graph.hand_over(BufferId::LaneReadBack);
         }
         self.record_dense(shared);
@@ -147,7 +150,10 @@ impl Recorder<'_> {
             let (cache, absent) =
                 (shard.cache.and_then(|it| self.store.binding(it)), shard.experts.start + shard.slots);
             if let Some(place) = cache.clone() {
-                self.run_experts(&Experts { place, range: shard.experts.start..absent, host_copy: None }, work);
+                self.run_experts(
+                    &Experts { place, range: shard.experts.start..absent, tokens: 0..self.rows(), host_copy: None },
+                    work,
+                );
             }
             let Some(host_copy) = shard.host_copy else { continue };
             if std::mem::take(&mut awaits_batches) {
@@ -170,7 +176,10 @@ impl Recorder<'_> {
                     }),
                 }
                 let keep = cache.as_ref().map(|cache| moving(Moving::IntoCache(cache), 0..run.bytes));
-                self.run_experts(&Experts { place: run, range: expert_batches, host_copy: None }, work);
+                self.run_experts(
+                    &Experts { place: run, range: expert_batches, tokens: 0..self.rows(), host_copy: None },
+                    work,
+                );
                 if let Some(call) = keep {
                     self.graph.push(call);
                 }

@@ -3,11 +3,13 @@
 use super::buffers::Buffers;
 use super::graph::Graph;
 use super::tap::{Tap, Tapped};
-use crate::gpu::kernels::{Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, Mask, Tokens, Transform};
-use crate::gpu::{Binding, Command};
+use crate::gpu::kernels::{Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, Mask, Transform};
+use crate::gpu::{Amount, Binding, Command};
 use crate::lanes::Store;
 use crate::model::{Config, NormSpec};
-use crate::plan::{BufferId, Capture, InputSlot, PITCH, Place, Plan, Vector, WeightMatrix, Workspace};
+use crate::plan::{
+    BufferId, Capture, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, PITCH, Place, Plan, Vector, WeightMatrix, Workspace,
+};
 
 /// Gathers the sizes of the buffers that have a row for each of a `chunk` of tokens.
 pub(super) struct Needs {
@@ -21,6 +23,10 @@ impl Needs {
         self.workspace.need(buffer, 4 * self.chunk * columns);
     }
 
+    pub(super) fn segments(&self) -> usize {
+        self.chunk.min(MAX_SEGMENTS)
+    }
+
     /// Room for [`Recorder::hidden`].
     pub(super) fn hidden(&mut self, columns: usize) {
         self.floats(BufferId::Hidden, columns.next_multiple_of(PITCH));
@@ -30,9 +36,11 @@ impl Needs {
     pub(super) fn input(&mut self, slot: InputSlot, rows: usize, columns: usize) {
         let values = rows * columns.next_multiple_of(PITCH);
         self.floats(BufferId::Values(slot), values);
-        self.workspace.need(BufferId::Planes(slot), 4 * values);
-        self.workspace.need(BufferId::Quants(slot), values);
-        self.workspace.need(BufferId::Scales(slot), (values / 4).max(4 * self.chunk * rows));
+        // A GEMV reads a power of two of tokens, whether or not the batch has so many.
+        let gemv_values = self.segments().next_power_of_two() * values;
+        self.workspace.need(BufferId::Planes(slot), 4 * gemv_values);
+        self.workspace.need(BufferId::Quants(slot), gemv_values);
+        self.workspace.need(BufferId::Scales(slot), (gemv_values / 4).max(4 * self.chunk * rows));
     }
 }
 
@@ -50,10 +58,15 @@ pub(super) struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
+    /// The most rows in a pass of this program.
+    pub(super) fn rows(&self) -> usize {
+        self.kernels.tokens.most().min(self.plan.pace.chunk)
+    }
+
     /// A buffer with `bytes` for each token. Shaders run without bounds checks, so this checks that it was declared so.
     pub(super) fn per_token(&self, buffer: BufferId, bytes: usize) -> Binding {
         let binding = self.buffers.get(buffer);
-        assert!(self.plan.pace.chunk * bytes <= binding.bytes, "{buffer:?} has no room for {bytes} bytes a token");
+        assert!(self.rows() * bytes <= binding.bytes, "{buffer:?} has no room for {bytes} bytes a token");
         binding
     }
 
@@ -74,6 +87,11 @@ impl Recorder<'_> {
         let values = self.per_token(BufferId::Values(slot), 4 * columns.next_multiple_of(PITCH));
         let [planes, quants, scales] =
             [BufferId::Planes, BufferId::Quants, BufferId::Scales].map(|buffer| self.buffers.get(buffer(slot)));
+        let gemv_tokens = if self.kernels.tokens.is_many() { 0 } else { self.kernels.tokens.most() };
+        assert!(
+            gemv_tokens * columns.next_multiple_of(PITCH) <= quants.bytes,
+            "{slot:?} has no room for a GEMV's input"
+        );
         Input { values, planes, quants, scales }
     }
 
@@ -93,8 +111,8 @@ impl Recorder<'_> {
     /// Where the next calls can read a place. It stays there until the next but one is fetched.
     pub(super) fn fetch(&mut self, place: Place, staged: bool) -> Binding {
         let readable = self.store.binding(place).filter(|_| !staged);
-        // One token reads each weight once, so it gains nothing from a copy in VRAM.
-        let in_place = place.tier.lane().is_none() || self.kernels.tokens == Tokens::One;
+        // A GEMV of a few tokens reads each weight once, so it gains nothing from a copy in VRAM.
+        let in_place = place.tier.lane().is_none() || self.kernels.tokens.most() <= GEMV_TOKENS;
         if let Some(binding) = readable.clone().filter(|_| in_place) {
             self.graph.bus_bytes += place.tier.lane().map_or(0, |_| place.bytes);
             return binding;
@@ -141,7 +159,7 @@ impl Recorder<'_> {
     /// Copies a row for each token to the host, if that part is captured.
     pub(super) fn tap(&mut self, part: &Tapped, from: Binding) {
         if let Some((to, bytes)) = self.tap.and_then(|tap| tap.part(part)) {
-            self.graph.push(Command::Copy { from, to: to.binding(), per_token: Some(bytes) });
+            self.graph.push(Command::Copy { from, to: to.binding(), amount: Amount::PerToken(bytes) });
         }
     }
 }

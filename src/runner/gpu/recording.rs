@@ -1,7 +1,8 @@
-//! A model's buffers, and the two programs that are recorded over them.
+//! A model's buffers, and the programs that are recorded over them: one for each size of batch that has been met.
 
 use bytemuck::cast_slice;
 
+use super::batching::{Batching, WIDEST};
 use super::buffers::Buffers;
 use super::ffn::runs;
 use super::graph::{Counted, Graph, Stage};
@@ -9,23 +10,28 @@ use super::recorder::Recorder;
 use super::submitter::Submitter;
 use super::tap::Tap;
 use crate::Result;
-use crate::gpu::Gpu;
 use crate::gpu::kernels::{Kernels, Tokens};
+use crate::gpu::{Gpu, Parameters};
 use crate::lanes::Store;
 use crate::model::Config;
-use crate::plan::{BufferId, Capture, MoeLayout, Plan};
+use crate::plan::{BufferId, Capture, Lane, MoeLayout, Plan};
 
 pub(super) struct Program {
+    pub tokens: Tokens,
     pub stages: Vec<Stage>,
     pub counted: Vec<Counted>,
+    pub handed_over: Vec<(Lane, usize)>,
     pub submitter: Submitter,
 }
 
 pub(in crate::runner) struct Recording {
-    pub(super) decode: Program,
-    pub(super) prefill: Program,
+    pub(super) programs: Vec<Program>,
+    pub(super) batching: Batching,
+    parameters: Parameters,
     pub(super) buffers: Buffers,
     pub(super) tap: Option<Tap>,
+    config: Config,
+    capture: Option<Capture>,
 }
 
 impl Recording {
@@ -59,24 +65,45 @@ impl Recording {
             Some(Capture::Residual) => Some(Tap::new(gpu, plan, config, None)?),
             Some(Capture::Energy) | None => None,
         };
-        let record = |tokens| {
-            let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(BufferId::Batch) };
-            let (graph, partials, tap) = (Graph::default(), Vec::new(), tap.as_ref());
-            Recorder { config, plan, store, buffers: &buffers, kernels, capture, graph, partials, tap }.record()
-        };
-        // A tap reads the buffers of the kernels for many tokens, even when there is one.
-        let mut decode = record(if tap.is_some() { Tokens::Many } else { Tokens::One });
-        let mut prefill = record(Tokens::Many);
-        let decode_length = decode.command_lists.len();
-        let all = decode.command_lists.drain(..).chain(prefill.command_lists.drain(..)).collect();
-        let mut decode_lists = gpu.link(all, &buffers.get(BufferId::Parameters))?;
-        let prefill_lists = decode_lists.split_off(decode_length);
-        let program = |graph: Graph, submitter| Program { stages: graph.stages, counted: graph.counted, submitter };
-        Ok(Self {
-            decode: program(decode, Submitter::new(decode_lists, true)),
-            prefill: program(prefill, Submitter::new(prefill_lists, false)),
+        let first_programs: &[Tokens] = if tap.is_some() { &[WIDEST] } else { &[Tokens::ONE, WIDEST] };
+        let mut recording = Self {
+            programs: Vec::new(),
+            batching: Batching::new(plan, &gpu.tuning, capture),
+            parameters: Parameters::new(buffers.get(BufferId::Parameters)),
             buffers,
             tap,
-        })
+            config: config.clone(),
+            capture,
+        };
+        recording.add_programs(gpu, plan, store, first_programs)?;
+        Ok(recording)
+    }
+
+    /// The index of the program for these `tokens`. It is recorded and compiled when it is first needed.
+    pub(super) fn program_for(&mut self, gpu: &Gpu, plan: &Plan, store: &Store, tokens: Tokens) -> Result<usize> {
+        if let Some(index) = self.programs.iter().position(|program| program.tokens == tokens) {
+            return Ok(index);
+        }
+        self.add_programs(gpu, plan, store, &[tokens])?;
+        Ok(self.programs.len() - 1)
+    }
+
+    /// They are linked together, so that their kernels compile side by side.
+    fn add_programs(&mut self, gpu: &Gpu, plan: &Plan, store: &Store, sizes: &[Tokens]) -> Result<()> {
+        let record = |&tokens: &Tokens| {
+            let Self { config, buffers, capture, .. } = &*self;
+            let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(BufferId::Batch) };
+            let (graph, partials, tap) = (Graph::default(), Vec::new(), self.tap.as_ref());
+            Recorder { config, plan, store, buffers, kernels, capture: *capture, graph, partials, tap }.record()
+        };
+        let mut graphs: Vec<_> = sizes.iter().map(record).collect();
+        let all = graphs.iter_mut().flat_map(|graph| graph.command_lists.iter_mut().map(std::mem::take)).collect();
+        let mut linked = gpu.link(all, &mut self.parameters)?.into_iter();
+        for (&tokens, Graph { stages, command_lists, counted, handed_over, .. }) in sizes.iter().zip(graphs) {
+            let own = linked.by_ref().take(command_lists.len()).collect();
+            let submitter = Submitter::new(own, !tokens.is_many());
+            self.programs.push(Program { tokens, stages, counted, handed_over, submitter });
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Records the predictor or the sketch, which writes the mask of the neurons that a token runs.
 
 use super::recorder::{Needs, Recorder};
-use crate::gpu::kernels::{Epilogue, GpuRows, Sketching, Tokens, Transform};
+use crate::gpu::kernels::{Epilogue, GpuRows, Sketching, Transform};
 use crate::model::{DenseSpec, Predictor};
 use crate::plan::{BufferId, Capture, Choice, InputSlot, LayerLayout, PredictorLayout, Workspace, WorkspaceShape};
 
@@ -35,7 +35,7 @@ impl Recorder<'_> {
     /// Says whether the mask applies. Many tokens skip nothing by a sketch, unless in a trial.
     pub(super) fn record_choice(&mut self, index: usize, layer: &LayerLayout) -> bool {
         let is_trial = self.capture == Some(Capture::Residual);
-        if !is_trial && (layer.sketch.is_none() || self.kernels.tokens == Tokens::Many) {
+        if !is_trial && (layer.sketch.is_none() || self.kernels.tokens.is_many()) {
             return layer.sketch.is_none();
         }
         let mut scores = None;

@@ -6,7 +6,9 @@ use super::recorder::Recorder;
 use super::tap::Tapped;
 use crate::gpu::kernels::Tokens;
 use crate::model::NormSpec;
-use crate::plan::{BufferId, HeadLayout, LayerLayout, MoeLayout, PredictorLayout, Vector};
+use crate::plan::{
+    BufferId, HeadLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, PredictorLayout, Units, Vector, shared_for_rows,
+};
 use crate::runner::forward::{Steps, forward};
 
 impl Recorder<'_> {
@@ -21,10 +23,21 @@ impl Recorder<'_> {
     /// Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
     fn end_layer(&mut self, index: usize) {
         let pace = &self.plan.pace;
-        let is_long = index.is_multiple_of(pace.decoded_layers) || self.graph.bus_bytes > pace.bus_bytes;
-        if self.kernels.tokens == Tokens::Many || is_long {
+        let layers = match self.kernels.tokens {
+            Tokens::ONE => pace.decoded_layers,
+            // A GPU that has not been timed takes a whole token at once, but not all the layers of many long contexts.
+            Tokens::Few(rows) => (pace.decoded_layers.min(2 * MAX_SEGMENTS) / rows).max(1),
+            _ => 1,
+        };
+        if index.is_multiple_of(layers) || self.graph.bus_bytes > pace.bus_bytes {
             self.graph.submit();
         }
+    }
+
+    /// The layer's units, with the lanes' shares for this program. A GEMM brings all of them to the GPU.
+    fn shared_units(&self, layer: &LayerLayout) -> Vec<Units> {
+        let rows = if self.kernels.tokens.is_many() { 1 } else { self.rows() };
+        shared_for_rows(&layer.units, rows, self.plan.hand_over_rates)
     }
 }
 
@@ -35,7 +48,7 @@ impl Steps for Recorder<'_> {
 
     fn normalise_for_ffn(&mut self, layer: &LayerLayout) {
         self.normalise(&layer.vectors.ffn_norm, layer.spec.norm);
-        if waits_for_host(&layer.units) {
+        if !self.kernels.tokens.is_many() && waits_for_host(&self.shared_units(layer)) {
             self.post_input();
         }
     }
@@ -58,7 +71,11 @@ impl Steps for Recorder<'_> {
 
     fn dense(&mut self, index: usize, layer: &LayerLayout, selected: bool) {
         let mask = selected.then(|| self.mask(layer.spec.ffn.dense_size(), 0));
-        self.record_dense(&DenseBlock { layer: index, units: &layer.units, mask, output: BufferId::Residual });
+        let units = self.shared_units(layer);
+        for (units, _) in units.iter().zip(&layer.units).filter(|(units, planned)| units.shares != planned.shares) {
+            self.graph.handed_over.push((units.shares[0].lane, units.place.bytes));
+        }
+        self.record_dense(&DenseBlock { layer: index, units: &units, mask, output: BufferId::Residual });
         self.end_layer(index);
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use super::buffers::Buffers;
 use crate::Result;
 use crate::cpu::Pool;
-use crate::gpu::{CommandList, Encoded, Gpu, Timer};
+use crate::gpu::{CommandList, Encoded, Extent, Gpu, Timer};
 use crate::plan::BufferId;
 
 /// How many command lists are kept encoded: a layer's worth, with a host lane.
@@ -24,7 +24,8 @@ pub(super) struct Encoder {
     /// How many command lists of this pass are encoded. It runs past their number into the next pass.
     encoded: usize,
     ready: VecDeque<Encoded>,
-    pub tokens: usize,
+    /// The batch that those commands are for.
+    extent: Extent,
     pub timer: Option<Timer>,
 }
 
@@ -42,13 +43,20 @@ impl Encoder {
         self.encoded = 0;
     }
 
+    pub(super) fn begin_pass(&mut self, extent: &Extent) {
+        if self.extent != *extent {
+            self.extent.clone_from(extent);
+            self.restart();
+        }
+    }
+
     pub(super) fn end_pass(&mut self) {
         self.encoded -= self.command_lists.len();
     }
 
     fn encode_next(&mut self, gpu: &Gpu) {
         let command_list = &self.command_lists[self.encoded % self.command_lists.len()];
-        self.ready.push_back(command_list.encode(gpu, self.tokens, self.timer.as_mut()));
+        self.ready.push_back(command_list.encode(gpu, &self.extent, self.timer.as_mut()));
         self.encoded += 1;
     }
 
@@ -75,7 +83,14 @@ impl Due {
 
 impl Submitter {
     pub(super) fn new(command_lists: Vec<CommandList>, repeats: bool) -> Self {
-        let encoder = Encoder { command_lists, repeats, encoded: 0, ready: VecDeque::new(), tokens: 1, timer: None };
+        let encoder = Encoder {
+            command_lists,
+            repeats,
+            encoded: 0,
+            ready: VecDeque::new(),
+            extent: Extent::default(),
+            timer: None,
+        };
         Self { encoder, due: Due::default() }
     }
 

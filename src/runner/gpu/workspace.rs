@@ -1,7 +1,7 @@
 //! Tells the planner what every block needs.
 
 use super::recorder::Needs;
-use super::{attention, batch_io, ffn, head, moe, pages, selectors};
+use super::{attention, batch_io, ffn, head, listed, moe, pages, posting, results, selectors};
 use crate::model::Weights;
 use crate::plan::{
     ALIGNMENT, BufferId, Lane, SLOTS, STAGING_RING, Tier, Vector, Workspace, WorkspaceRules, WorkspaceShape,
@@ -12,6 +12,7 @@ pub(crate) const WORKSPACE_RULES: WorkspaceRules = WorkspaceRules { activations,
 fn activations(weights: &Weights, chunk: usize) -> Workspace {
     let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk };
     batch_io::declare_activations(&mut needs, &weights.config);
+    head::declare_activations(&mut needs, &weights.config);
     for (spec, layer) in weights.config.layers.iter().zip(&weights.layers) {
         attention::declare_activations(&mut needs, spec.attention(), layer.vectors.head_norms.is_some());
         if let Some(dense) = spec.ffn.dense() {
@@ -31,34 +32,33 @@ fn all(shape: &WorkspaceShape) -> Workspace {
     attention::declare(&mut workspace, shape);
     selectors::declare(&mut workspace, shape);
     ffn::declare(&mut workspace, shape);
+    listed::declare(&mut workspace, shape);
+    posting::declare(&mut workspace, shape);
     moe::declare(&mut workspace, shape);
-    head::declare(&mut workspace, shape);
     pages::declare(&mut workspace, shape);
     declare_parameters(&mut workspace, shape);
     declare_slots(&mut workspace, shape);
-    // Its buffers hold copies of others, so it comes last.
+    // Their buffers hold copies of others, so these come last.
     batch_io::declare(&mut workspace);
+    results::declare(&mut workspace);
     workspace
 }
 
 fn declare_parameters(workspace: &mut Workspace, &WorkspaceShape { layout, slot_bytes, .. }: &WorkspaceShape) {
-    // No matrix shard, and no slot's worth of units, takes more than 16 calls, even when it is staged in slices.
+    // No matrix shard, and no slot's worth of units, takes more than 32 distinct calls in all the programs.
     let mut steps = layout.matrix_shards().count();
-    steps += layout.units().map(|units| 4 + units.place.bytes / slot_bytes).sum::<usize>();
+    steps +=
+        layout.units().map(|units| if units.by_neuron { 4 + units.place.bytes / slot_bytes } else { 1 }).sum::<usize>();
     // A run of experts fills at least half of a slot.
     for shard in layout.moe_layers().flat_map(|moe| &moe.shards) {
         steps += 2 + shard.host_copy.map_or(0, |host_copy| 2 * host_copy.bytes / slot_bytes);
     }
-    workspace.need(BufferId::Parameters, 16 * steps * ALIGNMENT);
+    workspace.need(BufferId::Parameters, 32 * steps * ALIGNMENT);
 }
 
 /// The buffers that cold weights pass through.
 fn declare_slots(workspace: &mut Workspace, &WorkspaceShape { layout, slot_bytes, .. }: &WorkspaceShape) {
-    let places = layout.matrix_shards().map(|shard| shard.place).chain(layout.units().map(|units| units.place));
-    let places = places.chain(layout.moe_layers().flat_map(|moe| moe.host_copies()));
-    let Some(largest_cold) = places.filter(|place| place.tier != Tier::Vram).map(|place| place.bytes).max() else {
-        return;
-    };
+    let Some(largest_cold) = layout.cold_places().map(|place| place.bytes).max() else { return };
     let bytes = slot_bytes.min(largest_cold);
     for slot in 0..SLOTS {
         workspace.need(BufferId::Slot(slot), bytes);

@@ -66,7 +66,7 @@ fn large_activations_do_not_overflow() {
             };
             let (rows, _) = bench.pack(format, 256, &[ones])?;
             for (input, sum) in [(vec![300.0; 256], 76_800.0), (spike.clone(), 1e5)] {
-                for tokens in [1, 2] {
+                for tokens in [1, 9] {
                     let actual = bench.matmul(&rows, &vec![input.clone(); tokens])?;
                     assert_close(&actual, &vec![vec![sum]; tokens], 1e-4, (format, tokens));
                 }
@@ -111,12 +111,13 @@ fn a_shortlist_is_the_top_of_the_logits_or_says_that_it_is_of_no_use() {
 #[test]
 fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
     on_benches(1, |bench| {
-        for (matrix_side, subgroup_width) in [(16, 32), (16, 64), (8, 32)] {
+        let devices = [(16, 32), (16, 64), (8, 32)].into_iter();
+        for ((matrix_side, subgroup_width), tokens) in devices.flat_map(|device| [(device, 64), (device, 512)]) {
             let tuning = Tuning { matrix_side, subgroup_width, ..Tuning::BASELINE };
-            let kernels = Kernels { tuning: &tuning, ..bench.kernels(0, 2)? };
+            let kernels = Kernels { tuning: &tuning, ..bench.kernels(0, tokens)? };
             let ((rows, _), input, out) =
                 (bench.matrix(Format::Q4_K, 2, 256)?, bench.input(2, 256)?, bench.source(&[vec![0.0]])?);
-            let [queries, cache, page_table, attended, split_weights] = [(); 5].map(|()| bench.zeros(4).unwrap());
+            let [queries, cache, page_tables, attended, split_weights] = [(); 5].map(|()| bench.zeros(4).unwrap());
             let attention = Attention {
                 spec: AttentionSpec { heads: 2, kv_heads: 1, head_size: 128, window: Some(4), has_rope: true },
                 context: 9,
@@ -124,7 +125,7 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 queries,
                 cache,
                 pool: 0,
-                page_table,
+                page_tables,
                 attended,
                 split_weights,
             };
@@ -151,8 +152,12 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 outputs: out.clone(),
                 shared_output: None,
             };
-            let mut routed =
-                kernels.experts(&Experts { place: spare, range: 0..4, host_copy: None }, &input, &input, &work);
+            let mut routed = kernels.experts(
+                &Experts { place: spare, range: 0..4, tokens: 0..tokens, host_copy: None },
+                &input,
+                &input,
+                &work,
+            );
             routed.retain(|call| call.label != "input");
             let products = [
                 kernels.matmul(&rows, &input, Epilogue::Store(&out), 0),

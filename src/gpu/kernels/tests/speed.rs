@@ -5,7 +5,7 @@ use super::{Bench, assert_close, on_benches, products};
 use crate::Result;
 use crate::format::block::Format;
 use crate::gpu::kernels::{Epilogue, FloatRows, GpuRows, Kernels, Transform};
-use crate::gpu::{Command, CommandList, Timer, Tuning};
+use crate::gpu::{Command, CommandList, Extent, Parameters, Timer, Tuning};
 use crate::plan::RowLayout;
 
 /// Rows that are made and checked. A matrix repeats them.
@@ -36,7 +36,7 @@ fn large_matrix(bench: &Bench, format: Format, columns: usize, bytes: usize) -> 
 fn seconds(bench: &Bench, command_list: &CommandList, tokens: usize, runs: usize) -> f64 {
     let run = |_| {
         let mut timer = Timer::new(bench.gpu).unwrap();
-        bench.gpu.submit([command_list.encode(bench.gpu, tokens, Some(&mut timer))]).unwrap();
+        bench.gpu.submit([command_list.encode(bench.gpu, &Extent::of(tokens), Some(&mut timer))]).unwrap();
         timer.collect(bench.gpu).unwrap();
         timer.kernels.last().map(|it| it.seconds / it.calls as f64).unwrap()
     };
@@ -77,7 +77,7 @@ fn print_speeds(bench: Bench) -> Result<()> {
         }
     }
     // Linked at once, so that they compile side by side.
-    let command_lists = bench.gpu.link(commands, &bench.zeros(1 << 16)?).unwrap();
+    let command_lists = bench.gpu.link(commands, &mut Parameters::new(bench.zeros(1 << 16)?)).unwrap();
 
     println!("{}, rows of {columns}; GEMM of {batch} tokens", bench.gpu.info.name);
     println!("| Format | {} | GEMM TFLOP/s |", ONE_TOKEN.map(|it| it.0).join(" | "));

@@ -1,0 +1,50 @@
+//! How the lanes' shares follow the rows of a pass. The CPU's arithmetic grows with the rows, and the bus's work does not.
+
+use super::{Lane, Parts, Rates, Share, Tier, Units};
+
+/// Up to so many rows keep the shares of one, and so its bits: the CPU rounds differently from the GPU.
+const ROWS_WITH_FIXED_SHARES: usize = 4;
+/// How much quicker a layer must become for its shares to change.
+const LEAST_GAIN: f64 = 1.1;
+
+/// A layer's `units` for a pass of so many `rows`. Where arithmetic holds the CPU lane back, it hands whole units over
+/// to the bus.
+pub(crate) fn shared_for_rows(units: &[Units], rows: usize, rates: Option<Rates>) -> Vec<Units> {
+    let mut best = units.to_vec();
+    let Some(rates) = rates.filter(|_| rows > ROWS_WITH_FIXED_SHARES) else { return best };
+    let is_held_back = |units: &Units| arithmetic_seconds(units, rows, &rates) > units.place.bytes as f64 / rates.cpu;
+    let mut handed_over = best.clone();
+    for (index, own) in units.iter().enumerate() {
+        if own.by_neuron || !own.uses(Lane::Cpu) || !is_held_back(own) {
+            continue;
+        }
+        let lane = if own.place.tier == Tier::Pinned { Lane::Direct } else { Lane::Staged };
+        handed_over[index].shares = vec![Share { lane, parts: Parts::WHOLE }];
+        if LEAST_GAIN * layer_seconds(&handed_over, rows, &rates) < layer_seconds(&best, rows, &rates) {
+            best.clone_from(&handed_over);
+        }
+    }
+    best
+}
+
+fn arithmetic_seconds(units: &Units, rows: usize, rates: &Rates) -> f64 {
+    let weights = (2 + units.up.iter().len()) * units.neurons() * units.gate.columns;
+    rates.multiply_adds.map_or(0.0, |products| (rows * weights) as f64 / products.cpu)
+}
+
+/// The time of the slower side: the bus, or the threads, which first stage and then compute.
+fn layer_seconds(all_units: &[Units], rows: usize, rates: &Rates) -> f64 {
+    let (mut bus, mut threads) = (0.0, 0.0);
+    for units in all_units {
+        let bytes = units.place.bytes as f64;
+        if units.uses(Lane::Direct) {
+            bus += bytes / rates.direct.map_or(rates.staged, |direct| direct.alone);
+        } else if units.uses(Lane::Staged) {
+            bus += bytes / rates.staged;
+            threads += bytes / rates.staged;
+        } else if units.uses(Lane::Cpu) {
+            threads += arithmetic_seconds(units, rows, rates).max(bytes / rates.cpu);
+        }
+    }
+    f64::max(bus, threads)
+}
