@@ -1,7 +1,7 @@
 // GEMV: row dot products for TOKENS tokens at a time. A TEAM of threads shares TEAM_ROWS rows, two or
 // four; each thread takes whole groups. ROWS says which rows, EPILOGUE what becomes of the results.
 //
-// The order of a sum depends on TEAM alone, so a token gets the same bits whatever runs beside it.
+// The order of a sum depends only on TEAM and the subgroup's width, so a token gets the same bits whatever runs beside it.
 
 #import batch
 #import threads

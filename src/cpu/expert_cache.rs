@@ -1,4 +1,4 @@
-//! The expert cache's policy, as `route.wgsl` and `group.wgsl` apply it. The CPU back end counts hits by it.
+//! The expert cache's policy, as `lib/look_up.wgsl` and `group.wgsl` apply it. The CPU back end counts hits by it.
 //!
 //! An expert's heat is its recent use, and a missed one takes the slot of the coldest.
 

@@ -82,7 +82,9 @@ impl Scheduler {
     fn run_batch(&mut self) -> Result<()> {
         self.fill_batch();
         let Some(&first) = self.batch.first() else { return Ok(()) };
-        self.turn = first + 1;
+        let mut others = (1..self.jobs.len()).map(|offset| (first + offset) % self.jobs.len());
+        let left_out = others.find(|&index| !self.batch.contains(&index) && self.is_ready(index));
+        self.turn = left_out.unwrap_or(first + 1);
         self.batch.sort_unstable();
         let members = self.jobs.iter_mut().enumerate().filter(|(index, _)| self.batch.contains(index));
         self.engine.step(members.map(|(_, job)| &mut job.sequence), None)

@@ -8,8 +8,8 @@ use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::{
-    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GpuMemory, Lane, Layout, Machine, Options, PAGE_TOKENS,
-    Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
+    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
+    Options, PAGE_TOKENS, Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
 };
 use crate::error::Size;
 use crate::model::Weights;
@@ -235,8 +235,9 @@ impl Planner<'_> {
         let summary = summarise(&planner.rules, &layout, self.machine, self.options, totals);
         let posts_early = self.machine.rates.and_then(|rates| rates.direct).is_some_and(|direct| direct.posts_early);
         let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
-        let hand_over_rates = self.machine.rates.filter(|_| self.options.lanes.as_deref() != Some(&[Lane::Cpu]));
-        Ok(Plan { layout, cache, workspace, upload_bytes, pace: planner.pace, exchange, hand_over_rates, summary })
+        let lanes = self.options.lanes.clone().unwrap_or_else(|| Lane::ALL.to_vec());
+        let hand_over = self.machine.rates.map(|rates| HandOver { rates, lanes });
+        Ok(Plan { layout, cache, workspace, upload_bytes, pace: planner.pace, exchange, hand_over, summary })
     }
 
     /// The rules and the largest hot set for a GPU. Where VRAM and pinned RAM share a heap, VRAM comes first.
@@ -336,13 +337,8 @@ impl Planner<'_> {
             )));
         }
 
-        let suits = |chunk| {
-            let activations = (self.machine.workspace_rules.activations)(weights, chunk);
-            let sizes = || activations.buffers().map(|(_, bytes)| bytes);
-            sizes().sum::<usize>() <= budget / 16 && sizes().all(|bytes| bytes <= binding_limit)
-        };
         let pace = Pace::new(weights, cache.largest_layer_bytes(), memory, self.machine.rates);
-        let chunk = (0..=pace.chunk.ilog2()).rev().map(|power| 1 << power).find(|&chunk| suits(chunk)).unwrap_or(1);
+        let pace = self.pace_within(pace, budget, binding_limit);
         let rules = Rules {
             mix: self
                 .machine
@@ -355,7 +351,28 @@ impl Planner<'_> {
             slot_bytes: (budget / 256 / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
             ..self.rules
         };
-        Ok(Self { rules, pace: Pace { chunk: usize::min(chunk, self.context), ..pace }, ..*self })
+        Ok(Self { rules, pace, ..*self })
+    }
+
+    /// Gives a prompt's chunk a sixteenth of the budget. Room for more sequences than a GEMV takes may cost a quarter as
+    /// much again.
+    fn pace_within(&self, pace: Pace, budget: usize, binding_limit: usize) -> Pace {
+        let bytes = |chunk: usize, segments: usize| {
+            let activations =
+                (self.machine.workspace_rules.activations)(self.rules.weights, chunk, segments.min(chunk));
+            let sizes = || activations.buffers().map(|(_, bytes)| bytes);
+            if sizes().all(|bytes| bytes <= binding_limit) { sizes().sum() } else { usize::MAX }
+        };
+        let mut chunk = 1 << pace.chunk.ilog2();
+        while chunk > 1 && (bytes(chunk, 1) > budget / 16 || bytes(chunk, GEMV_TOKENS) == usize::MAX) {
+            chunk /= 2;
+        }
+        let mut segments = pace.segments;
+        while segments > GEMV_TOKENS && bytes(chunk, segments) > budget / 16 + budget / 64 {
+            segments /= 2;
+        }
+        let chunk = chunk.min(self.context);
+        Pace { chunk, segments: segments.min(chunk), ..pace }
     }
 
     fn mix(&self, rates: Rates, budget: usize) -> LaneMix {
@@ -380,8 +397,8 @@ impl Planner<'_> {
 
     fn draft(&self, memory: &GpuMemory, hot: &HotSet) -> Draft {
         let layout = self.rules.lay_out(hot);
-        let (Rules { weights, slot_bytes, .. }, chunk) = (self.rules, self.pace.chunk);
-        let shape = WorkspaceShape { weights, layout: &layout, cache: &self.cache(chunk), chunk, slot_bytes };
+        let (Rules { weights, slot_bytes, .. }, Pace { chunk, segments, .. }) = (self.rules, self.pace);
+        let shape = WorkspaceShape { weights, layout: &layout, cache: &self.cache(chunk), chunk, segments, slot_bytes };
         let workspace = (self.machine.workspace_rules.all)(&shape);
         let upload_bytes = self.rules.slot_bytes.min(layout.bytes_in(Tier::Vram));
         let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);

@@ -7,24 +7,36 @@ const ROWS_WITH_FIXED_SHARES: usize = 4;
 /// How much quicker a layer must become for its shares to change.
 const LEAST_GAIN: f64 = 1.1;
 
-/// A layer's `units` for a pass of so many `rows`. Where arithmetic holds the CPU lane back, it hands whole units over
-/// to the bus.
-pub(crate) fn shared_for_rows(units: &[Units], rows: usize, rates: Option<Rates>) -> Vec<Units> {
-    let mut best = units.to_vec();
-    let Some(rates) = rates.filter(|_| rows > ROWS_WITH_FIXED_SHARES) else { return best };
-    let is_held_back = |units: &Units| arithmetic_seconds(units, rows, &rates) > units.place.bytes as f64 / rates.cpu;
-    let mut handed_over = best.clone();
-    for (index, own) in units.iter().enumerate() {
-        if own.by_neuron || !own.uses(Lane::Cpu) || !is_held_back(own) {
-            continue;
+#[derive(Clone, Debug)]
+pub(crate) struct HandOver {
+    pub rates: Rates,
+    /// The lanes that the options allow.
+    pub lanes: Vec<Lane>,
+}
+
+impl HandOver {
+    /// A layer's `units` for a pass of so many `rows`. Where arithmetic holds the CPU lane back, it hands whole units
+    /// over to the bus.
+    pub(crate) fn shared_for_rows(&self, units: &[Units], rows: usize) -> Vec<Units> {
+        let (mut best, rates) = (units.to_vec(), &self.rates);
+        if rows <= ROWS_WITH_FIXED_SHARES {
+            return best;
         }
-        let lane = if own.place.tier == Tier::Pinned { Lane::Direct } else { Lane::Staged };
-        handed_over[index].shares = vec![Share { lane, parts: Parts::WHOLE }];
-        if LEAST_GAIN * layer_seconds(&handed_over, rows, &rates) < layer_seconds(&best, rows, &rates) {
-            best.clone_from(&handed_over);
+        let is_held_back =
+            |units: &Units| arithmetic_seconds(units, rows, rates) > units.place.bytes as f64 / rates.cpu;
+        let mut handed_over = best.clone();
+        for (index, own) in units.iter().enumerate() {
+            let lane = if own.place.tier == Tier::Pinned { Lane::Direct } else { Lane::Staged };
+            if own.by_neuron || !own.uses(Lane::Cpu) || !self.lanes.contains(&lane) || !is_held_back(own) {
+                continue;
+            }
+            handed_over[index].shares = vec![Share { lane, parts: Parts::WHOLE }];
+            if LEAST_GAIN * layer_seconds(&handed_over, rows, rates) < layer_seconds(&best, rows, rates) {
+                best.clone_from(&handed_over);
+            }
         }
+        best
     }
-    best
 }
 
 fn arithmetic_seconds(units: &Units, rows: usize, rates: &Rates) -> f64 {

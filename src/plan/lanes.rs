@@ -105,7 +105,7 @@ impl LaneMix {
         if GAIN_OVER_DIRECT * seconds(&both) < seconds(&alone) { both } else { alone }
     }
 
-    /// The seconds for each byte of an expert, when so many are missed and shared as `route.wgsl` shares them.
+    /// The seconds for each byte of an expert, when so many are missed and shared as the GPU shares them.
     fn seconds_a_byte(&self, misses: usize) -> f64 {
         let bus = self.staged + self.direct;
         if self.cpu == 0.0 {

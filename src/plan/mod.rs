@@ -23,7 +23,7 @@ mod workspace;
 pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, kl_curve, plan, prefers_cpu};
 pub(crate) use disk::DiskCache;
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
-pub(crate) use hand_over::shared_for_rows;
+pub(crate) use hand_over::HandOver;
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
     ALIGNMENT, Band, HeadLayout, LayerLayout, Layout, MatrixShard, Place, PredictorLayout, RowLayout, SketchLayout,
@@ -52,7 +52,7 @@ pub(crate) struct Plan {
     pub pace: Pace,
     /// Whether the host's lanes meet the GPU in shared memory, and not through mapped buffers.
     pub exchange: bool,
-    /// The speeds by which the CPU lane hands units over to the bus. It keeps them all if it is the only lane asked for.
-    pub hand_over_rates: Option<Rates>,
+    /// `None` if the machine has not been timed.
+    pub hand_over: Option<HandOver>,
     pub summary: Summary,
 }

@@ -1,7 +1,7 @@
 //! How much work one submission may hold. A driver's watchdog resets a GPU that is busy with one for about 2 s.
 
 use super::budget::MAX_CHUNK;
-use super::{GpuMemory, Rates};
+use super::{GpuMemory, MAX_SEGMENTS, Rates};
 use crate::model::{LayerWeights, Matrix, Weights};
 
 /// The time that a submission should take, which leaves room for a GPU that is hot or shared.
@@ -18,6 +18,8 @@ const ATTENTION_COST: f64 = 8.0;
 pub(crate) struct Pace {
     /// The most tokens of a prompt that pass through a layer at once.
     pub chunk: usize,
+    /// The most sequences that a GPU's buffers have room for in one pass.
+    pub segments: usize,
     /// The most tokens × positions × query width in one layer's attention.
     pub attention_work: usize,
     /// The most layers of a decoded token in one submission.
@@ -28,8 +30,13 @@ pub(crate) struct Pace {
 
 impl Pace {
     /// For a GPU that has not been timed, and for the CPU, whose caches suit such a chunk.
-    pub(crate) const UNMEASURED: Self =
-        Self { chunk: 128, attention_work: 1 << 35, decoded_layers: usize::MAX, bus_bytes: 512 << 20 };
+    pub(crate) const UNMEASURED: Self = Self {
+        chunk: 128,
+        segments: MAX_SEGMENTS,
+        attention_work: 1 << 35,
+        decoded_layers: usize::MAX,
+        bus_bytes: 512 << 20,
+    };
 
     /// `cache_bytes` are those of one layer's keys and values.
     pub(super) fn new(weights: &Weights, cache_bytes: usize, memory: &GpuMemory, rates: Option<Rates>) -> Self {
@@ -58,6 +65,7 @@ impl Pace {
         let bus_bytes = rates.direct.map_or(usize::MAX, |direct| in_time(direct.beside_cpu));
         Self {
             chunk,
+            segments: MAX_SEGMENTS,
             attention_work: Self::UNMEASURED.attention_work.min(in_time(multiply_adds / ATTENTION_COST)),
             decoded_layers: (in_time(rates.vram) / layer_bytes.saturating_add(cache_bytes).max(1)).max(1),
             bus_bytes: Self::UNMEASURED.bus_bytes.min(bus_bytes),

@@ -7,8 +7,7 @@ use crate::model::Weights;
 
 /// No back end takes more segments in a batch.
 pub(crate) const MAX_SEGMENTS: usize = 32;
-/// The most tokens that a GEMV multiplies by one read of its weights. Up to so many rows, a pass on a GPU gives each
-/// row the bits that it would get alone.
+/// The most tokens that a GEMV multiplies by one read of its weights.
 pub(crate) const GEMV_TOKENS: usize = 8;
 /// What the GPU is told of each pass: four words, four more for each segment, and eight for each row.
 pub(crate) const BATCH_BYTES: usize = 16 + 16 * MAX_SEGMENTS + 32 * super::MAX_CHUNK;
@@ -141,6 +140,8 @@ pub(crate) struct WorkspaceShape<'a> {
     pub cache: &'a CacheLayout,
     /// The most tokens in a pass.
     pub chunk: usize,
+    /// The most sequences in a pass.
+    pub segments: usize,
     /// The most bytes that move to the GPU in one step.
     pub slot_bytes: usize,
 }
@@ -148,7 +149,7 @@ pub(crate) struct WorkspaceShape<'a> {
 /// How the planner asks the GPU back end what it needs. Each block declares that beside the code that records it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WorkspaceRules {
-    /// Only the buffers that grow with the number of tokens in a pass.
-    pub activations: fn(&Weights, usize) -> Workspace,
+    /// Only the buffers that grow with the numbers of tokens and of sequences in a pass.
+    pub activations: fn(weights: &Weights, chunk: usize, segments: usize) -> Workspace,
     pub all: fn(&WorkspaceShape) -> Workspace,
 }

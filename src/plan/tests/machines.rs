@@ -145,6 +145,18 @@ fn submissions_shrink_with_the_measured_speed() {
 }
 
 #[test]
+fn a_small_budget_has_fewer_sequences_and_no_shorter_a_chunk_for_their_logits() {
+    let pace = |vocab_size, budget| {
+        let mut weights = large_dense(4);
+        weights.config.vocab_size = vocab_size;
+        let pace = plan(&weights, &server(), &with_budget(budget)).unwrap().pace;
+        (pace.chunk, pace.segments)
+    };
+    assert_eq!(pace(150_000, GIB / 2), (pace(256, GIB / 2).0, GEMV_TOKENS));
+    assert_eq!(pace(150_000, 8 * GIB), (MAX_CHUNK, MAX_SEGMENTS));
+}
+
+#[test]
 fn chunks_shrink_as_the_context_grows() {
     let pace = Pace { chunk: 512, ..Pace::UNMEASURED };
     assert_eq!([0, 4096, 32768, 131_072].map(|position| pace.chunk_at(position, 8192)), [512, 512, 64, 16]);

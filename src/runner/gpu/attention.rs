@@ -3,13 +3,13 @@
 use super::recorder::{Needs, Recorder};
 use crate::gpu::kernels::{Attention, Epilogue};
 use crate::model::AttentionSpec;
-use crate::plan::{BufferId, GEMV_TOKENS, InputSlot, LayerLayout, MAX_SEGMENTS, MAX_SPLITS, Workspace, WorkspaceShape};
+use crate::plan::{BufferId, GEMV_TOKENS, InputSlot, LayerLayout, MAX_SPLITS, Workspace, WorkspaceShape};
 
 pub(super) fn declare_activations(needs: &mut Needs, spec: AttentionSpec, has_head_norms: bool) {
     needs.floats(BufferId::Queries, spec.query_width());
     needs.floats(BufferId::Attended, spec.query_width());
     // A decoded token leaves a result for each split of its context. More tokens than these have fewer splits.
-    let splits = MAX_SPLITS * needs.chunk.min(GEMV_TOKENS);
+    let splits = MAX_SPLITS * needs.segments.min(GEMV_TOKENS);
     needs.workspace.need(BufferId::Attended, 4 * splits * spec.query_width());
     needs.workspace.need(BufferId::SplitWeights, 8 * splits * spec.heads);
     needs.input(InputSlot::Hidden, 1, spec.query_width());
@@ -21,10 +21,10 @@ pub(super) fn declare_activations(needs: &mut Needs, spec: AttentionSpec, has_he
     }
 }
 
-pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, chunk, .. }: &WorkspaceShape) {
+pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, segments, .. }: &WorkspaceShape) {
     for (index, layer) in cache.layers.iter().enumerate() {
         workspace.need(BufferId::Cache(index), cache.layer_bytes(index));
-        workspace.need(BufferId::PageTable(layer.pool), 4 * chunk.min(MAX_SEGMENTS) * cache.table_length());
+        workspace.need(BufferId::PageTable(layer.pool), 4 * segments * cache.table_length());
     }
 }
 

@@ -2,17 +2,17 @@
 
 use crate::gpu::kernels::{NARROW_TOKENS, Tokens};
 use crate::gpu::{Extent, Tuning};
-use crate::plan::{Capture, GEMV_TOKENS, Layout, MAX_CHUNK, MAX_SEGMENTS, Plan};
+use crate::plan::{Capture, GEMV_TOKENS, Layout, MAX_CHUNK, Plan};
 use crate::runner::batch::{BatchLimits, Sharing};
 
 /// GEMMs for a prompt, or for any batch of a capture.
 pub(super) const WIDEST: Tokens = Tokens::Many(MAX_CHUNK);
 
 /// The most rows that GEMVs take. It is fewer where each row has lists and sums of its own, or brings its own experts.
-pub(super) fn most_gemv_rows(layout: &Layout, chunk: usize) -> usize {
+pub(super) fn most_gemv_rows(layout: &Layout, segments: usize) -> usize {
     let is_listed = layout.units().any(|units| units.by_neuron);
     let is_routed = layout.moe_layers().next().is_some() && has_cold_weights(layout);
-    chunk.min(if is_listed || is_routed { GEMV_TOKENS } else { MAX_SEGMENTS })
+    if is_listed || is_routed { segments.min(GEMV_TOKENS) } else { segments }
 }
 
 fn has_cold_weights(layout: &Layout) -> bool {
@@ -34,7 +34,7 @@ impl Batching {
             let limits = BatchLimits { segments: 1, sharing: Sharing::Nothing };
             return Self { limits, decoded_gemv_rows: 0, prompt_gemv_rows: 0, has_narrow_tiles: false };
         }
-        let (layout, segments) = (&plan.layout, most_gemv_rows(&plan.layout, plan.pace.chunk));
+        let (layout, segments) = (&plan.layout, most_gemv_rows(&plan.layout, plan.pace.segments));
         // Only where a pass costs its cold bytes is a ride with a prompt worth the change in rounding. And GEMMs skip
         // nothing by a sketch, which would change more than that.
         let rides = has_cold_weights(layout) && layout.choices.is_empty();

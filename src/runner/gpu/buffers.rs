@@ -29,7 +29,7 @@ pub(super) struct Buffers {
 impl Buffers {
     pub(super) fn new(gpu: &Gpu, plan: &Plan, config: &Config) -> Result<Self> {
         let (tokens, mask_words) =
-            (most_gemv_rows(&plan.layout, plan.pace.chunk), config.most(|layer| selection_words(layer.ffn)));
+            (most_gemv_rows(&plan.layout, plan.pace.segments), config.most(|layer| selection_words(layer.ffn)));
         let exchange = plan.exchange.then(|| Exchange::new(gpu, tokens, config.hidden_size, mask_words)).transpose()?;
         let mut buffers = Self { exchange, ..Self::default() };
         for (buffer, bytes) in plan.workspace.buffers() {

@@ -14,8 +14,8 @@ pub(super) fn logits_bytes(vocab_size: usize) -> usize {
 }
 
 pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
-    needs.workspace.need(BufferId::Logits, needs.segments() * logits_bytes(config.vocab_size));
-    needs.workspace.need(BufferId::TopK, needs.segments() * TOP_K_BYTES);
+    needs.workspace.need(BufferId::Logits, needs.segments * logits_bytes(config.vocab_size));
+    needs.workspace.need(BufferId::TopK, needs.segments * TOP_K_BYTES);
 }
 
 impl Recorder<'_> {

@@ -66,7 +66,7 @@ impl HostLanes {
     pub(super) fn new(config: &Config, plan: &Plan) -> Self {
         let experts = config.moe_layers().map(|moe| moe.experts).max().unwrap_or(0);
         let (hidden_size, ffn_size) = (config.hidden_size, config.most(|layer| layer.ffn.dense_size()));
-        let most_tokens = most_gemv_rows(&plan.layout, plan.pace.chunk);
+        let most_tokens = most_gemv_rows(&plan.layout, plan.pace.segments);
         let mask_words = most_tokens * config.most(|layer| selection_words(layer.ffn));
         Self {
             hidden_size,

@@ -11,8 +11,8 @@ use crate::gpu::{Amount, Call, Command};
 use crate::lanes::FiredSlice;
 use crate::plan::{Accumulator, BufferId, InputSlot, Lane, MAX_SLICES, Parts, Units, Workspace, WorkspaceShape};
 
-pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layout, chunk, .. }: &WorkspaceShape) {
-    let (tokens, row_bytes) = (most_gemv_rows(layout, chunk), 4 * weights.config.hidden_size);
+pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layout, segments, .. }: &WorkspaceShape) {
+    let (tokens, row_bytes) = (most_gemv_rows(layout, segments), 4 * weights.config.hidden_size);
     let lists = layout.units().map(|units| units.shares.len().max(1)).sum::<usize>();
     for accumulator in [Accumulator::Hot, Accumulator::Cold] {
         workspace.need(BufferId::Counters(accumulator), lists * size_of::<NeuronCounts>());
@@ -89,6 +89,10 @@ impl Recorder<'_> {
     fn neuron_calls(&mut self, block: &DenseBlock, share: Portion, lane: Option<Lane>, whole: bool) -> Vec<Call> {
         let units = &block.units[share.0];
         let (rows, work) = (rows_at(&self.fetch(units.place, false), units), self.counted_work(block, share, lane));
+        if lane.is_some() {
+            // Each further row may read as much again, since only some of the neurons that they share are gathered.
+            self.graph.bus_bytes += (self.rows() - 1) * units.place.bytes;
+        }
         let mut calls =
             Vec::from_iter(self.kernels.gather_common(&rows, &work, block.mask_from(units.first_neuron).as_ref()));
         if whole {

@@ -1,4 +1,4 @@
-//! The forward pass on a GPU: recorded when the model loads, and executed for each batch.
+//! The forward pass on a GPU: recorded once for each size of batch, and executed for each batch.
 //!
 //! Each block's file declares the buffers that it needs, beside the code that records it.
 

@@ -8,8 +8,8 @@ use crate::gpu::kernels::Mask;
 use crate::gpu::{Amount, Binding, Command};
 use crate::plan::{BufferId, Lane, PITCH, Workspace, WorkspaceShape};
 
-pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layout, chunk, .. }: &WorkspaceShape) {
-    let (tokens, hidden_size) = (most_gemv_rows(layout, chunk), weights.config.hidden_size);
+pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layout, segments, .. }: &WorkspaceShape) {
+    let (tokens, hidden_size) = (most_gemv_rows(layout, segments), weights.config.hidden_size);
     for layer in layout.layers.iter().filter(|layer| layer.uses(Lane::Cpu) || layer.uses(Lane::Staged)) {
         let words = hidden_size.next_multiple_of(PITCH) + selection_words(layer.spec.ffn);
         workspace.need(BufferId::LaneReadBack, 4 * tokens * words);
@@ -45,7 +45,7 @@ impl Recorder<'_> {
         let amount = Amount::PerToken(4 * width.next_multiple_of(PITCH));
         self.graph.push(Command::Copy { from: self.stream().values, to: read_back.clone(), amount });
         if let Some(mask) = mask {
-            let start = masks_start(most_gemv_rows(&self.plan.layout, self.plan.pace.chunk), width);
+            let start = masks_start(most_gemv_rows(&self.plan.layout, self.plan.pace.segments), width);
             let to = read_back.slice(start, self.rows() * mask.pitch / 8);
             self.graph.push(Command::Copy { from: mask.bits.clone(), to, amount: Amount::PerToken(mask.pitch / 8) });
         }

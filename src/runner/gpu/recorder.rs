@@ -7,24 +7,20 @@ use crate::gpu::kernels::{Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, Ma
 use crate::gpu::{Amount, Binding, Command};
 use crate::lanes::Store;
 use crate::model::{Config, NormSpec};
-use crate::plan::{
-    BufferId, Capture, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, PITCH, Place, Plan, Vector, WeightMatrix, Workspace,
-};
+use crate::plan::{BufferId, Capture, GEMV_TOKENS, InputSlot, PITCH, Place, Plan, Vector, WeightMatrix, Workspace};
 
 /// Gathers the sizes of the buffers that have a row for each of a `chunk` of tokens.
 pub(super) struct Needs {
     pub workspace: Workspace,
     pub hidden_size: usize,
     pub chunk: usize,
+    /// The most sequences in a pass, and so the most tokens of a GEMV.
+    pub segments: usize,
 }
 
 impl Needs {
     pub(super) fn floats(&mut self, buffer: BufferId, columns: usize) {
         self.workspace.need(buffer, 4 * self.chunk * columns);
-    }
-
-    pub(super) fn segments(&self) -> usize {
-        self.chunk.min(MAX_SEGMENTS)
     }
 
     /// Room for [`Recorder::hidden`].
@@ -37,7 +33,7 @@ impl Needs {
         let values = rows * columns.next_multiple_of(PITCH);
         self.floats(BufferId::Values(slot), values);
         // A GEMV reads a power of two of tokens, whether or not the batch has so many.
-        let gemv_values = self.segments().next_power_of_two() * values;
+        let gemv_values = self.segments.next_power_of_two() * values;
         self.workspace.need(BufferId::Planes(slot), 4 * gemv_values);
         self.workspace.need(BufferId::Quants(slot), gemv_values);
         self.workspace.need(BufferId::Scales(slot), (gemv_values / 4).max(4 * self.chunk * rows));

@@ -6,9 +6,7 @@ use super::recorder::Recorder;
 use super::tap::Tapped;
 use crate::gpu::kernels::Tokens;
 use crate::model::NormSpec;
-use crate::plan::{
-    BufferId, HeadLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, PredictorLayout, Units, Vector, shared_for_rows,
-};
+use crate::plan::{BufferId, HeadLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, PredictorLayout, Units, Vector};
 use crate::runner::forward::{Steps, forward};
 
 impl Recorder<'_> {
@@ -26,7 +24,7 @@ impl Recorder<'_> {
         let layers = match self.kernels.tokens {
             Tokens::ONE => pace.decoded_layers,
             // A GPU that has not been timed takes a whole token at once, but not all the layers of many long contexts.
-            Tokens::Few(rows) => (pace.decoded_layers.min(2 * MAX_SEGMENTS) / rows).max(1),
+            Tokens::Few(rows) => (pace.decoded_layers.min(8 * MAX_SEGMENTS) / rows).max(1),
             _ => 1,
         };
         if index.is_multiple_of(layers) || self.graph.bus_bytes > pace.bus_bytes {
@@ -37,7 +35,10 @@ impl Recorder<'_> {
     /// The layer's units, with the lanes' shares for this program. A GEMM brings all of them to the GPU.
     fn shared_units(&self, layer: &LayerLayout) -> Vec<Units> {
         let rows = if self.kernels.tokens.is_many() { 1 } else { self.rows() };
-        shared_for_rows(&layer.units, rows, self.plan.hand_over_rates)
+        match &self.plan.hand_over {
+            Some(hand_over) => hand_over.shared_for_rows(&layer.units, rows),
+            None => layer.units.clone(),
+        }
     }
 }
 

@@ -9,8 +9,8 @@ use crate::plan::{
 
 pub(crate) const WORKSPACE_RULES: WorkspaceRules = WorkspaceRules { activations, all };
 
-fn activations(weights: &Weights, chunk: usize) -> Workspace {
-    let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk };
+fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
+    let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk, segments };
     batch_io::declare_activations(&mut needs, &weights.config);
     head::declare_activations(&mut needs, &weights.config);
     for (spec, layer) in weights.config.layers.iter().zip(&weights.layers) {
@@ -27,7 +27,7 @@ fn activations(weights: &Weights, chunk: usize) -> Workspace {
 }
 
 fn all(shape: &WorkspaceShape) -> Workspace {
-    let mut workspace = activations(shape.weights, shape.chunk);
+    let mut workspace = activations(shape.weights, shape.chunk, shape.segments);
     workspace.need(BufferId::Vectors, shape.layout.vectors.last().map_or(0, Vector::end));
     attention::declare(&mut workspace, shape);
     selectors::declare(&mut workspace, shape);
