@@ -2,7 +2,6 @@
 //!
 //! A token has the same lists, shares and sums in any company. Only the reads are shared.
 
-use super::batching::most_gemv_rows;
 use super::ffn::{DenseBlock, labels, rows_at};
 use super::graph::{Counted, Stage, accumulator};
 use super::recorder::Recorder;
@@ -12,7 +11,7 @@ use crate::lanes::FiredSlice;
 use crate::plan::{Accumulator, BufferId, InputSlot, Lane, MAX_SLICES, Parts, Units, Workspace, WorkspaceShape};
 
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layout, segments, .. }: &WorkspaceShape) {
-    let (tokens, row_bytes) = (most_gemv_rows(layout, segments), 4 * weights.config.hidden_size);
+    let row_bytes = 4 * weights.config.hidden_size;
     let lists = layout.units().map(|units| units.shares.len().max(1)).sum::<usize>();
     for accumulator in [Accumulator::Hot, Accumulator::Cold] {
         workspace.need(BufferId::Counters(accumulator), lists * size_of::<NeuronCounts>());
@@ -20,9 +19,9 @@ pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layo
     for layer in layout.layers.iter().filter(|layer| layer.units.iter().any(|units| units.by_neuron)) {
         for units in &layer.units {
             let accumulator = accumulator(units.shares.first().map(|share| share.lane));
-            workspace.need(BufferId::Partials(accumulator), tokens * MAX_SLICES * row_bytes);
+            workspace.need(BufferId::Partials(accumulator), segments * MAX_SLICES * row_bytes);
         }
-        workspace.need(BufferId::Lists, 4 * tokens * list_pitch(&layer.units));
+        workspace.need(BufferId::Lists, 4 * segments * list_pitch(&layer.units));
     }
 }
 

@@ -9,12 +9,12 @@ use crate::gpu::{Amount, Binding, Command};
 use crate::plan::{BufferId, Lane, PITCH, Workspace, WorkspaceShape};
 
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layout, segments, .. }: &WorkspaceShape) {
-    let (tokens, hidden_size) = (most_gemv_rows(layout, segments), weights.config.hidden_size);
+    let hidden_size = weights.config.hidden_size;
     for layer in layout.layers.iter().filter(|layer| layer.uses(Lane::Cpu) || layer.uses(Lane::Staged)) {
         let words = hidden_size.next_multiple_of(PITCH) + selection_words(layer.spec.ffn);
-        workspace.need(BufferId::LaneReadBack, 4 * tokens * words);
-        workspace.need(BufferId::CpuSum, 4 * tokens * hidden_size);
-        workspace.need(BufferId::CpuSumUpload, 4 * tokens * hidden_size);
+        workspace.need(BufferId::LaneReadBack, 4 * segments * words);
+        workspace.need(BufferId::CpuSum, 4 * segments * hidden_size);
+        workspace.need(BufferId::CpuSumUpload, 4 * segments * hidden_size);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tells the planner what every block needs.
 
+use super::batching::most_gemv_rows;
 use super::recorder::Needs;
 use super::{attention, batch_io, ffn, head, listed, moe, pages, posting, results, selectors};
 use crate::model::Weights;
@@ -27,6 +28,7 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
 }
 
 fn all(shape: &WorkspaceShape) -> Workspace {
+    let shape = &WorkspaceShape { segments: most_gemv_rows(shape.layout, shape.segments), ..*shape };
     let mut workspace = activations(shape.weights, shape.chunk, shape.segments);
     workspace.need(BufferId::Vectors, shape.layout.vectors.last().map_or(0, Vector::end));
     attention::declare(&mut workspace, shape);
