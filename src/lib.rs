@@ -44,11 +44,13 @@ pub use cancel::Cancel;
 #[doc(hidden)]
 pub use cli::run_command_line;
 pub use engine::{
-    Activity, Event, FinishReason, LayerActivity, Model, ModelBuilder, Plan, Progress, Reply, ReplyOptions, Session,
-    Statistics,
+    Activity, Event, FinishReason, LayerActivity, Model, ModelBuilder, ModelInfo, OwnedReply, Plan, Progress, Reply,
+    ReplyOptions, Session, Statistics, catalogue,
 };
 pub use error::{Error, Result};
-pub use text::{Message, Role, Sampling, Tool, ToolCall, ToolChoice};
+pub use model::{CacheType, Quantisation};
+pub use plan::Lane;
+pub use text::{Logprobs, Message, Role, Sampling, Tool, ToolCall, ToolChoice};
 /// The version of wgpu that [`ModelBuilder::wgpu_device`] takes.
 pub use wgpu;
 

@@ -53,6 +53,15 @@ impl Bars {
         self.show("answering", QUESTIONS, done as u64, total as u64);
     }
 
+    /// Hides the bar while `write` runs.
+    pub(super) fn aside<T>(&self, write: impl FnOnce() -> T) -> T {
+        let bar = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        match bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        }
+    }
+
     /// Makes way for other output.
     pub(super) fn clear(&self) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -69,7 +78,11 @@ impl Bars {
         if done < total {
             let style = ProgressStyle::with_template(template).expect("the templates are valid").progress_chars("=> ");
             // A bar writes to the terminal itself, and so may wait for it.
-            let bar = if stderr_queue::is_started() { ProgressBar::hidden() } else { ProgressBar::new(total) };
+            let bar = if stderr_queue::is_started() || output::is_quiet() {
+                ProgressBar::hidden()
+            } else {
+                ProgressBar::new(total)
+            };
             bar.set_length(total);
             let bar = bar.with_style(style).with_prefix(label.to_owned()).with_position(done);
             bar.tick();

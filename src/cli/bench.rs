@@ -82,14 +82,15 @@ impl Arguments {
         let name = self.model.required()?;
         let own_text = self.text.as_ref().map(TextFile::read).transpose()?;
         let bars = Bars::default();
-        let ModelFiles { weights, text } = ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
+        let ModelFiles { name: shown_name, weights, text } =
+            ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
         let bench_text = BenchText::new(&text.tokenizer, own_text.as_deref().unwrap_or(bench::DEFAULT_TEXT))
             .map_err(|error| Failure::in_file(self.text.as_ref().map_or(name, TextFile::name), error))?;
 
         let mut options = self.load.options(self.load.context(&weights.config).max(work.context()));
         options.side_by_side = SideBySide { sequences: parallel, tokens: work.context() };
         let start = Instant::now();
-        let mut evaluator = Evaluator::new(loading::load(weights, &options, &bars)?);
+        let mut evaluator = Evaluator::new(loading::load(&shown_name, weights, &options, &bars)?);
         let load_seconds = start.elapsed().as_secs_f64();
         let report =
             bench::measure(&mut evaluator, &bench_text, work, &|done, total| bars.tokens("timing", done, total))?;

@@ -10,11 +10,11 @@ use super::input::{self, TextFile};
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
 use super::{Failure, Outcome, tasks, values};
-use crate::engine::{Engine, Evaluator, ModelFiles, on_load};
+use crate::Result;
+use crate::engine::{Engine, Evaluator, ModelFiles};
 use crate::model::{Quantisation, Weights};
 use crate::plan::{Capture, Options, SideBySide};
 use crate::tools::{Chunks, kl, perplexity};
-use crate::{Cancel, Result};
 
 const PERPLEXITY_EXAMPLES: &str = "\
 The text is cut into chunks of -c tokens, and the second half of each is scored.
@@ -106,7 +106,7 @@ impl Arguments {
         let (files, chunks, options) = self.prepare(&bars)?;
         let side_by_side = SideBySide { sequences: parallel.min(chunks.count()), tokens: chunks.size() };
         let options = Options { side_by_side, ..options };
-        let mut evaluator = Evaluator::new(loading::load(files.weights, &options, &bars)?);
+        let mut evaluator = Evaluator::new(loading::load(&files.name, files.weights, &options, &bars)?);
         let report =
             perplexity::measure(&mut evaluator, &chunks, parallel, &|done, total| bars.tokens("scoring", done, total))?;
         if json {
@@ -131,11 +131,14 @@ impl Arguments {
             Engine::plan(&files.weights, &options)?;
             let exact_options = Options { exact: true, threshold: None, fetch: None, capture: None, ..options.clone() };
             let vocabulary = files.weights.config.vocab_size;
-            let (tested, exact) = (loader(files.weights, options, &bars), loader(exact.weights, exact_options, &bars));
+            let (tested, exact) = (
+                loader(files.name, files.weights, options, &bars),
+                loader(exact.name, exact.weights, exact_options, &bars),
+            );
             kl::measure_against(tested, exact, vocabulary, &chunks, &on_tokens)?
         } else {
             kl::measure(
-                &mut Evaluator::new(loading::load(files.weights, &options, &bars)?),
+                &mut Evaluator::new(loading::load(&files.name, files.weights, &options, &bars)?),
                 options.exact,
                 &chunks,
                 &on_tokens,
@@ -146,13 +149,13 @@ impl Arguments {
 }
 
 /// Loads a model as often as it is asked to, and shows its plan the first time.
-fn loader(weights: Weights, options: Options, bars: &Bars) -> impl FnMut() -> Result<Evaluator> {
+fn loader(name: String, weights: Weights, options: Options, bars: &Bars) -> impl FnMut() -> Result<Evaluator> {
     let mut shown = false;
     move || {
         let engine = if std::mem::replace(&mut shown, true) {
-            Engine::load(weights.clone(), &options, &on_load(&bars.on_progress(), &Cancel::new()))?
+            loading::load_silently(weights.clone(), &options, bars)?
         } else {
-            loading::load(weights.clone(), &options, bars)?
+            loading::load(&name, weights.clone(), &options, bars)?
         };
         Ok(Evaluator::new(engine))
     }

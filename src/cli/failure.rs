@@ -30,7 +30,7 @@ impl Failure {
             Self::Other(message) => (1, message),
             Self::OutputClosed => return ExitCode::SUCCESS,
         };
-        output::say(format_args!("error: {message}"));
+        output::say_error(message);
         ExitCode::from(status)
     }
 }

@@ -91,6 +91,11 @@ pub(super) struct TextSource {
 }
 
 impl TextSource {
+    /// With a `prompt` that was given in another way than by `-p`.
+    pub(super) fn after(&self, prompt: Option<String>) -> Self {
+        Self { prompt: prompt.or_else(|| self.prompt.clone()), file: self.file.clone() }
+    }
+
     /// The text of `-p` and `-f` exactly as it is, or with neither what is piped in.
     pub(super) fn read(&self) -> Outcome<String> {
         let rest = match (&self.file, &self.prompt) {

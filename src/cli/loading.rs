@@ -15,12 +15,13 @@ use crate::{Cancel, Result};
 
 #[derive(Args)]
 pub(super) struct ModelName {
-    /// A GGUF file, a Hugging Face folder, org/repo[:quant] on the hub, or a short name such as smollm2-360m
+    /// A GGUF file, a Hugging Face folder, org/repo[:quant] on the hub, a short name such as smollm2-360m, or a name
+    /// from `emberline list`
     #[arg(value_name = "MODEL")]
     first: Option<PathBuf>,
 
     /// The model, if it is not the first argument
-    #[arg(short, long, conflicts_with = "first")]
+    #[arg(short, long, alias = "hf-repo", conflicts_with = "first")]
     model: Option<PathBuf>,
 }
 
@@ -53,8 +54,8 @@ pub(super) struct LoadFlags {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     ram_budget: Option<u64>,
 
-    /// Tokens in the context; 0 is the model's limit [default: 4096, and a reply makes it grow up to that limit]
-    #[arg(short, long = "ctx-size", visible_alias = "context", value_name = "N", value_parser = values::count::<0>)]
+    /// Tokens in the context, such as 8192 or 8k; 0 is the model's limit [default: 4096, and a reply makes it grow up to that limit]
+    #[arg(short, long = "ctx-size", visible_alias = "context", value_name = "N", value_parser = values::tokens)]
     context: Option<usize>,
 
     /// CPU threads [default: chosen for the machine]
@@ -134,13 +135,22 @@ impl LoadFlags {
     }
 }
 
-/// Loads the weights, and says what went where.
-pub(super) fn load(weights: Weights, options: &Options, bars: &Bars) -> Result<Engine> {
+/// Loads the weights of the model with this `name`, and says what went where.
+pub(super) fn load(name: &str, weights: Weights, options: &Options, bars: &Bars) -> Result<Engine> {
+    let engine = load_silently(weights, options, bars)?;
+    say_loaded(name, engine.summary(), engine.summary().expected_tokens_per_second);
+    Ok(engine)
+}
+
+pub(super) fn load_silently(weights: Weights, options: &Options, bars: &Bars) -> Result<Engine> {
     let engine = Engine::load(weights, options, &on_load(&bars.on_progress(), &Cancel::new()))?;
     bars.clear();
-    output::say(one_line(engine.summary()));
-    say_notes(engine.summary());
     Ok(engine)
+}
+
+pub(super) fn say_loaded(name: &str, summary: &Summary, speed: Option<f64>) {
+    output::say(format_args!("{name} on {}: {}", summary.device, in_words(summary, speed)));
+    say_notes(summary);
 }
 
 pub(super) fn say_notes(summary: &Summary) {
@@ -156,14 +166,16 @@ pub(super) fn lanes(summary: &Summary) -> Option<String> {
     (!lanes.is_empty()).then(|| lanes.join(", "))
 }
 
-pub(super) fn one_line(summary: &Summary) -> String {
+/// What is where, and the `speed` to expect.
+pub(super) fn in_words(summary: &Summary, speed: Option<f64>) -> String {
     let tiers = [(summary.vram_bytes, "in VRAM"), (summary.host_bytes, "in RAM"), (summary.disk_bytes, "on disk")];
     let used = tiers.into_iter().filter(|(bytes, _)| *bytes > 0);
     let used: Vec<_> = used.map(|(bytes, place)| format!("{} {place}", HumanBytes(bytes))).collect();
-    let hot = output::percent(summary.hot_ratio);
-    // On the CPU back end nothing is split, unless a hot ratio was asked for.
-    let lanes = lanes(summary).filter(|_| summary.vram_bytes > 0 || summary.hot_ratio > 0.0);
-    let split = lanes.map(|lanes| format!("; {hot} hot; lanes {lanes}")).unwrap_or_default();
-    let Summary { device, selector, context, .. } = summary;
-    format!("{device}: {}{split}; selector {selector}; context {context}", used.join(", "))
+    let mut parts = vec![used.join(", ")];
+    if matches!(summary.selector, "classifier" | "sketch") {
+        parts.push("skipping neurons".into());
+    }
+    parts.push(format!("a context of {} tokens", summary.context));
+    parts.extend(speed.map(output::speed));
+    parts.join("; ")
 }

@@ -1,6 +1,7 @@
 //! The command line: one file a command. No other module prints.
 
 mod bars;
+mod batch;
 mod bench;
 mod chat;
 mod check;
@@ -8,20 +9,29 @@ mod completions;
 mod devices;
 mod eval;
 mod failure;
+mod habits;
 mod input;
+mod list;
 mod loading;
 mod output;
 mod plan;
 mod prepare;
+#[cfg(feature = "hub")]
+mod pull;
+mod quants;
+#[cfg(feature = "hub")]
+mod remove;
 mod replying;
 mod report;
 mod run;
 mod serve;
+mod show;
 mod stderr_queue;
 mod tasks;
 mod template;
 mod tokenize;
 mod values;
+mod verdict;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -60,6 +70,17 @@ enum Command {
     Chat(Box<chat::Arguments>),
     /// Answer OpenAI's API over HTTP
     Serve(Box<serve::Arguments>),
+    /// Download a model from the hub, or bring it up to date
+    #[cfg(feature = "hub")]
+    Pull(pull::Arguments),
+    /// List the models on this machine, including Ollama's and LM Studio's
+    #[command(visible_alias = "ls")]
+    List(list::Arguments),
+    /// Say what a model is and what it can do, without downloading its weights
+    Show(show::Arguments),
+    /// Delete a model from the Hugging Face cache
+    #[cfg(feature = "hub")]
+    Rm(remove::Arguments),
     /// Show what would go where, and the speed to expect, without loading weights
     Plan(plan::Arguments),
     /// Profile a model, fit what picks its neurons, and write a prepared file
@@ -88,12 +109,21 @@ pub fn run_command_line() -> ExitCode {
         .target(env_logger::Target::Pipe(Box::new(stderr_queue::Stderr)))
         .format(write_log_line)
         .init();
-    let CommandLine { command, json } = CommandLine::parse();
+    let CommandLine { command, json } = match habits::translate(std::env::args_os()) {
+        Ok(arguments) => CommandLine::parse_from(arguments),
+        Err(failure) => return failure.report(),
+    };
     let outcome = match command {
         Command::Run(arguments) => arguments.run(json),
         Command::Chat(arguments) => arguments.run(json),
         Command::Serve(arguments) => arguments.run(json),
         Command::Completions(arguments) => arguments.run(json),
+        #[cfg(feature = "hub")]
+        Command::Pull(arguments) => arguments.run(json),
+        Command::List(arguments) => arguments.run(json),
+        Command::Show(arguments) => arguments.run(json),
+        #[cfg(feature = "hub")]
+        Command::Rm(arguments) => arguments.run(json),
         Command::Plan(arguments) => arguments.run(json),
         Command::Prepare(arguments) => arguments.run(json),
         Command::Bench(arguments) => arguments.run(json),

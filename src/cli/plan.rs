@@ -2,19 +2,21 @@
 
 use clap::Args;
 use indicatif::HumanBytes;
+use serde::Serialize;
 
 use super::bars::Bars;
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
+use super::quants::{self, Quant};
 use super::{Outcome, report};
-use crate::engine::{Engine, fetch};
-use crate::format::locate::Needs;
-use crate::model::Weights;
+use crate::Cancel;
+use crate::engine::{Engine, preview};
 use crate::plan::Summary;
 
 const EXAMPLES: &str = "\
 Examples:
   emberline plan model.gguf
+  emberline plan Qwen/Qwen3-8B-GGUF
   emberline plan model.gguf --vram-budget 22GiB -c 8192 --json";
 
 #[derive(Args)]
@@ -29,21 +31,38 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub(super) fn run(&self, json: bool) -> Outcome {
-        let location = fetch(self.model.required()?, Needs::Everything, &Bars::default().on_progress())?;
-        let weights = Weights::open(&location, self.load.quant)?;
-        let summary = Engine::plan(&weights, &self.load.options(self.load.context(&weights.config)))?;
-        loading::say_notes(&summary);
+        let name = self.model.required()?;
+        let quants = quants::plan_each(name, &self.load);
+        let summary = preview::shapes(name, self.load.quant, &Bars::default().on_progress(), &Cancel::new())
+            .and_then(|weights| Engine::plan(&weights, &self.load.options(self.load.context(&weights.config))));
+        // The table of quants serves even if the repository has no usual one, or that one does not fit.
+        let summary = if quants.is_empty() { Some(summary?) } else { summary.ok() };
+        if let Some(summary) = &summary {
+            loading::say_notes(summary);
+        }
         if json {
-            output::print_json(&summary)
-        } else {
-            table(&summary).print("")?;
-            if summary.kl_curve.is_empty() {
-                Ok(())
-            } else {
-                output::print(&format!("\n{}", report::curve(&summary.kl_curve)))
+            return output::print_json(&Report { summary, quants });
+        }
+        if let Some(summary) = &summary {
+            table(summary).print("")?;
+            if !summary.kl_curve.is_empty() {
+                output::print(&format!("\n{}", report::curve(&summary.kl_curve)))?;
             }
         }
+        if !quants.is_empty() {
+            output::print(if summary.is_some() { "\n" } else { "" })?;
+            quants::print(&quants)?;
+        }
+        Ok(())
     }
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    summary: Option<Summary>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    quants: Vec<Quant>,
 }
 
 fn table(summary: &Summary) -> Table {
@@ -63,6 +82,6 @@ fn table(summary: &Summary) -> Table {
     table.row_if("fetch", summary.fetch);
     table.row_if("lanes", loading::lanes(summary));
     table.row("threads", summary.threads);
-    table.row_if("speed", summary.expected_tokens_per_second.map(|speed| format!("about {speed:.1} tokens/s")));
+    table.row_if("speed", summary.expected_tokens_per_second.map(output::speed));
     table
 }

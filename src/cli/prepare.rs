@@ -5,11 +5,13 @@ use std::time::Instant;
 
 use clap::{Args, ValueHint};
 use indicatif::{HumanBytes, HumanCount, HumanDuration};
+use serde_json::json;
 
 use super::bars::Bars;
 use super::input::TextFile;
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
+use super::verdict::Verdict;
 use super::{Failure, Outcome, report, values};
 use crate::engine::fetch;
 use crate::format::block::Format;
@@ -107,12 +109,16 @@ impl Arguments {
         })?;
         let (size, time) = (HumanBytes(outcome.file_bytes), HumanDuration(start.elapsed()));
         output::say(format_args!("wrote {} ({size}) in {time}", self.output.display()));
+        let verdict = Verdict::of(request.model, &self.output, &self.load);
         if json {
-            return output::print_json(&outcome);
+            let mut fields = json!(outcome);
+            fields["verdict"] = json!(verdict);
+            return output::print_json(&fields);
         }
         report::print(&outcome.report)?;
         output::print("\n")?;
-        table(&outcome).print("")
+        table(&outcome).print("")?;
+        output::print(&format!("\n{}\n", verdict.in_words()))
     }
 }
 

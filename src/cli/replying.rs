@@ -4,18 +4,20 @@ use std::path::Path;
 
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::bars::Bars;
 use super::loading::{self, LoadFlags, ModelName};
 use super::template::TemplateFlags;
 use super::values::{self, OrNone};
-use super::{Outcome, output};
-use crate::engine::{CONTEXT_STEP, Growth, ModelFiles, OnProgress};
+use super::{Failure, Outcome, input, output};
+use crate::engine::{CONTEXT_STEP, Growth, ModelFiles, OnProgress, Prompt};
 use crate::model::Weights;
 use crate::plan::{Options, Summary};
 use crate::text::TextModel;
-use crate::{Error, Event, FinishReason, Model, Reply, ReplyOptions, Result, Sampling, Session, Statistics};
+use crate::{
+    Error, Event, FinishReason, Message, Model, Reply, ReplyOptions, Result, Role, Sampling, Session, Statistics,
+};
 
 #[derive(Args)]
 pub(super) struct ReplyFlags {
@@ -43,7 +45,7 @@ pub(super) struct ReplyFlags {
 #[command(next_help_heading = "Sampling (the model's own settings come before these defaults)")]
 struct SamplingFlags {
     /// 0 always takes the likeliest token [default: 0.8]
-    #[arg(long, value_name = "X", value_parser = values::not_negative)]
+    #[arg(long, visible_alias = "temperature", value_name = "X", value_parser = values::not_negative)]
     temp: Option<f32>,
 
     /// Keep this many of the likeliest tokens; 0 keeps all [default: 40]
@@ -92,6 +94,7 @@ impl SamplingFlags {
 
 /// A model before its weights are loaded, with the template and the options that the flags ask for.
 pub(super) struct Opened {
+    name: String,
     weights: Weights,
     pub text: TextModel,
     /// No prompt can be longer. The budgets may hold less, unless it was given.
@@ -105,7 +108,7 @@ impl Opened {
     }
 
     pub(super) fn at(path: &Path, flags: &ReplyFlags, load: &LoadFlags, bars: &Bars) -> Outcome<Self> {
-        let ModelFiles { weights, mut text } = ModelFiles::open(path, load.quant, &bars.on_progress())?;
+        let ModelFiles { name, weights, mut text } = ModelFiles::open(path, load.quant, &bars.on_progress())?;
         text.template = flags.template.template(&text)?;
         let mut options = ReplyOptions {
             max_tokens: flags.max_tokens.0,
@@ -114,10 +117,14 @@ impl Opened {
             ignore_eos: flags.ignore_eos,
             ..ReplyOptions::default()
         };
-        options.extras.variables = flags.template.variables();
+        options.template_variables = flags.template.variables();
         let grows = load.given_context().is_none();
         let longest_context = if grows { weights.config.max_context } else { load.context(&weights.config) };
-        Ok(Self { longest_context, weights, text, options })
+        Ok(Self { name, longest_context, weights, text, options })
+    }
+
+    pub(super) fn prompt(&self, messages: &[Message], raw: bool) -> Outcome<Prompt> {
+        make_prompt(&self.text, messages, raw, &self.options, self.longest_context)
     }
 
     /// Unless the context is given, it starts with room for a `first_prompt` of so many tokens, and grows as it is needed.
@@ -128,23 +135,54 @@ impl Opened {
         bars: &Bars,
         on_prompt: OnProgress,
     ) -> Result<Model> {
-        let Self { weights, text, longest_context, .. } = self;
+        let Self { name, weights, text, longest_context, .. } = self;
         let start = load.context(&weights.config).max(first_prompt.next_multiple_of(CONTEXT_STEP)).min(longest_context);
         let options = Options { context_grows: start < longest_context, ..load.options(start) };
-        let kept = options.context_grows.then(|| weights.clone());
-        let engine = loading::load(weights, &options, bars)?;
-        let growth = kept.map(|weights| Growth::new(&engine, weights, options, say_grown));
+        let mut engine = loading::load_silently(weights.clone(), &options, bars)?;
+        let speed = if output::is_quiet() { None } else { engine.expected_speed() };
+        loading::say_loaded(&name, engine.summary(), speed);
+        let growth = options.context_grows.then(|| Growth::new(&engine, weights.clone(), options, say_grown));
         if let Some(limit) = growth.as_ref().map(Growth::limit).filter(|&limit| limit < longest_context) {
             output::say(format_args!(
                 "note: the memory holds a context of at most {limit} of the model's {longest_context} tokens"
             ));
         }
-        Ok(Model::new(engine, growth, text, on_prompt))
+        Model::new(engine, growth, &weights, text, on_prompt)
     }
 }
 
+/// With no template, or if it is `raw`, a lone message of the user's is continued.
+pub(super) fn make_prompt(
+    text: &TextModel,
+    messages: &[Message],
+    raw: bool,
+    options: &ReplyOptions,
+    longest_context: usize,
+) -> Outcome<Prompt> {
+    for message in messages {
+        input::check_length(&message.content, &text.tokenizer, longest_context)?;
+    }
+    let prompt = match messages {
+        _ if !raw && text.template.is_some() => Prompt::chat(text, messages, options)?,
+        [Message { role: Role::User, content, .. }] if options.template_variables.is_empty() => {
+            Prompt::raw(text, content, options)?
+        }
+        _ if raw => return Err(Failure::Other("--raw takes a prompt, and no conversation".into())),
+        _ => {
+            let message = "the model has no chat template: give one with --chat-template-file, \
+                               or leave out --system, --think and --template-var";
+            return Err(Failure::Other(message.into()));
+        }
+    };
+    prompt.check(longest_context)?;
+    Ok(prompt)
+}
+
 fn say_grown(summary: &Summary) {
-    output::say(format_args!("note: the context has grown. {}", loading::one_line(summary)));
+    output::say(format_args!(
+        "note: the context has grown: {}",
+        loading::in_words(summary, summary.expected_tokens_per_second)
+    ));
     loading::say_notes(summary);
 }
 
@@ -188,6 +226,20 @@ impl Transcript {
         Ok((transcript, ending))
     }
 
+    /// What `--json` prints.
+    pub(super) fn to_json(&self, (reason, statistics): Ending, session: &Session) -> Value {
+        let (prompt_tokens, tokens) = session.tokens().split_at(statistics.prompt_tokens);
+        json!({
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "tokens": tokens,
+            "prompt_tokens": prompt_tokens,
+            "cached_tokens": statistics.cached_tokens,
+            "finish_reason": reason.to_string(),
+            "timings": statistics.timings(),
+        })
+    }
+
     pub(super) fn report(
         &self,
         (reason, statistics): Ending,
@@ -197,16 +249,7 @@ impl Transcript {
         json: bool,
     ) -> Outcome {
         if json {
-            let (prompt_tokens, tokens) = session.tokens().split_at(statistics.prompt_tokens);
-            output::print_json(&json!({
-                "text": self.text,
-                "reasoning": self.reasoning,
-                "tokens": tokens,
-                "prompt_tokens": prompt_tokens,
-                "cached_tokens": statistics.cached_tokens,
-                "finish_reason": reason.to_string(),
-                "timings": statistics.timings(),
-            }))?;
+            output::print_json(&self.to_json((reason, statistics), session))?;
         }
         if reason == FinishReason::Length && options.max_tokens != Some(statistics.reply_tokens) {
             output::say(format_args!("note: the reply was cut short by the context of {context}: enlarge it with -c"));

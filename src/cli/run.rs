@@ -2,14 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{Args, ValueHint};
 
 use super::bars::Bars;
-use super::input::{self, TextSource};
+use super::input::{self, TextFile, TextSource};
 use super::loading::{LoadFlags, ModelName};
 use super::replying::{Opened, ReplyFlags, Transcript};
-use super::{Failure, Outcome};
-use crate::engine::Prompt;
+use super::{Outcome, batch, output, values};
 use crate::text::Message;
 
 const EXAMPLES: &str = "\
@@ -18,6 +17,8 @@ a blank line.
 
 Examples:
   emberline run -p \"Why is the sky blue?\"
+  emberline run qwen3:8b \"Why is the sky blue?\"
+  emberline run model.gguf --batch questions.jsonl > answers.jsonl
   git diff | emberline run smollm2-1.7b -p \"Describe this change.\"
   emberline run -p \"Summarise this.\" -f notes.txt
   emberline run -p \"Name three planets.\" --json-schema '{\"type\": \"array\", \"items\": {\"type\": \"string\"}}'
@@ -29,8 +30,24 @@ pub(super) struct Arguments {
     #[command(flatten)]
     model: ModelName,
 
+    /// The prompt, as with -p
+    #[arg(value_name = "TEXT", conflicts_with = "prompt")]
+    words: Option<String>,
+
     #[command(flatten)]
     text: TextSource,
+
+    /// Answer each line of this file, or of standard input for -: a prompt or a conversation in JSON
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, conflicts_with_all = ["words", "prompt", "file"])]
+    batch: Option<TextFile>,
+
+    /// The most lines of a batch that are answered at once
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = values::parallel, requires = "batch")]
+    parallel: usize,
+
+    /// Write nothing to standard error but errors
+    #[arg(short, long)]
+    quiet: bool,
 
     /// Continue the text as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "TemplateFlags"])]
@@ -53,32 +70,31 @@ pub(super) struct Arguments {
 
 impl Arguments {
     pub(super) fn run(&self, json: bool) -> Outcome {
+        if self.quiet {
+            output::be_quiet();
+        }
         let schema = self.json_schema.as_deref().map(read_schema).transpose()?;
-        let request = self.text.read_prompt()?;
         let bars = Bars::default();
-        let mut opened = Opened::new(&self.model, &self.reply, &self.load, &bars)?;
-        opened.options.json_schema = schema;
-        let (prompt, options) = (self.prompt(&opened, request)?, opened.options.clone());
-        prompt.check(opened.longest_context)?;
+        let open = || -> Outcome<Opened> {
+            let mut opened = Opened::new(&self.model, &self.reply, &self.load, &bars)?;
+            opened.options.json_schema = schema;
+            Ok(opened)
+        };
+        let system = self.system.iter().map(Message::system);
+        if let Some(file) = &self.batch {
+            let lines = batch::read(file)?;
+            let settings = batch::Settings { system: system.collect(), raw: self.raw, parallel: self.parallel };
+            return batch::answer(&lines, open()?, &settings, &self.load, &bars);
+        }
 
+        let request = self.text.after(self.words.clone()).read_prompt()?;
+        let opened = open()?;
+        let messages: Vec<_> = system.chain([Message::user(request)]).collect();
+        let (prompt, options) = (opened.prompt(&messages, self.raw)?, opened.options.clone());
         let model = opened.load(&self.load, prompt.tokens.len(), &bars, bars.on_progress())?;
         let mut session = model.session()?;
         let (transcript, ending) = Transcript::of(session.reply(prompt, &options)?, &bars, json)?;
         transcript.report(ending?, &session, &options, model.plan().context, json)
-    }
-
-    fn prompt(&self, Opened { text, options, longest_context, .. }: &Opened, request: String) -> Outcome<Prompt> {
-        input::check_length(&request, &text.tokenizer, *longest_context)?;
-        if text.template.is_none() && (self.system.is_some() || !options.extras.variables.is_empty()) {
-            let message = "the model has no chat template: give one with --chat-template-file, \
-                           or leave out --system, --think and --template-var";
-            return Err(Failure::Other(message.into()));
-        }
-        if self.raw || text.template.is_none() {
-            return Ok(Prompt::raw(text, &request, options)?);
-        }
-        let messages: Vec<_> = self.system.iter().map(Message::system).chain([Message::user(request)]).collect();
-        Ok(Prompt::chat(text, &messages, options)?)
     }
 }
 

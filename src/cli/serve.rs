@@ -15,7 +15,8 @@ use super::loading::{LoadFlags, ModelName};
 use super::replying::{Opened, ReplyFlags};
 use super::{Failure, Outcome, output, stderr_queue, values};
 use crate::engine::fetch;
-use crate::format::locate::{Location, Needs, downloaded};
+use crate::format::at_hand::{self, LocalModel};
+use crate::format::locate::{Location, Needs};
 use crate::server::{LoadedModel, Loader, Settings, Stamps, serve};
 
 /// The longest timeout, in seconds.
@@ -123,7 +124,7 @@ impl Arguments {
             Opened::at(path, &self.reply, &self.load, &Bars::default())?;
         }
         if self.model.given().is_none() {
-            for (name, mut location) in downloaded() {
+            for LocalModel { name, mut location, .. } in at_hand::models() {
                 let path = make_absolute(&mut location)?;
                 // The cache is shared with other programs, whose models need not run here.
                 let runs = Opened::at(path, &self.reply, &self.load, &Bars::default()).is_ok();

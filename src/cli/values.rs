@@ -47,6 +47,13 @@ pub(super) fn count<const LEAST: usize>(text: &str) -> Parsed<usize> {
     text.parse().ok().filter(|count| *count >= LEAST).ok_or_else(|| format!("give a whole number, {LEAST} or more"))
 }
 
+/// A number of tokens, in which `k` stands for 1,024.
+pub(super) fn tokens(text: &str) -> Parsed<usize> {
+    let (number, unit) = text.strip_suffix(['k', 'K']).map_or((text, 1), |number| (number, 1024));
+    let tokens = number.parse().ok().and_then(|number: usize| number.checked_mul(unit));
+    tokens.ok_or_else(|| "give a whole number, such as 8192 or 8k".into())
+}
+
 /// A number of sequences. Each request that the server answers takes a thread, of which its runtime has 512.
 pub(super) fn parallel(text: &str) -> Parsed<usize> {
     text.parse().ok().filter(|count| (1..=256).contains(count)).ok_or_else(|| "give a number from 1 to 256".into())

@@ -4,7 +4,7 @@ use crate::plan::Lane;
 use crate::runner::{LayerTraffic, Traffic};
 
 /// Means over some decoded tokens. [`Model::activity`](crate::Model::activity) makes one.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Activity {
     /// How many tokens the means are over. With none, they hold only what every token runs and reads.
@@ -17,7 +17,7 @@ pub struct Activity {
 }
 
 /// The neurons of one layer. Hot ones lie in VRAM, and cold ones outside it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct LayerActivity {
     /// How many are hot.

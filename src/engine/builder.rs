@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::files::ModelFiles;
+use super::info::ModelInfo;
 use super::model::Model;
 use super::placement::Plan;
+use super::preview;
 use super::progress::{OnProgress, Progress, on_download, on_load};
 use super::step::Engine;
 use crate::format::locate::{Location, Needs, locate};
 use crate::gpu::BorrowedDevice;
-use crate::model::{Quantisation, Weights};
-use crate::plan::Options;
+use crate::model::{CacheType, Quantisation, Weights};
+use crate::plan::{Lane, Options};
 use crate::runner::{Hardware, plan_only};
 use crate::text::ChatTemplate;
 use crate::{Cancel, Result};
@@ -27,13 +29,15 @@ pub struct ModelBuilder {
     cancel: Cancel,
     borrowed: Option<BorrowedDevice>,
     template: Option<String>,
+    quantisation: Quantisation,
 }
 
 impl Model {
     /// Starts to describe a model to load.
     ///
-    /// `name` is a GGUF file, a Hugging Face folder, `org/repo` or `org/repo:quant` on the hub, or a short name such as
-    /// `smollm2-360m`. Only the hub's names and short names touch the network, and not once their files are cached.
+    /// `name` is a GGUF file, a Hugging Face folder, `org/repo` or `org/repo:quant` on the hub, a short name such as
+    /// `smollm2-360m`, or the name of a model that Ollama has. Only the hub's names and short names touch the network, and
+    /// not once their files are on this machine.
     pub fn builder(name: impl AsRef<Path>) -> ModelBuilder {
         ModelBuilder::new(name.as_ref())
     }
@@ -48,6 +52,7 @@ impl ModelBuilder {
             cancel: Cancel::new(),
             borrowed: None,
             template: None,
+            quantisation: Quantisation::default(),
         }
     }
 
@@ -122,6 +127,44 @@ impl ModelBuilder {
         self
     }
 
+    /// Sets how sure a predictor must be to run a neuron, from 0 to 1. Lower runs more. The default is the model's own.
+    pub fn threshold(mut self, threshold: f32) -> Self {
+        self.options.threshold = Some(threshold);
+        self
+    }
+
+    /// Lowers that threshold around digits, punctuation and code.
+    pub fn adaptive_threshold(mut self, adapts: bool) -> Self {
+        self.options.adaptive_threshold = adapts;
+        self
+    }
+
+    /// For a prepared SwiGLU model, sets the cold bytes that a token reads, as a share of an exact run's.
+    ///
+    /// The default is the least that adds a KL divergence under 0.05.
+    pub fn fetch(mut self, share: f64) -> Self {
+        self.options.fetch = Some(share);
+        self
+    }
+
+    /// Chooses the lanes that run cold weights. By default they are chosen by measurement.
+    pub fn lanes(mut self, lanes: &[Lane]) -> Self {
+        self.options.lanes = Some(lanes.to_vec());
+        self
+    }
+
+    /// Sets how the KV cache is stored. [`CacheType::Q8_0`] takes little more than half the memory of the default.
+    pub fn cache_type(mut self, cache_type: CacheType) -> Self {
+        self.options.cache_type = cache_type;
+        self
+    }
+
+    /// Sets how safetensors weights are quantised as they load. The default is [`Quantisation::Q8_0`].
+    pub fn quantisation(mut self, quantisation: Quantisation) -> Self {
+        self.quantisation = quantisation;
+        self
+    }
+
     /// Reports on the download, the load and, for as long as the model lives, each prompt.
     ///
     /// `report` may be called from any thread, and from several at once.
@@ -136,17 +179,25 @@ impl ModelBuilder {
         self
     }
 
-    /// Says what [`load`](Self::load) would put where, and loads no weights. A model on the hub is downloaded first.
+    /// Says what [`load`](Self::load) would put where, and loads no weights. Of a model on the hub it reads only the
+    /// headers, unless that is a prepared file.
     pub fn plan(&self) -> Result<Plan> {
-        let weights = Weights::open(&self.locate()?, Quantisation::default())?;
+        self.cancel.check()?;
+        let weights = preview::shapes(&self.name, self.quantisation, &self.on_progress, &self.cancel)?;
         let borrowed = self.borrowed.as_ref().map(BorrowedDevice::afresh);
         let plan = |hardware| plan_only(hardware, &weights, &self.options);
         Ok(Plan::new(&self.on_hardware(borrowed.as_ref(), &weights, plan)?))
     }
 
+    /// Says what the model is. Of a model on the hub it reads only the headers and the tokenizer.
+    pub fn info(&self) -> Result<ModelInfo> {
+        self.cancel.check()?;
+        Ok(preview::info(&self.name, &self.cancel)?.0)
+    }
+
     /// Finds the model, downloads it if it is on the hub and not yet cached, and loads it.
     pub fn load(self) -> Result<Model> {
-        let ModelFiles { weights, mut text } = ModelFiles::at(&self.locate()?, Quantisation::default())?;
+        let ModelFiles { weights, mut text, .. } = ModelFiles::at(&self.locate()?, self.quantisation)?;
         if let Some(source) = &self.template {
             text.template = Some(ChatTemplate::new(source, &text.tokenizer)?);
         }
@@ -159,12 +210,12 @@ impl ModelBuilder {
         for note in &engine.summary().notes {
             log::info!("{note}");
         }
-        Ok(Model::new(engine, None, text, self.on_progress))
+        Model::new(engine, None, &weights, text, self.on_progress)
     }
 
     fn locate(&self) -> Result<Location> {
         self.cancel.check()?;
-        locate(&self.name, Needs::Everything, super::preview::check, on_download(&self.on_progress), &self.cancel)
+        locate(&self.name, Needs::Everything, preview::check, on_download(&self.on_progress), &self.cancel)
     }
 
     fn on_hardware<T>(

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use crate::text::ToolCall;
 
 /// What a [`Reply`](crate::Reply) yields.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// The next piece of the answer: whole characters, and at least one.
@@ -28,7 +29,8 @@ pub enum Event {
 }
 
 /// Why a reply ended. Displays as `stop`, `length` or `tool_calls`, as in OpenAI's API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// The model ended its turn, wrote a stop string, or completed its JSON.
@@ -50,7 +52,7 @@ impl fmt::Display for FinishReason {
 }
 
 /// What a reply took. The times leave out waiting, whether for the caller or for other sessions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Statistics {
     /// Tokens in the prompt.

@@ -11,22 +11,35 @@ use crate::{Cancel, Result};
 
 /// A model that is opened and checked but not loaded, so that a bad request can fail before a long load.
 pub(crate) struct ModelFiles {
+    /// What to call it in a message.
+    pub name: String,
     pub weights: Weights,
     pub text: TextModel,
 }
 
 impl ModelFiles {
     pub(crate) fn open(name: &Path, quantisation: Quantisation, on_progress: &OnProgress) -> Result<Self> {
-        Self::at(&fetch(name, Needs::Everything, on_progress)?, quantisation)
+        let files = Self::at(&fetch(name, Needs::Everything, on_progress)?, quantisation)?;
+        Ok(if name.exists() { files } else { Self { name: name.display().to_string(), ..files } })
     }
 
     pub(super) fn at(location: &Location, quantisation: Quantisation) -> Result<Self> {
         let (mut weights, mut text) = (Weights::open(location, quantisation)?, TextModel::open(location)?);
-        let (Location::Gguf(path) | Location::Folder(path)) = location;
+        let path = location.path();
         text.tokenizer.limit_to(path, weights.config.vocab_size);
         weights.symbols = thresholds::symbols(&text.tokenizer, weights.config.vocab_size);
-        Ok(Self { weights, text })
+        Ok(Self { name: short_name(location), weights, text })
     }
+}
+
+/// A file's or a folder's own name. A folder in the hub's cache is named for a commit, so it goes by its repository.
+fn short_name(location: &Location) -> String {
+    let mut names = location.path().iter().rev().map(|name| name.to_string_lossy());
+    let repository = names.clone().find_map(|name| Some(name.strip_prefix("models--")?.replacen("--", "/", 1)));
+    repository
+        .filter(|_| matches!(location, Location::Folder(_)))
+        .or_else(|| names.next().map(Into::into))
+        .unwrap_or_default()
 }
 
 pub(crate) fn fetch(name: &Path, needs: Needs, on_progress: &OnProgress) -> Result<Location> {

@@ -46,7 +46,7 @@ impl Generation {
             banned: Vec::new(),
             bias: options.extras.logit_bias.clone(),
             biased: Vec::new(),
-            top_logprobs: options.extras.logprobs,
+            top_logprobs: options.logprobs,
             room,
         };
         generation.reset_bans(text);

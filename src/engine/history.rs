@@ -20,6 +20,15 @@ impl History {
         Self { scope, ids: Vec::new(), tokens: Vec::new(), owned: 0 }
     }
 
+    pub(super) fn scope(&self) -> Scope {
+        self.scope
+    }
+
+    /// How many of its first tokens it has had computed.
+    pub(super) fn owned(&self) -> usize {
+        self.owned
+    }
+
     pub(super) fn ids(&self) -> &[u32] {
         &self.ids
     }

@@ -1,18 +1,23 @@
 //! A loaded model, shared by its sessions.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::activity::Activity;
 use super::growth::Growth;
+use super::info::ModelInfo;
 use super::loaded::Loaded;
 use super::placement::Plan;
 use super::progress::OnProgress;
+use super::prompt::Prompt;
+use super::reply_options::ReplyOptions;
 use super::session::Session;
 use super::step::Engine;
 use crate::Result;
 use crate::kv::Scope;
-use crate::text::{Encode, Sampling, TextModel};
+use crate::model::Weights;
+use crate::text::{Encode, Message, Sampling, TextModel};
 
 /// A loaded model. Clones share it, and its memory is freed when the last clone or session is dropped.
 #[derive(Clone)]
@@ -21,8 +26,15 @@ pub struct Model {
 }
 
 impl Model {
-    pub(crate) fn new(engine: Engine, growth: Option<Growth>, text: TextModel, on_progress: OnProgress) -> Self {
-        Self { loaded: Arc::new(Loaded::new(engine, growth, text, on_progress)) }
+    /// The `weights` are those that the engine was loaded from.
+    pub(crate) fn new(
+        engine: Engine,
+        growth: Option<Growth>,
+        weights: &Weights,
+        text: TextModel,
+        on_progress: OnProgress,
+    ) -> Result<Self> {
+        Ok(Self { loaded: Arc::new(Loaded::new(engine, growth, weights, text, on_progress)?) })
     }
 
     pub(crate) fn text(&self) -> &TextModel {
@@ -44,6 +56,16 @@ impl Model {
         &self.loaded.plan
     }
 
+    /// What the model is, and what it can do.
+    pub fn info(&self) -> &ModelInfo {
+        &self.loaded.info
+    }
+
+    /// How many tokens [`Session::chat`] would make of these messages, with the tools and the template's own text.
+    pub fn count_tokens(&self, messages: &[Message], options: &ReplyOptions) -> Result<usize> {
+        Ok(Prompt::chat(&self.loaded.text, messages, options)?.tokens.len())
+    }
+
     /// The tokens of `text`, as [`Session::complete`] reads it: after a BOS if the model wants one, and with control
     /// tokens that are spelt out turned into those tokens.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
@@ -58,6 +80,15 @@ impl Model {
     /// Starts a conversation.
     pub fn session(&self) -> Result<Session> {
         Ok(self.session_in(Scope::Common))
+    }
+
+    /// Goes on from a file that [`Session::save`] wrote. The session shares its cached pages with no other.
+    ///
+    /// Fails with [`Error::InvalidInput`](crate::Error::InvalidInput) if the file is damaged or belongs to another
+    /// model, and with [`Error::ContextFull`](crate::Error::ContextFull) if its tokens do not fit. A cache that was
+    /// saved under other settings, such as another back end or cache type, is computed again when it is needed.
+    pub fn restore_session(&self, path: impl AsRef<Path>) -> Result<Session> {
+        Session::restore(self.loaded.clone(), path.as_ref())
     }
 
     /// The sampling that the model's files recommend, over the defaults: a start for settings of your own.

@@ -3,7 +3,7 @@
 use crate::plan::Summary;
 
 /// What goes where. [`ModelBuilder::plan`](crate::ModelBuilder::plan) makes one without loading any weights.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Plan {
     /// The name of the GPU, or of the CPU back end.

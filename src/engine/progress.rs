@@ -39,7 +39,7 @@ pub enum Progress<'a> {
 
 pub(crate) type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 
-pub(super) fn on_download(on_progress: &OnProgress) -> locate::Progress {
+pub(crate) fn on_download(on_progress: &OnProgress) -> locate::Progress {
     let report = Arc::clone(on_progress);
     Arc::new(move |file, done, total| report(Progress::Download { file, done, total }))
 }

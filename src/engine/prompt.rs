@@ -13,7 +13,7 @@ pub(crate) struct Prompt {
 
 impl Prompt {
     pub(crate) fn chat(text: &TextModel, messages: &[Message], options: &ReplyOptions) -> Result<Self> {
-        let mut variables = options.extras.variables.clone();
+        let mut variables = options.template_variables.clone();
         variables.extend(options.think.map(|think| ("enable_thinking".into(), think.into())));
         let conversation = Conversation { messages, variables, continues: options.continue_final_message };
         let (tokens, reader) = text.begin_chat(conversation, &reply_form(options))?;

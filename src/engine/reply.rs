@@ -88,8 +88,9 @@ impl<'a> Reply<'a> {
         })
     }
 
-    /// The log-probabilities of the tokens written since the last call, but for one that ended the turn.
-    pub(crate) fn take_logprobs(&mut self) -> Vec<Logprobs> {
+    /// The log-probabilities of the tokens written since the last call, but for one that ended the turn. They are
+    /// kept only if [`ReplyOptions::logprobs`] asks for them.
+    pub fn take_logprobs(&mut self) -> Vec<Logprobs> {
         std::mem::take(&mut self.logprobs)
     }
 

@@ -8,9 +8,8 @@ use crate::text::{Sampling, Tool, ToolChoice};
 /// How a reply is written, and when it ends.
 ///
 /// ```
-/// let mut options = emberline::ReplyOptions::default();
-/// options.max_tokens = Some(200);
-/// options.stop.push("\n\n".into());
+/// let mut options = emberline::ReplyOptions::default().with_max_tokens(200).with_stop("\n\n");
+/// options.ignore_eos = true;
 /// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -38,16 +37,103 @@ pub struct ReplyOptions {
     /// Goes on from the last message of a chat, which must be the assistant's, instead of starting a new turn. The
     /// reply is only what follows that message. Default: `false`.
     pub continue_final_message: bool,
+    /// More variables for the chat template, such as `reasoning_effort`. Default: none.
+    pub template_variables: Map<String, Value>,
+    /// Keeps each token's log-probability, with those of this many of the likeliest tokens, for
+    /// [`Reply::take_logprobs`](crate::Reply::take_logprobs). Default: `None`.
+    pub logprobs: Option<usize>,
     pub(crate) extras: Extras,
 }
 
-/// What only the commands and the server can ask for.
+impl ReplyOptions {
+    /// Sets [`max_tokens`](Self::max_tokens).
+    #[must_use]
+    pub fn with_max_tokens(mut self, max_tokens: usize) -> Self {
+        self.max_tokens = Some(max_tokens);
+        self
+    }
+
+    /// Sets [`sampling`](Self::sampling).
+    #[must_use]
+    pub fn with_sampling(mut self, sampling: Sampling) -> Self {
+        self.sampling = Some(sampling);
+        self
+    }
+
+    /// Adds to [`stop`](Self::stop).
+    #[must_use]
+    pub fn with_stop(mut self, stop: impl Into<String>) -> Self {
+        self.stop.push(stop.into());
+        self
+    }
+
+    /// Sets [`ignore_eos`](Self::ignore_eos).
+    #[must_use]
+    pub fn with_ignore_eos(mut self, ignore_eos: bool) -> Self {
+        self.ignore_eos = ignore_eos;
+        self
+    }
+
+    /// Sets [`cancel`](Self::cancel).
+    #[must_use]
+    pub fn with_cancel(mut self, cancel: Cancel) -> Self {
+        self.cancel = Some(cancel);
+        self
+    }
+
+    /// Sets [`think`](Self::think).
+    #[must_use]
+    pub fn with_think(mut self, think: bool) -> Self {
+        self.think = Some(think);
+        self
+    }
+
+    /// Adds to [`tools`](Self::tools).
+    #[must_use]
+    pub fn with_tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Sets [`tool_choice`](Self::tool_choice).
+    #[must_use]
+    pub fn with_tool_choice(mut self, tool_choice: ToolChoice) -> Self {
+        self.tool_choice = tool_choice;
+        self
+    }
+
+    /// Sets [`json_schema`](Self::json_schema).
+    #[must_use]
+    pub fn with_json_schema(mut self, schema: impl Into<String>) -> Self {
+        self.json_schema = Some(schema.into());
+        self
+    }
+
+    /// Sets [`continue_final_message`](Self::continue_final_message).
+    #[must_use]
+    pub fn with_continue_final_message(mut self, continues: bool) -> Self {
+        self.continue_final_message = continues;
+        self
+    }
+
+    /// Adds to [`template_variables`](Self::template_variables).
+    #[must_use]
+    pub fn with_template_variable(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        self.template_variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// Sets [`logprobs`](Self::logprobs).
+    #[must_use]
+    pub fn with_logprobs(mut self, top: usize) -> Self {
+        self.logprobs = Some(top);
+        self
+    }
+}
+
+/// What only the server can ask for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Extras {
-    /// The chat template's variables.
-    pub variables: Map<String, Value>,
-    /// Keeps each token's log-probability, with this many of the likeliest.
-    pub logprobs: Option<usize>,
     /// Added to the logits of these tokens.
     pub logit_bias: Vec<(u32, f32)>,
     /// Ends the reply after its first tool call.

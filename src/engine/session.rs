@@ -1,14 +1,17 @@
 //! One conversation with a model.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use super::history::History;
 use super::job::{Goal, Job, Output};
 use super::loaded::Loaded;
+use super::owned_reply::OwnedReply;
 use super::progress::Progress;
 use super::prompt::Prompt;
 use super::reply::Reply;
 use super::reply_options::ReplyOptions;
+use super::saving;
 use super::step::check_tokens;
 use crate::kv::{Scope, Token};
 use crate::text::Message;
@@ -18,7 +21,7 @@ use crate::{Cancel, Result};
 /// lacks.
 ///
 /// A model's sessions share the pages of one cache, so any number of them stay within its budget. They may run on any
-/// threads, and take turns token by token. Pages that the cache has no room for wait in RAM.
+/// threads, and share passes. Pages that the cache has no room for wait in RAM.
 #[derive(Debug)]
 pub struct Session {
     model: Arc<Loaded>,
@@ -39,6 +42,28 @@ impl Session {
     /// [`Error::ContextFull`](crate::Error::ContextFull) if the messages do not fit.
     pub fn chat(&mut self, messages: &[Message], options: &ReplyOptions) -> Result<Reply<'_>> {
         self.reply(Prompt::chat(&self.model.text, messages, options)?, options)
+    }
+
+    /// As [`chat`](Self::chat), for an application that must not wait: the reply is written on a thread of its own, and
+    /// owns the session until [`OwnedReply::into_session`]. Any error is the reply's last item.
+    pub fn into_chat(self, messages: Vec<Message>, options: ReplyOptions) -> OwnedReply {
+        OwnedReply::start(self, move |session| session.chat(&messages, &options))
+    }
+
+    /// As [`into_chat`](Self::into_chat), for what [`complete`](Self::complete) does.
+    pub fn into_completion(self, text: String, options: ReplyOptions) -> OwnedReply {
+        OwnedReply::start(self, move |session| session.complete(&text, &options))
+    }
+
+    /// Writes the session's tokens to a file, with the keys and values that the cache holds for them, so that after
+    /// [`Model::restore_session`](crate::Model::restore_session) a long text need not be read again. An earlier file is
+    /// replaced whole or not at all. Other sessions wait meanwhile.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        saving::save(&self.model, &self.history, path.as_ref())
+    }
+
+    pub(super) fn restore(model: Arc<Loaded>, path: &Path) -> Result<Self> {
+        Ok(Self { history: saving::restore(&model, path)?, model, logits: Vec::new() })
     }
 
     /// Continues `text`, with no template. Control tokens that are spelt out in it become those tokens, so text that

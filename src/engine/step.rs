@@ -8,7 +8,7 @@ use super::batch_room::BatchRoom;
 use super::thresholds::{SELECTS_ALL, Thresholds};
 use crate::kv::{KvCache, OpenSequence, Prefix, Scope, Token};
 use crate::model::Weights;
-use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, Options, Summary};
+use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, Summary};
 use crate::runner::{self, Batch, CaptureRequest, Hardware, OnLoad, Row, Runner, Segment};
 use crate::{Error, Result};
 
@@ -101,7 +101,9 @@ pub(super) fn check_tokens(tokens: &[u32], held: usize, vocab_size: usize, conte
 /// A runner, and the books of its KV cache.
 pub(crate) struct Engine {
     pub(super) runner: Runner,
-    cache: KvCache,
+    pub(super) cache: KvCache,
+    /// The options that change what a token computes to, in words.
+    arithmetic: String,
     thresholds: Thresholds,
     rows: Vec<Row>,
 }
@@ -114,10 +116,13 @@ impl Engine {
 
     pub(super) fn load_on(hardware: Hardware, weights: Weights, options: &Options, on_load: OnLoad) -> Result<Self> {
         let thresholds = Thresholds::new(&weights, options);
+        let Options { exact, threshold, adaptive_threshold, .. } = options;
+        let arithmetic = format!("{} {exact} {threshold:?} {adaptive_threshold}", weights.layers[0].query.format);
         let runner = Runner::load(hardware, weights, options, on_load)?;
         Ok(Self {
             cache: KvCache::new(runner.plan().cache.pools),
             runner,
+            arithmetic,
             thresholds,
             rows: Vec::with_capacity(MAX_CHUNK + MAX_SEGMENTS),
         })
@@ -130,6 +135,19 @@ impl Engine {
 
     pub(crate) fn summary(&self) -> &Summary {
         &self.runner.plan().summary
+    }
+
+    /// All that a page's bytes depend on, beside the model and the tokens. Its first word names their layout, and must
+    /// change with that.
+    pub(super) fn cache_settings(&self) -> String {
+        let (plan, config) = (self.runner.plan(), self.runner.config());
+        let layout = if self.runner.gpu().is_some() { "gpu1" } else { "cpu1" };
+        let mut rotations = vec![[0.0_f32; 2]; config.rope.frequencies.len()];
+        config.rope.rotations(PAGE_TOKENS, &mut rotations);
+        // Systems differ in the last bits of a sine.
+        let rope: f32 = rotations.as_flattened().iter().sum();
+        let windows = plan.cache.pools.map(|pool| pool.window);
+        format!("{layout} {} {} {:?} {windows:?} {rope:.3}", plan.cache.cache_type, self.arithmetic, plan.summary.fetch)
     }
 
     /// Whether a decoded token differs from the same token in a prompt.
@@ -180,7 +198,7 @@ impl Engine {
         Ok(())
     }
 
-    fn carry_out_transfers(&mut self) -> Result<()> {
+    pub(super) fn carry_out_transfers(&mut self) -> Result<()> {
         self.cache.take_transfers().try_for_each(|transfer| self.runner.transfer(transfer))
     }
 

@@ -4,10 +4,15 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, fs};
 
 use super::gguf::Gguf;
-use super::safetensors;
+use super::gguf::split::PartName;
+#[cfg(feature = "hub")]
+use super::hub::Hub;
+use super::stores::Stores;
 use super::tensor::Tensors;
+use super::{choice, safetensors};
 use crate::{Cancel, Error, Result};
 
 /// The short name of the model to use when none is given.
@@ -23,6 +28,29 @@ pub(crate) enum Location {
     Folder(PathBuf),
 }
 
+impl Location {
+    pub(crate) fn path(&self) -> &Path {
+        let (Self::Gguf(path) | Self::Folder(path)) = self;
+        path
+    }
+
+    /// The size of the files that hold the weights.
+    pub(crate) fn bytes(&self) -> u64 {
+        let name = self.path().file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let files: Vec<_> = match self {
+            Self::Gguf(path) => {
+                let later_parts: Vec<_> = PartName::parse(name).iter().flat_map(PartName::later_parts).collect();
+                later_parts.iter().map(|part| path.with_file_name(part)).chain([path.clone()]).collect()
+            }
+            Self::Folder(folder) => {
+                let shards = safetensors::shards(folder).unwrap_or_else(|_| [safetensors::SINGLE_FILE.into()].into());
+                shards.iter().map(|shard| folder.join(shard)).collect()
+            }
+        };
+        files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum()
+    }
+}
+
 /// What to download. A GGUF file is always fetched whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Needs {
@@ -33,12 +61,10 @@ pub(crate) enum Needs {
 /// What is known of a model on the hub before its weights are downloaded. Its tensors' data cannot be read.
 #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "only a download makes one"))]
 pub(crate) enum Preview<'a> {
-    Gguf(Gguf),
+    /// The path is where its first file would lie. Any firing counts are there already.
+    Gguf(Gguf, PathBuf),
     /// `folder` holds all but the weights. `tensors` asks the hub for their headers.
-    Folder {
-        folder: &'a Path,
-        tensors: &'a dyn Fn() -> Result<Tensors>,
-    },
+    Folder { folder: &'a Path, tensors: &'a dyn Fn() -> Result<Tensors> },
 }
 
 /// Decides whether a model is worth downloading. Its error is the download's.
@@ -47,8 +73,8 @@ pub(crate) type Check = fn(Preview, Needs) -> Result<()>;
 /// Called during a download, from any thread, with a file's name, its bytes so far and its size.
 pub(crate) type Progress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 
-/// Finds a file or a folder, a short name from the catalogue, or `org/repo[:quant]` on the hub.
-/// Only the last two can touch the network, and not once their files are cached.
+/// Finds a file or a folder, a short name from the catalogue, `org/repo[:quant]` on the hub, or a model of Ollama's or
+/// LM Studio's. Only the hub's models can touch the network, and not once their files are on this machine.
 pub(crate) fn locate(
     name: impl AsRef<Path>,
     needs: Needs,
@@ -56,56 +82,92 @@ pub(crate) fn locate(
     progress: Progress,
     cancel: &Cancel,
 ) -> Result<Location> {
-    match interpret(name.as_ref())? {
+    match resolve(name.as_ref())? {
         Name::Local(location) => Ok(location),
         #[cfg(feature = "hub")]
-        Name::Hub(model) => super::hub::Hub::from_environment(cancel).fetch(&model, needs, Some(check), &progress),
+        Name::Hub(model) => Hub::from_environment(cancel).fetch(&model, needs, Some(check), &progress),
         #[cfg(not(feature = "hub"))]
-        Name::Hub(HubModel { owner, name, quant }) => {
-            let _ = (quant, needs, check, progress, cancel);
-            Err(Error::Download(format!(
-                "{owner}/{name} is not a file or a folder, and this build cannot download: \
-                 turn on the `hub` feature, or give the path of a copy"
-            )))
+        Name::Hub(model) => {
+            let _ = (needs, check, progress, cancel);
+            Err(model.cannot_download())
         }
     }
 }
 
-/// The models that are wholly in the hub's cache, each under the shortest name that finds it. It asks the hub nothing.
-#[cfg(feature = "cli")]
-pub(crate) fn downloaded() -> Vec<(String, Location)> {
-    let hub = || super::hub::Hub::from_environment(&Cancel::new());
-    let short = catalogue().into_iter().filter_map(|(name, model)| Some((name.to_owned(), HubModel::parse(model)?)));
-    let long = hub().cached_models().map(|model| {
-        let quant = model.quant.as_ref().map(|quant| format!(":{quant}")).unwrap_or_default();
-        (format!("{}/{}{quant}", model.owner, model.name), model)
-    });
-    let mut found: Vec<(String, Location)> = Vec::new();
-    for (name, model) in short.chain(long) {
-        if let Some(location) = hub().find_cached(&model)
-            && found.iter().all(|(_, known)| *known != location)
-        {
-            found.push((name, location));
+/// A model on this machine, or what was made of the headers of one that is not.
+pub(crate) enum Found<T> {
+    Local(Location),
+    #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "only the hub has such models"))]
+    Remote(T),
+}
+
+/// Turns a model's headers into what a caller wants to know.
+pub(crate) type ReadPreview<'a, T> = &'a (dyn Fn(Preview) -> Result<T> + Sync);
+
+/// As [`locate`], but it downloads no weights, and a folder's tokenizer only if the caller `reads_text`.
+pub(crate) fn look<T: Send>(name: &Path, reads_text: bool, read: ReadPreview<T>, cancel: &Cancel) -> Result<Found<T>> {
+    match resolve(name)? {
+        Name::Local(location) => Ok(Found::Local(location)),
+        #[cfg(feature = "hub")]
+        Name::Hub(model) => Hub::from_environment(cancel).look(&model, reads_text, read),
+        #[cfg(not(feature = "hub"))]
+        Name::Hub(model) => {
+            let _ = (reads_text, read, cancel);
+            Err(model.cannot_download())
         }
     }
-    found
+}
+
+/// As [`interpret`], with the models that other programs have. A copy in the hub's own cache comes before those.
+pub(crate) fn resolve(path: &Path) -> Result<Name> {
+    let interpreted = interpret(path);
+    if matches!(interpreted, Ok(Name::Local(_))) {
+        return interpreted;
+    }
+    #[cfg(feature = "hub")]
+    if let Ok(Name::Hub(model)) = &interpreted
+        && Hub::from_environment(&Cancel::new()).find_cached(model).is_some()
+    {
+        return interpreted;
+    }
+    let stores = Stores::from_environment();
+    let stored = match (stores.in_ollama(path.to_str().unwrap_or_default()), &interpreted) {
+        (Ok(None) | Err(_), Ok(Name::Hub(model))) => stores.in_lm_studio(model),
+        (in_ollama, _) => in_ollama?,
+    };
+    stored.map_or(interpreted, |location| Ok(Name::Local(location)))
 }
 
 #[derive(Debug, PartialEq)]
-enum Name {
+pub(crate) enum Name {
     Local(Location),
     Hub(HubModel),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct HubModel {
+pub(crate) struct HubModel {
     pub owner: String,
     pub name: String,
     /// Picks one of the repository's GGUF files.
     pub quant: Option<String>,
 }
 
+impl fmt::Display for HubModel {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.owner, self.name)?;
+        self.quant.as_ref().map_or(Ok(()), |quant| write!(formatter, ":{quant}"))
+    }
+}
+
 impl HubModel {
+    #[cfg(not(feature = "hub"))]
+    pub(crate) fn cannot_download(&self) -> Error {
+        Error::Download(format!(
+            "{self} is not a file or a folder, and this build cannot download: \
+             turn on the `hub` feature, or give the path of a copy"
+        ))
+    }
+
     pub(super) fn parse(text: &str) -> Option<Self> {
         // As Ollama and a browser's address bar write it.
         let address = text.strip_prefix("https://").unwrap_or(text);
@@ -121,12 +183,12 @@ impl HubModel {
     }
 }
 
-fn interpret(path: &Path) -> Result<Name> {
+pub(crate) fn interpret(path: &Path) -> Result<Name> {
     let has_extension = |wanted: &str| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(wanted));
     let text = path.to_str().unwrap_or_default();
     let catalogue = catalogue();
     match path.metadata() {
-        Ok(found) if found.is_dir() => return Ok(Name::Local(Location::Folder(path.into()))),
+        Ok(found) if found.is_dir() => return Ok(Name::Local(in_folder(path))),
         Ok(_) if has_extension("safetensors") => {
             return Ok(Name::Local(Location::Folder(safetensors::folder_of(path)?.into())));
         }
@@ -149,14 +211,27 @@ fn interpret(path: &Path) -> Result<Name> {
         Some(model) => return Ok(Name::Hub(model)),
         None => {
             let names: Vec<_> = catalogue.into_keys().collect();
-            format!("; give a path, org/repo on the Hugging Face hub, or one of {}", names.join(", "))
+            format!(
+                "; give a path, org/repo on the Hugging Face hub, a name from `emberline list`, or one of {}",
+                names.join(", ")
+            )
         }
     };
     Err(Error::Download(format!("{}: no such file or folder{advice}", path.display())))
 }
 
+/// A folder with no config.json and one GGUF model stands for that model.
+fn in_folder(folder: &Path) -> Location {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let files: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    match choice::gguf_models(&files)[..] {
+        [only] if !folder.join("config.json").exists() => Location::Gguf(folder.join(only)),
+        _ => Location::Folder(folder.into()),
+    }
+}
+
 /// Short names, and their repositories.
-fn catalogue() -> BTreeMap<&'static str, &'static str> {
+pub(crate) fn catalogue() -> BTreeMap<&'static str, &'static str> {
     serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue maps names to names")
 }
 
@@ -187,6 +262,21 @@ mod tests {
         for path in [&shard, folder.path()] {
             assert_eq!(interpret(path).unwrap(), Name::Local(Location::Folder(folder.path().into())));
         }
+    }
+
+    #[test]
+    fn a_folder_that_holds_one_gguf_model_stands_for_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let with = |file: &str| {
+            std::fs::write(folder.path().join(file), "x").unwrap();
+            in_folder(folder.path())
+        };
+        let first = Location::Gguf(folder.path().join("m-00001-of-00002.gguf"));
+        for file in ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj-F16.gguf"] {
+            assert_eq!(with(file), first);
+        }
+        assert_eq!(first.bytes(), 2);
+        assert_eq!(with("other.gguf"), Location::Folder(folder.path().into()));
     }
 
     #[test]

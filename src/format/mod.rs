@@ -2,11 +2,14 @@
 
 #[cfg(test)]
 mod allocations;
+#[cfg(feature = "cli")]
+pub(crate) mod at_hand;
 pub(crate) mod block;
+mod choice;
 pub(crate) mod file;
 pub(crate) mod gguf;
 #[cfg(feature = "hub")]
-mod hub;
+pub(crate) mod hub;
 pub(crate) mod json;
 pub(crate) mod locate;
 #[cfg(test)]
@@ -14,5 +17,7 @@ pub(crate) mod mutation;
 mod ollama;
 pub(crate) mod prepared;
 pub(crate) mod safetensors;
+pub(crate) mod session;
+mod stores;
 pub(crate) mod tensor;
 pub(crate) mod torch;

@@ -92,6 +92,24 @@ impl KvCache {
         }
     }
 
+    /// The first page of each pool that a sequence of this `length` still needs. It needs none of a pool that no layer uses.
+    pub(crate) fn first_needed(&self, length: usize) -> [usize; POOLS] {
+        let mut first = [length.div_ceil(PAGE_TOKENS); POOLS];
+        for pool in &self.pools {
+            first[pool.index] = pool.first_needed(length);
+        }
+        first
+    }
+
+    /// Frees the pages behind a sequence's windows, for one that committed them without filling them.
+    pub(crate) fn drop_behind_windows(&mut self, sequence: &OpenSequence) {
+        for pool in &mut self.pools {
+            for &node in &sequence.nodes[..sequence.first_pinned[pool.index]] {
+                pool.free(&mut self.tree, node);
+            }
+        }
+    }
+
     /// Records that a text ends here, so that whoever has all of it may reuse all of it.
     pub(crate) fn mark_end(&mut self, sequence: &OpenSequence) {
         if let Some(last) = sequence.length.checked_sub(1) {

@@ -21,7 +21,12 @@ pub(super) fn open(path: &Path) -> Result<Weights> {
 }
 
 pub(super) fn read(gguf: Gguf) -> Result<Weights> {
-    let path = &gguf.metadata.path().to_owned();
+    let path = gguf.metadata.path().to_owned();
+    read_as_at(gguf, &path)
+}
+
+/// Any firing counts lie beside `path`.
+pub(super) fn read_as_at(gguf: Gguf, path: &Path) -> Result<Weights> {
     let has_counts_beside = gguf.powerinfer && Container::of(&gguf.metadata)?.is_none();
     let mut weights = read_alone(gguf)?;
     // Other models may share the folder, and the counts are not theirs.
@@ -35,7 +40,7 @@ pub(super) fn read(gguf: Gguf) -> Result<Weights> {
 }
 
 /// Reads what the GGUF itself holds, and no file beside it.
-pub(super) fn read_alone(gguf: Gguf) -> Result<Weights> {
+fn read_alone(gguf: Gguf) -> Result<Weights> {
     match Container::of(&gguf.metadata)? {
         Some(container) => prepared::open(container, gguf),
         None => assemble(&gguf.metadata, gguf.powerinfer, gguf.tensors),

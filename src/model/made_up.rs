@@ -193,6 +193,7 @@ impl MadeUp {
             matrix(VOCABULARY, WIDTH, |_, column| f32::from(column >= ranked) * maker.random.random_range(-1.0..1.0))?;
         Ok(Weights {
             config,
+            contents: super::contents::Contents::default(),
             embedding: maker.embedding(ranked)?,
             positions: None,
             layers: (0..LAYERS).map(|_| maker.layer(self)).collect::<Result<_>>()?,

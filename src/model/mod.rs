@@ -5,8 +5,10 @@ mod cache_type;
 mod checks;
 mod config;
 mod config_json;
+mod contents;
 mod counts;
 mod families;
+mod fingerprint;
 mod from_folder;
 mod from_gguf;
 mod gguf_keys;
@@ -34,6 +36,7 @@ pub use cache_type::CacheType;
 pub(crate) use config::{
     AttentionSpec, Config, DenseSpec, Ffn, LayerSpec, MAX_EXPERTS, Mixer, MoeSpec, Norm, NormSpec, RopeSpec,
 };
+pub(crate) use contents::Contents;
 pub(crate) use matrix::Matrix;
 pub use quantisation::Quantisation;
 pub(crate) use weights::{

@@ -1,6 +1,5 @@
 //! A model's matrices by role. Each is `outputs × inputs` unless it says otherwise.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use super::families::{FIRST_POSITION_ROW, Role};
@@ -8,11 +7,9 @@ use super::layer_reader::LayerReader;
 use super::matrix::RowPick;
 use super::sketch::Sketches;
 use super::source::TensorSource;
-use super::{Config, Matrix, Quantisation, from_folder, from_gguf};
+use super::{Config, Contents, Matrix, Quantisation, from_folder, from_gguf};
 use crate::Result;
-use crate::format::gguf::Gguf;
-use crate::format::locate::Location;
-use crate::format::tensor::Tensors;
+use crate::format::locate::{Location, Preview};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Down {
@@ -137,6 +134,7 @@ pub(crate) struct Weights {
     pub counted_tokens: Option<u64>,
     /// Only a prepared model whose neurons are never quite off has sketches.
     pub sketches: Option<Sketches>,
+    pub contents: Contents,
 }
 
 impl Weights {
@@ -148,15 +146,15 @@ impl Weights {
         }
     }
 
-    /// Fails where [`Self::open`] would, from a GGUF's header alone.
-    pub(crate) fn check_gguf(gguf: &Gguf) -> Result<()> {
-        from_gguf::read_alone(gguf.clone()).map(drop)
-    }
-
-    /// Fails where [`Self::open`] would, from a folder's config.json and then from the headers of its `tensors`.
-    pub(crate) fn check_folder(folder: &Path, tensors: &dyn Fn() -> Result<Tensors>) -> Result<()> {
-        let (path, config) = from_folder::read_config(folder)?;
-        from_folder::assemble(folder, &path, config, tensors, Quantisation::None).map(drop)
+    /// As [`Self::open`], from a model's headers alone. Its shapes are the real ones, but it cannot be loaded.
+    pub(crate) fn preview(preview: &Preview, quantisation: Quantisation) -> Result<Self> {
+        match preview {
+            Preview::Gguf(gguf, path) => from_gguf::read_as_at(gguf.clone(), path),
+            Preview::Folder { folder, tensors } => {
+                let (path, config) = from_folder::read_config(folder)?;
+                from_folder::assemble(folder, &path, config, tensors, quantisation)
+            }
+        }
     }
 
     /// Whether single neurons can be run or skipped.
@@ -190,6 +188,7 @@ impl Weights {
         tied: bool,
         quantisation: Quantisation,
     ) -> Result<Self> {
+        let contents = Contents::of(&source);
         let Config { hidden_size: width, vocab_size: vocabulary, max_context, .. } = config;
         let stored = [Role::Embedding, Role::Output].map(|role| !tied || source.has(role, 0));
         let mut take = |role| source.take(role, 0, vocabulary, width);
@@ -221,6 +220,7 @@ impl Weights {
             symbols: Arc::default(),
             counted_tokens: None,
             sketches: None,
+            contents,
         })
     }
 }

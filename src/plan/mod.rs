@@ -31,7 +31,8 @@ pub(crate) use layout::{
 };
 pub(crate) use machine::{DirectRates, GpuMemory, HostHeap, Machine, MultiplyAdds, Rates};
 pub(crate) use moe::{ExpertRows, ExpertShard, MoeLayout};
-pub(crate) use options::{Capture, DeviceChoice, Lane, MAX_THREADS, Options, SideBySide};
+pub use options::Lane;
+pub(crate) use options::{Capture, DeviceChoice, MAX_THREADS, Options, SideBySide};
 pub(crate) use pace::Pace;
 pub(crate) use pages::{CacheLayout, PAGE_TOKENS, POOLS, PoolSize, cached_head_bytes};
 pub(crate) use summary::Summary;

@@ -112,10 +112,11 @@ impl FromStr for DeviceChoice {
     }
 }
 
-/// A way to run cold units.
+/// A way to run the cold weights, which are those that VRAM does not hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Lane {
+#[non_exhaustive]
+pub enum Lane {
     /// Threads copy them into upload buffers.
     Staged,
     /// The GPU reads them from host memory.

@@ -126,6 +126,15 @@ impl Runner {
         self.hardware.catching_errors(|| self.swap.carry_out(transfer, backend, &self.hardware.pool))
     }
 
+    /// Replaces `bytes` with a page's keys and values, in the back end's own form.
+    pub(crate) fn read_page(&mut self, pool: usize, page: u32, bytes: &mut Vec<u8>) -> Result<()> {
+        self.hardware.catching_errors(|| loaded(&mut self.backend)?.read_page(pool, page, bytes, &self.hardware.pool))
+    }
+
+    pub(crate) fn write_page(&mut self, pool: usize, page: u32, bytes: &[u8]) -> Result<()> {
+        self.hardware.catching_errors(|| loaded(&mut self.backend)?.write_page(pool, page, bytes, &self.hardware.pool))
+    }
+
     pub(crate) fn run(&mut self, batch: Batch, mut capture: Option<&mut CaptureRequest>) -> Result<()> {
         let Batch { rows, segments } = batch;
         for segment in segments {

@@ -1,8 +1,10 @@
 //! How likely the model found a token, before any sampling setting.
 
 /// Tokens with the natural logarithms of their probabilities.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Logprobs {
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Logprobs {
+    /// The token that was written.
     pub chosen: (u32, f32),
     /// The likeliest tokens, from the most likely down.
     pub top: Vec<(u32, f32)>,

@@ -6,7 +6,8 @@ use super::chat_formats::THINK_TAGS;
 use super::{ChatTemplate, ToolCall};
 
 /// Who wrote a [`Message`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Role {
     /// Instructions that frame the conversation.
@@ -39,7 +40,7 @@ impl Role {
 /// let messages = [Message::system("Answer in one line."), Message::user("Why is the sky blue?")];
 /// assert_eq!(messages[1].role, Role::User);
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
@@ -47,10 +48,13 @@ pub struct Message {
     /// What they wrote. A control token spelt out here, such as `<|im_end|>`, reaches the model as plain text.
     pub content: String,
     /// What the model thought before it wrote this. The template decides whether the model sees it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
     /// The calls that the model made in this turn.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that this is the result of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
 }
 

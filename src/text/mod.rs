@@ -29,7 +29,7 @@ pub(crate) use self::chat_formats::{Ending, Part, ReplyParser, after_reasoning};
 use self::chat_formats::{Marker, Markers};
 pub(crate) use self::constraint::Constraint;
 use self::folder::{Configs, ReadFile, SENTENCEPIECE_MODEL, latin1_bytes, read_if_present};
-pub(crate) use self::logprobs::Logprobs;
+pub use self::logprobs::Logprobs;
 pub use self::message::{Message, Role};
 pub(crate) use self::sampler::{Candidate, PENALTY_WINDOW, Sampler, TOP_K_LOGITS};
 pub use self::sampling::Sampling;

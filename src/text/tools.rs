@@ -18,7 +18,7 @@ pub(super) const ID_LENGTH: usize = 9;
 /// let mut options = emberline::ReplyOptions::default();
 /// options.tools.push(emberline::Tool::new("get_weather", "The weather in a city now", parameters));
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Tool {
     /// What the model calls it by.
@@ -29,6 +29,7 @@ pub struct Tool {
     pub parameters: String,
     /// Refuses a schema that cannot be enforced whole. Otherwise the keywords that cannot be enforced are skipped.
     /// Default: `false`.
+    #[serde(default)]
     pub strict: bool,
 }
 
@@ -40,7 +41,8 @@ impl Tool {
 }
 
 /// Whether the model must call a [`Tool`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ToolChoice {
     /// The model chooses between text and calls.
@@ -55,7 +57,7 @@ pub enum ToolChoice {
 }
 
 /// The model's request to run a [`Tool`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct ToolCall {
     /// What [`Message::tool`](crate::Message::tool) answers it by.

@@ -42,6 +42,51 @@ fn a_full_context_drops_the_oldest_turns_and_says_so() {
 }
 
 #[test]
+fn a_saved_conversation_goes_on_where_it_stopped() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("my chat.json").display().to_string();
+    let (whole, _) = chat("--temp 0 -n 4", &format!("/system 55555\nHi\n/save {path}\n/save {path}\nMore\n"));
+    let (again, _) = chat("--temp 0 -n 4", &format!("/load \"{path}\"\nMore\n"));
+    assert_eq!(again[0]["prompt_tokens"], whole[1]["prompt_tokens"]);
+
+    let (model, notes) = (dense_with_template(), file("Notes"));
+    let save = format!("/save {}\n", notes.path().display());
+    on_cpu("chat").flag("-m", model.path()).pipe(save).fails(1, "left alone");
+    assert_eq!(std::fs::read(notes.path()).unwrap(), b"Notes");
+}
+
+#[test]
+fn a_conversation_of_version_1_opens_whole() {
+    let (replies, _) = chat("-n 1", "/load tests/saved/chat.v1.json\nWhy?\n");
+    let text = "system:Be brief.\nuser:How many?\nassistant:Twelve.\nuser:Why?\nassistant:";
+    let expected = emberline(&format!("tokenize {DENSE} --no-bos")).flag("-p", text).json();
+    assert!(ids(&replies[0], "prompt_tokens").ends_with(&ids(&expected, "tokens")));
+}
+
+#[test]
+fn set_changes_the_replies_that_follow() {
+    let input = "Hi\n/set parameter num_predict 2\n/set temperature 0\nHi\n/set\n/?\n";
+    let (replies, stderr) = chat("--ignore-eos -n 5", input);
+    assert_eq!([0, 1].map(|index| ids(&replies[index], "tokens").len()), [5, 2]);
+    assert!(stderr.contains("temperature        0\n") && stderr.contains("/save FILE"), "{stderr}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn lines_that_are_typed_during_a_reply_are_all_answered() {
+    let model = dense_with_template();
+    let (binary, model) = (env!("CARGO_BIN_EXE_emberline"), model.path().display());
+    let chat = format!("'{binary}' chat '{model}' --device cpu -t 2 -n 20 --ignore-eos --no-history --json");
+    // util-linux's `script` gives the chat a terminal.
+    let mut call = emberline("");
+    call.command = std::process::Command::new("timeout");
+    call.command.args(["60", "script", "-qec", &chat, "/dev/null"]).env("TERM", "xterm");
+    call.command.stdout(std::process::Stdio::piped());
+    let (screen, _) = call.pipe("One\nTwo\nThree\n/exit\n").exits(0);
+    assert_eq!(screen.matches("finish_reason").count(), 3, "{screen}");
+}
+
+#[test]
 fn a_script_stops_at_its_first_fault() {
     let model = dense_with_template();
     let call = |input: &str| on_cpu("chat -c 32").flag("-m", model.path()).pipe(input);

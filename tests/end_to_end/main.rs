@@ -1,6 +1,9 @@
 //! The binary and the public API, on the yardstick's small models.
 
+mod applications;
+mod at_hand;
 mod bad_input;
+mod batch;
 mod bench_and_plan;
 mod browser;
 mod chat;
@@ -18,6 +21,7 @@ mod prepare;
 mod reciter;
 mod replies;
 mod run;
+mod saved_sessions;
 mod serve;
 mod serve_apis;
 mod serve_connections;

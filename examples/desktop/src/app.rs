@@ -2,17 +2,19 @@
 //!
 //!     cargo run --release -p emberline-desktop --example desktop -- [MODEL]
 
+mod background;
 mod picker;
 mod picture;
-mod worker;
 
-use std::sync::mpsc::Receiver;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
+use std::task::{Context, Poll, Waker};
 
 use eframe::egui::{self, Button, CentralPanel, Key, Panel, ProgressBar, ScrollArea, TextEdit, Ui};
-use emberline::{Activity, Cancel, Error, Event, FinishReason, Message, Model, Role};
+use emberline::{Activity, Cancel, Error, Event, FinishReason, Message, Model, OwnedReply, ReplyOptions, Role};
 
+use self::background::{Background, News};
 use self::picker::Picker;
-use self::worker::{News, Worker};
 
 fn main() -> eframe::Result {
     let viewport = egui::ViewportBuilder::default().with_inner_size([1000.0, 640.0]);
@@ -21,12 +23,13 @@ fn main() -> eframe::Result {
 }
 
 struct App {
-    worker: Worker,
+    background: Arc<Background>,
     news: Receiver<News>,
     picker: Picker,
     model: Option<Model>,
     /// Of the load or the reply that is under way.
     busy: Option<Cancel>,
+    reply: Option<OwnedReply>,
     progress: Option<(String, f32)>,
     status: Result<String, Error>,
     messages: Vec<Message>,
@@ -37,13 +40,14 @@ struct App {
 impl App {
     fn new(window: &egui::Context) -> Self {
         window.set_theme(egui::Theme::Dark);
-        let (worker, news) = Worker::new(window.clone());
+        let (sender, news) = mpsc::channel();
         Self {
-            worker,
+            background: Arc::new(Background { news: sender, window: window.clone() }),
             news,
             picker: Picker::new(std::env::args_os().nth(1).map(|name| name.to_string_lossy().into_owned())),
             model: None,
             busy: None,
+            reply: None,
             progress: None,
             status: Ok("Pick a model, and load it.".into()),
             messages: Vec::new(),
@@ -52,33 +56,61 @@ impl App {
         }
     }
 
+    fn load(&mut self) {
+        let (old, background, cancel) =
+            (self.model.take(), self.background.clone(), self.busy.insert(Cancel::new()).clone());
+        let builder = self.picker.builder().cancel(cancel).on_progress(move |progress| background.report(progress));
+        self.background.run(move || {
+            // The old model goes first, to make room.
+            drop(old);
+            News::Loaded(builder.load())
+        });
+    }
+
     fn hear(&mut self, news: News) {
-        self.progress = None;
         match news {
-            News::Progress(label, share) => self.progress = Some((label, share)),
-            News::Loaded(model) => (self.model, self.status) = (Some(model), Ok("Ready.".into())),
-            News::Event(event, activity) => {
-                if activity.tokens > 0 {
-                    self.activity = activity;
-                }
-                self.add(event);
+            News::Progress(label, share) => self.progress = Some((label, share)).filter(|_| self.busy.is_some()),
+            News::Loaded(Ok(model)) => {
+                (self.model, self.status) = (Some(model), Ok("Ready.".into()));
+                self.end(Ok(()));
             }
-            News::Ended(result) => {
-                self.busy = None;
-                match result {
-                    Ok(()) => {}
-                    Err(Error::Cancelled) => self.status = Ok("Stopped.".into()),
-                    Err(error) => self.status = Err(error),
-                }
-                // A question that got no answer goes back to its writer.
-                if let Some(question) = self.messages.pop_if(|message| message.role == Role::User) {
-                    self.draft.insert_str(0, &question.content);
-                }
+            News::Loaded(Err(error)) => self.end(Err(error)),
+            News::Activity(activity) if activity.tokens > 0 => self.activity = activity,
+            News::Activity(_) => {}
+        }
+    }
+
+    fn read_reply(&mut self) {
+        let waker = Waker::from(self.background.clone());
+        while let Some(Poll::Ready(event)) =
+            self.reply.as_mut().map(|reply| reply.poll_event(&mut Context::from_waker(&waker)))
+        {
+            match event.transpose() {
+                Ok(Some(event)) => self.add(event),
+                ended => self.end(ended.map(drop)),
             }
         }
     }
 
+    fn end(&mut self, result: emberline::Result<()>) {
+        (self.busy, self.reply, self.progress) = (None, None, None);
+        match result {
+            Ok(()) => {}
+            Err(Error::Cancelled) => self.status = Ok("Stopped.".into()),
+            Err(error) => self.status = Err(error),
+        }
+        // A question that got no answer goes back to its writer.
+        if let Some(question) = self.messages.pop_if(|message| message.role == Role::User) {
+            self.draft.insert_str(0, &question.content);
+        }
+    }
+
     fn add(&mut self, event: Event) {
+        self.progress = None;
+        if let Some(model) = self.model.clone() {
+            self.background.run(move || News::Activity(model.activity()));
+        }
+
         if self.messages.last().is_none_or(|message| message.role == Role::User) {
             self.messages.push(Message::assistant(""));
         }
@@ -98,7 +130,7 @@ impl App {
         ui.horizontal_wrapped(|ui| {
             self.picker.show(ui);
             if ui.add_enabled(self.busy.is_none(), Button::new("Load")).clicked() {
-                self.busy = Some(self.worker.load(self.picker.builder(), self.model.take()));
+                self.load();
                 (self.activity, self.status) = (Activity::default(), Ok("Opening the model…".into()));
             }
         });
@@ -122,7 +154,11 @@ impl App {
                 && let Some(model) = model
             {
                 self.messages.push(Message::user(std::mem::take(&mut self.draft)));
-                self.busy = Some(self.worker.reply(model, self.messages.clone()));
+                let options = ReplyOptions::default().with_cancel(self.busy.insert(Cancel::new()).clone());
+                match model.session() {
+                    Ok(session) => self.reply = Some(session.into_chat(self.messages.clone(), options)),
+                    Err(error) => return self.end(Err(error)),
+                }
                 self.status = Ok("Writing…".into());
             }
             if ui.add_enabled(self.busy.is_some(), Button::new("Stop")).clicked() {
@@ -149,6 +185,7 @@ impl eframe::App for App {
         while let Ok(news) = self.news.try_recv() {
             self.hear(news);
         }
+        self.read_reply();
         Panel::top("loading").show(ui, |ui| self.show_loading(ui));
         if let Some(model) = &self.model {
             Panel::right("picture").default_size(380.0).show(ui, |ui| picture::show(ui, model.plan(), &self.activity));

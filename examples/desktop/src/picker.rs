@@ -3,8 +3,6 @@
 use eframe::egui::{DragValue, Slider, TextEdit, Ui};
 use emberline::{Model, ModelBuilder};
 
-const SUGGESTIONS: [&str; 5] = ["smollm2-135m", "smollm2-360m", "smollm2-1.7b", "qwen3-8b", "llama3.1-8b"];
-
 pub struct Picker {
     name: String,
     device: String,
@@ -16,14 +14,14 @@ pub struct Picker {
 
 impl Picker {
     pub fn new(name: Option<String>) -> Self {
-        let name = name.unwrap_or_else(|| SUGGESTIONS[1].into());
+        let name = name.unwrap_or_else(|| "smollm2-360m".into());
         Self { name, device: "auto".into(), limits_vram: false, vram_gib: 4.0, forces_hot_ratio: false, hot_ratio: 0.4 }
     }
 
     pub fn show(&mut self, ui: &mut Ui) {
         ui.add(TextEdit::singleline(&mut self.name).hint_text("A file, org/repo or a short name").desired_width(260.0));
         ui.menu_button("Models", |ui| {
-            for name in SUGGESTIONS {
+            for (name, _) in emberline::catalogue() {
                 if ui.button(name).clicked() {
                     self.name = name.into();
                 }

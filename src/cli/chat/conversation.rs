@@ -2,11 +2,11 @@
 
 use crate::engine::Prompt;
 use crate::text::TextModel;
-use crate::{Message, ReplyOptions, Result};
+use crate::{Message, ReplyOptions, Result, Role};
 
 #[derive(Clone)]
 pub(super) struct Conversation {
-    system: Option<String>,
+    pub system: Option<String>,
     /// Each question with its answer.
     turns: Vec<[Message; 2]>,
     /// One that has no answer yet.
@@ -18,6 +18,31 @@ pub(super) struct Conversation {
 impl Conversation {
     pub(super) fn new(system: Option<String>) -> Self {
         Self { system, turns: Vec::new(), question: None, is_again: false }
+    }
+
+    /// `None` unless any system message comes first, and then the user and the model take turns.
+    pub(super) fn of_messages(mut messages: &[Message]) -> Option<Self> {
+        let has_system = messages.first().is_some_and(|message| message.role == Role::System);
+        let system = messages.split_off(..usize::from(has_system))?.first().map(|message| message.content.clone());
+        let (turns, rest) = messages.as_chunks::<2>();
+        let are_in_turn =
+            turns.iter().all(|[question, answer]| (question.role, answer.role) == (Role::User, Role::Assistant));
+        let question = rest.first().map(|message| message.content.clone());
+        (are_in_turn && rest.iter().all(|message| message.role == Role::User)).then(|| Self {
+            system,
+            turns: turns.to_vec(),
+            question,
+            is_again: false,
+        })
+    }
+
+    pub(super) fn messages(&self) -> Vec<Message> {
+        self.messages_from(0)
+    }
+
+    fn messages_from(&self, first_turn: usize) -> Vec<Message> {
+        let (system, question) = (self.system.iter().map(Message::system), self.question.iter().map(Message::user));
+        system.chain(self.turns[first_turn..].concat()).chain(question).collect()
     }
 
     pub(super) fn clear(&mut self) {
@@ -51,11 +76,7 @@ impl Conversation {
 
     /// Drops the oldest turns if the reply would lack room. Returns the prompt, and how many were dropped.
     pub(super) fn fit(&mut self, text: &TextModel, options: &ReplyOptions, context: usize) -> Result<(Prompt, usize)> {
-        let without = |dropped: usize| {
-            let (system, question) = (self.system.iter().map(Message::system), self.question.iter().map(Message::user));
-            let messages: Vec<_> = system.chain(self.turns[dropped..].concat()).chain(question).collect();
-            Prompt::chat(text, &messages, options)
-        };
+        let without = |dropped: usize| Prompt::chat(text, &self.messages_from(dropped), options);
         let most = context - options.max_tokens.unwrap_or(usize::MAX).min(context / 4);
         let whole = without(0)?;
         if whole.tokens.len() <= most {

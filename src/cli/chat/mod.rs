@@ -1,6 +1,8 @@
 //! `emberline chat`
 
 mod conversation;
+mod saved;
+mod settings;
 mod terminal;
 
 use std::path::PathBuf;
@@ -26,6 +28,11 @@ const HELP: &str = "\
 /clear       Forget the conversation
 /regen       Write the last reply again
 /read FILE   Put a file's text before the next message
+/save FILE   Write the conversation to a file
+/load FILE   Go on from a conversation that was saved
+/system TEXT Change the instructions; with no text, show them; with \"\", drop them
+/set NAME X  Change a setting, such as /set temperature 0.2; with no name, show them all
+/help, /?    Show this
 /exit        Leave, as Ctrl-D does
 Ctrl-C stops a reply. End a line with \\ to go on in the next. Start a message with // for a plain /.";
 
@@ -113,7 +120,7 @@ impl Chat {
 
     fn command(&mut self, name: &str, argument: &str) -> Outcome {
         match (name, argument) {
-            ("help", "") => output::say(HELP),
+            ("help" | "?", "") => output::say(HELP),
             ("clear", "") => {
                 self.conversation.clear();
                 self.attached.clear();
@@ -127,7 +134,25 @@ impl Chat {
                 seed.into_iter().for_each(|seed| *seed = seed.wrapping_add(1));
                 self.answer(again)?;
             }
-            ("read", "") => return Err(Failure::Usage("name the file, as in /read notes.txt".into())),
+            ("read" | "save" | "load", "") => return Err(Failure::Usage(format!("name the file, as in /{name} FILE"))),
+            ("save", name) => {
+                saved::save(&self.conversation, &path_of(name))?;
+                output::say(format_args!("note: the conversation is saved in {name}"));
+            }
+            ("load", name) => {
+                self.conversation = saved::load(&path_of(name))?;
+                self.attached.clear();
+                output::say(format_args!("note: {} messages are loaded", self.conversation.messages().len()));
+            }
+            ("system", "") => {
+                output::say(self.conversation.system.as_deref().unwrap_or("note: there are no instructions"))
+            }
+            ("system", text) => {
+                self.conversation.system = (text != "\"\"").then(|| text.into());
+                output::say("note: the instructions are changed, for the whole conversation");
+            }
+            ("set", "") => output::say(settings::describe(&self.options)),
+            ("set", assignment) => settings::set(&mut self.options, assignment)?,
             ("read", name) => {
                 let text = input::drop_last_newline(input::read_prompt_file(&path_of(name))?);
                 input::check_length(&text, &self.model.text().tokenizer, self.model.plan().context)?;
@@ -173,7 +198,7 @@ impl Chat {
 fn parse(line: &str) -> Input<'_> {
     let Some(rest) = line.strip_prefix('/') else { return Input::Message(line) };
     let (name, argument) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-    if !name.is_empty() && name.chars().all(char::is_alphabetic) {
+    if name == "?" || (!name.is_empty() && name.chars().all(char::is_alphabetic)) {
         Input::Command(name, argument.trim())
     } else {
         Input::Message(if rest.starts_with('/') { rest } else { line })

@@ -90,7 +90,7 @@ fn a_sequence_that_fails_leaves_the_rest_of_its_batch_alone() {
     const DAMAGED: u32 = 38;
     let folder = tempfile::tempdir().unwrap();
     let location = Location::Gguf(RandomModel::default().write(folder.path()));
-    let ModelFiles { mut weights, text: text_model } = ModelFiles::at(&location, Quantisation::None).unwrap();
+    let ModelFiles { mut weights, text: text_model, .. } = ModelFiles::at(&location, Quantisation::None).unwrap();
     weights.embedding =
         as_floats(&weights.embedding, |row, value| if row == DAMAGED as usize { f32::NAN } else { value });
     let mut scheduler = Scheduler::new(engine(cpu(), &weights, &Options::default()), None);

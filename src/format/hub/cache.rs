@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{io, thread};
 
 use super::GLANCE;
+use crate::format::choice::files_under;
 use crate::format::json;
 use crate::format::locate::HubModel;
 use crate::{Cancel, Error, Result};
@@ -109,6 +110,10 @@ impl CachedRepository {
         if self.commit().as_deref() == Some(commit) { Ok(()) } else { write(&self.folder.join("refs/main"), commit) }
     }
 
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     fn listing_path(&self, commit: &str) -> PathBuf {
         self.folder.join(".emberline").join(format!("{commit}.json"))
     }
@@ -131,20 +136,6 @@ fn copy_whole(from: &Path, to: &Path) -> io::Result<()> {
 
 pub(super) fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-/// Relative paths with `/` between their parts, as the hub lists them.
-fn files_under(folder: &Path) -> Vec<String> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let Ok(name) = entry.file_name().into_string() else { continue };
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            files.extend(files_under(&entry.path()).into_iter().map(|file| format!("{name}/{file}")));
-        } else {
-            files.push(name);
-        }
-    }
-    files
 }
 
 fn write(path: &Path, content: &str) -> Result<()> {

@@ -8,8 +8,10 @@ use std::path::Path;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+use super::Listed;
 use super::cache::{CachedRepository, Origin};
 use super::remote::{Fault, FileFacts, Remote};
+use crate::error::Size;
 use crate::format::locate::Progress;
 use crate::{Error, Result};
 
@@ -43,6 +45,27 @@ pub(super) fn download(
         Origin::Downloaded
     };
     cache.link(commit, file, &facts.etag, origin).map_err(|error| transfer.unstorable(error))
+}
+
+/// Fails if the disk cannot hold what is still to come of these `files`.
+pub(super) fn check_room(Listed { remote, cached, commit, snapshot, .. }: &Listed, files: &[String]) -> Result<()> {
+    let mut needed = 0_u64;
+    for file in files.iter().filter(|file| !snapshot.join(file).exists()) {
+        let facts = remote.persist(|| remote.describe(commit, file))?;
+        let blob = cached.blob(&facts.etag);
+        let held = blob.metadata().or_else(|_| blob.with_extension("incomplete").metadata()).map_or(0, |it| it.len());
+        needed = needed.saturating_add(facts.size.saturating_sub(held));
+    }
+    let folder = cached.folder().ancestors().find(|folder| folder.exists());
+    match folder.and_then(|folder| Some((folder, fs4::available_space(folder).ok()?))) {
+        Some((folder, free)) if free < needed => Err(remote.failure(&format!(
+            "it needs {}, and {} has {} free: free some space, or set HF_HOME to another folder",
+            Size(needed),
+            folder.display(),
+            Size(free)
+        ))),
+        _ => Ok(()),
+    }
 }
 
 struct Transfer<'a> {

@@ -49,6 +49,8 @@ pub(super) struct State {
     pub busy: Option<(Instant, String)>,
     /// Stands for `COMMIT`, once the repository has moved on.
     pub newer_commit: Option<&'static str>,
+    /// Stands for the size of every large file.
+    pub claimed_size: Option<usize>,
     pub requests: usize,
     /// The bytes of content that were asked for.
     pub bytes_asked: usize,
@@ -156,7 +158,7 @@ impl State {
             return refusal(if sent_token.is_some() { 403 } else { 401 }, "GatedRepo");
         }
         let Some(content) = self.files.get(name) else { return refusal(404, "EntryNotFound") };
-        let (etag, size) = (etag(name, content), content.len());
+        let (etag, size) = (etag(name, content), self.claimed_size.unwrap_or(content.len()));
         if !is_large(name) {
             return self.content(request, name, &etag);
         }

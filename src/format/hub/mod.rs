@@ -3,13 +3,16 @@
 //! A model whose files are all cached is used as it is, without asking the hub for a newer commit.
 
 mod cache;
-mod choice;
 mod download;
+mod look;
 #[cfg(test)]
 mod mock;
 mod preview;
 mod refusal;
 mod remote;
+#[cfg(feature = "cli")]
+mod removal;
+mod shared_header;
 #[cfg(test)]
 mod tests;
 
@@ -19,9 +22,9 @@ use std::time::Duration;
 use std::{env, fs, panic, thread};
 
 use self::cache::CachedRepository;
-use self::choice::Weights;
 use self::preview::Previewer;
 use self::remote::Remote;
+use super::choice::{self, Weights};
 use super::locate::{Check, HubModel, Location, Needs, Progress};
 use crate::{Cancel, Error, Result};
 
@@ -32,7 +35,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a wait looks whether it has been cancelled.
 const GLANCE: Duration = Duration::from_millis(50);
 
-pub(super) struct Hub {
+pub(crate) struct Hub {
     cache: PathBuf,
     offline: bool,
     endpoint: String,
@@ -61,7 +64,7 @@ impl Token {
 }
 
 impl Hub {
-    pub(super) fn from_environment(cancel: &Cancel) -> Self {
+    pub(crate) fn from_environment(cancel: &Cancel) -> Self {
         let home = env::home_dir().unwrap_or_else(env::temp_dir);
         Self { cancel: cancel.clone(), ..Self::from_variables(&home, |name| env::var_os(name)) }
     }
@@ -103,14 +106,23 @@ impl Hub {
         check: Option<Check>,
         progress: &Progress,
     ) -> Result<Location> {
-        // The client has a runtime, which cannot run on a thread of the caller's runtime.
-        thread::scope(|scope| scope.spawn(|| self.fetch_here(model, needs, check, progress)).join())
-            .unwrap_or_else(|cause| panic::resume_unwind(cause))
+        on_own_thread(|| match self.cached_or_listed(model, needs)? {
+            Reach::Cached(location) => Ok(location),
+            Reach::Listed(listed) => self.download(model, &listed, needs, check, progress),
+        })
+    }
+
+    /// As `fetch`, for the newest commit whatever is cached. Files that it has not changed are not downloaded again.
+    #[cfg(feature = "cli")]
+    pub(crate) fn pull(&self, model: &HubModel, check: Option<Check>, progress: &Progress) -> Result<Location> {
+        on_own_thread(|| {
+            self.download(model, &self.list(model, remote::LONGEST_WAIT)?, Needs::Everything, check, progress)
+        })
     }
 
     /// Each repository in the cache, by itself and with each of its GGUF files. Their files may not all be there.
     #[cfg(feature = "cli")]
-    pub(super) fn cached_models(self) -> impl Iterator<Item = HubModel> {
+    pub(super) fn cached_models(&self) -> impl Iterator<Item = HubModel> {
         let folders = fs::read_dir(&self.cache).into_iter().flatten().flatten();
         let mut folders: Vec<_> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();
         folders.sort();
@@ -120,74 +132,99 @@ impl Hub {
             let cached = CachedRepository::new(&self.cache, &repository);
             let mut files: Vec<_> = cached.commits().iter().flat_map(|commit| cached.files_present(commit)).collect();
             files.sort();
-            let quants = files.iter().filter(|file| file.ends_with(".gguf")).map(|file| file.rsplit('/').next());
+            let quants = choice::gguf_models(&files).into_iter().map(|file| file.rsplit('/').next());
             let with_quant = |quant: Option<&str>| HubModel { quant: quant.map(Into::into), ..repository.clone() };
             [None].into_iter().chain(quants).map(with_quant).collect()
         })
     }
 
     /// Where a model lies, if all its files are in the cache.
-    #[cfg(feature = "cli")]
-    pub(super) fn find_cached(self, model: &HubModel) -> Option<Location> {
-        let progress: Progress = std::sync::Arc::new(|_, _, _| ());
-        Self { offline: true, ..self }.fetch_here(model, Needs::Everything, None, &progress).ok()
+    pub(crate) fn find_cached(&self, model: &HubModel) -> Option<Location> {
+        self.in_cache(model, Needs::Everything).map(|(location, _)| location)
     }
 
-    fn fetch_here(
+    /// The newest copy in the cache, and whether it is known to be whole. Another program's download has no listing.
+    fn in_cache(&self, model: &HubModel, needs: Needs) -> Option<(Location, bool)> {
+        let cached = CachedRepository::new(&self.cache, model);
+        cached.commits().iter().find_map(|commit| {
+            let listing = cached.listing(commit);
+            let is_listed = listing.is_some();
+            let files = listing.unwrap_or_else(|| cached.files_present(commit));
+            Some((choice::find(model, needs, &files, &cached.snapshot(commit)).ok()?, is_listed))
+        })
+    }
+
+    /// What another program fetched is trusted only if the hub cannot be asked.
+    fn cached_or_listed(&self, model: &HubModel, needs: Needs) -> Result<Reach<'_>> {
+        let unlisted = match self.in_cache(model, needs) {
+            Some((location, true)) => return Ok(Reach::Cached(location)),
+            other => other.map(|(location, _)| location),
+        };
+        match self.list(model, if unlisted.is_some() { Duration::ZERO } else { remote::LONGEST_WAIT }) {
+            Ok(listed) => Ok(Reach::Listed(Box::new(listed))),
+            Err(Error::Cancelled) => Err(Error::Cancelled),
+            Err(error) => unlisted.map(Reach::Cached).ok_or(error),
+        }
+    }
+
+    fn list(&self, model: &HubModel, patience: Duration) -> Result<Listed<'_>> {
+        if self.offline {
+            let (id, cache) = (format!("{}/{}", model.owner, model.name), self.cache.display());
+            return Err(Error::Download(format!("{id} is not wholly in {cache}: unset HF_HUB_OFFLINE to download it")));
+        }
+        let (remote, cached) = (Remote::new(self, model)?, CachedRepository::new(&self.cache, model));
+        let (commit, files) = remote.list(patience)?;
+        Ok(Listed { remote, snapshot: cached.snapshot(&commit), cached, commit, files })
+    }
+
+    fn download(
         &self,
         model: &HubModel,
+        listed: &Listed,
         needs: Needs,
         check: Option<Check>,
         progress: &Progress,
     ) -> Result<Location> {
-        let id = format!("{}/{}", model.owner, model.name);
-        let cached = CachedRepository::new(&self.cache, model);
-        let from_cache = |commit: &str, files: &[String]| {
-            let snapshot = cached.snapshot(commit);
-            let obtain = |file: &str| {
-                let path = snapshot.join(file);
-                path.metadata().map(drop).map_err(|error| Error::io(&path, error))
-            };
-            choice::gather(model, needs, files, &snapshot, obtain, |_| Ok(())).ok()
-        };
-        // Another program's download has no listing, so what it fetched is trusted only if the hub cannot be asked.
-        let mut unlisted = None;
-        for commit in cached.commits() {
-            if let Some(files) = cached.listing(&commit) {
-                if let Some(location) = from_cache(&commit, &files) {
-                    return Ok(location);
-                }
-            } else if let Some(location) = from_cache(&commit, &cached.files_present(&commit)) {
-                // The remaining snapshots are older, and must not win by having a listing.
-                unlisted = Some(location);
-                break;
+        let Listed { remote, cached, commit, files, snapshot } = listed;
+        let approve = |weights: Weights| {
+            let (Weights::Gguf(parts) | Weights::Safetensors(parts)) = weights;
+            if parts.iter().all(|part| snapshot.join(part).exists()) {
+                return Ok(());
             }
-        }
-
-        let listed = if self.offline {
-            let cache = self.cache.display();
-            Err(Error::Download(format!("{id} is not wholly in {cache}: unset HF_HUB_OFFLINE to download it")))
-        } else {
-            let patience = if unlisted.is_some() { Duration::ZERO } else { remote::LONGEST_WAIT };
-            Remote::new(self, model).and_then(|remote| Ok((remote.list(patience)?, remote)))
+            if let Some(check) = check {
+                Previewer::new(listed).read(weights, needs, &|preview| check(preview, needs))?;
+            }
+            download::check_room(listed, parts)
         };
-        let ((commit, files), remote) = match listed {
-            Ok(listed) => listed,
-            Err(Error::Cancelled) => return Err(Error::Cancelled),
-            Err(error) => return unlisted.ok_or(error),
-        };
-        let snapshot = cached.snapshot(&commit);
-        let previewer = Previewer { remote: &remote, commit: &commit, snapshot: &snapshot };
-        let approve = |weights: Weights| check.map_or(Ok(()), |check| previewer.check(weights, needs, check));
-        let download = |file: &str| download::download(&remote, &cached, &commit, file, progress);
-        let location = choice::gather(model, needs, &files, &snapshot, download, approve)?;
+        let obtain = |file: &str| download::download(remote, cached, commit, file, progress);
+        let (location, id) = (choice::gather(model, needs, files, snapshot, obtain, approve)?, remote.id());
         if let Some(token) = remote.refused_token() {
             log::warn!("the hub refuses your token in {}, so {id} came without it: {}", token.source(), token.remedy());
         }
         // A cache that is read-only but complete still serves.
-        if let Err(error) = cached.record(&commit, &files) {
+        if let Err(error) = cached.record(commit, files) {
             log::warn!("the next start will ask the hub about {id} again: {error}");
         }
         Ok(location)
     }
+}
+
+/// A repository at its newest commit, on the hub and in the cache.
+struct Listed<'a> {
+    remote: Remote<'a>,
+    cached: CachedRepository,
+    commit: String,
+    files: Vec<String>,
+    snapshot: PathBuf,
+}
+
+/// How a model can be had.
+enum Reach<'a> {
+    Cached(Location),
+    Listed(Box<Listed<'a>>),
+}
+
+/// The client has a runtime, which cannot run on a thread of the caller's runtime.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|cause| panic::resume_unwind(cause))
 }

@@ -15,7 +15,7 @@ pub(super) fn parse(body: &Field, options: &mut ReplyOptions) -> Outcome<Vec<Mes
     options.tools = body.get("tools").items()?.map(tool).collect::<Outcome<_>>()?;
     options.tool_choice = tool_choice(&body.get("tool_choice"), &mut options.tools)?;
     options.extras.single_call = body.get("parallel_tool_calls").boolean()? == Some(false);
-    options.extras.logprobs = logprobs(body)?;
+    options.logprobs = logprobs(body)?;
     set_template_variables(body, options)?;
 
     let messages = messages(&body.get("messages"))?;
@@ -52,15 +52,15 @@ fn logprobs(body: &Field) -> Outcome<Option<usize>> {
 
 pub(super) fn set_effort(effort: &Field, options: &mut ReplyOptions) -> Outcome<()> {
     if let Some(effort) = effort.string()? {
-        options.extras.variables.insert("enable_thinking".into(), (effort != "none").into());
-        options.extras.variables.insert("reasoning_effort".into(), effort.into());
+        options.template_variables.insert("enable_thinking".into(), (effort != "none").into());
+        options.template_variables.insert("reasoning_effort".into(), effort.into());
     }
     Ok(())
 }
 
 pub(super) fn set_template_variables(body: &Field, options: &mut ReplyOptions) -> Outcome<()> {
     set_effort(&body.get("reasoning_effort"), options)?;
-    let variables = &mut options.extras.variables;
+    let variables = &mut options.template_variables;
     if let Some(thinks) = body.get("enable_thinking").boolean()? {
         variables.insert("enable_thinking".into(), thinks.into());
     }

@@ -81,7 +81,7 @@ impl ChatResponder {
         Self {
             endpoint: job.endpoint,
             head: Head { id, object, created: now(), model: model_name.into() },
-            wants_logprobs: job.options.extras.logprobs.is_some(),
+            wants_logprobs: job.options.logprobs.is_some(),
             streams: job.streams,
             streams_usage: job.streams_usage,
             choices: (0..job.choices()).map(|_| Choice::default()).collect(),

@@ -47,7 +47,7 @@ pub(super) fn parse(body: &Field, options: &mut ReplyOptions) -> Outcome<Vec<Mes
 
 /// In this API a model thinks only if it is asked to, by the request or by the server's flags.
 fn set_thinking(body: &Field, options: &mut ReplyOptions) -> Outcome<()> {
-    let (variables, kind) = (&mut options.extras.variables, body.get("thinking").object()?.get("type"));
+    let (variables, kind) = (&mut options.template_variables, body.get("thinking").object()?.get("type"));
     let thinks = match kind.string()? {
         None => variables.get("enable_thinking").cloned().unwrap_or(false.into()),
         Some("disabled") => false.into(),

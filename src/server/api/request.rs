@@ -256,7 +256,7 @@ fn one_or_many(value: &Value) -> &[Value] {
 
 fn parse_completion(model: &Model, body: &Field, samples: usize, options: &mut ReplyOptions) -> Outcome<Vec<Prompt>> {
     let logprobs = body.get("logprobs");
-    options.extras.logprobs = match logprobs.value {
+    options.logprobs = match logprobs.value {
         // As in a chat.
         Value::Bool(true) => Some(body.get("top_logprobs").count(0, MAX_TOP_LOGPROBS)?.unwrap_or(0)),
         Value::Bool(false) => None,

@@ -77,6 +77,14 @@ impl ChatTemplate {
         self.format.get_or_init(|| TemplateFormat::of(self))
     }
 
+    pub(crate) fn teaches_calls(&self) -> bool {
+        self.format().calls.is_some() || self.format().describes_built_in_calls
+    }
+
+    pub(crate) fn marks_reasoning(&self) -> bool {
+        self.format().reasoning.is_some()
+    }
+
     /// The tokens of the prompt that [`render`](Self::render) gives. Only the template's own control tokens become
     /// tokens: those spelt out in a message, a tool or a document stay text.
     pub(crate) fn encode_json(

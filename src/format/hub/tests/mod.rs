@@ -1,3 +1,5 @@
+#[cfg(feature = "cli")]
+mod managing;
 mod preview;
 
 use std::fs;
@@ -39,6 +41,11 @@ impl Setup {
             Arc::new(move |file, done, size| reports.lock().unwrap().push((file.into(), done, size)));
         let hub = hub(&self.home.path().join("unused"), &[variables, &own].concat());
         hub.fetch(&HubModel::parse(name).unwrap(), needs, self.check, &progress)
+    }
+
+    fn hub(&self) -> Hub {
+        let variables = [("HF_HOME", self.home.path().to_str().unwrap()), ("HF_ENDPOINT", &self.server.endpoint)];
+        hub(&self.home.path().join("unused"), &variables)
     }
 
     fn fetch(&self, name: &str) -> Result<Location> {

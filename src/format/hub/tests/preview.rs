@@ -7,14 +7,14 @@ use crate::format::block::Format;
 use crate::format::gguf::testing::Writer;
 use crate::model::testing::RandomModel;
 
-fn serving(files: Vec<(&str, Vec<u8>)>) -> Setup {
+pub(super) fn serving(files: Vec<(&str, Vec<u8>)>) -> Setup {
     let setup = Setup { check: Some(crate::engine::preview::check), ..Setup::new(&[]) };
     setup.server.state().files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
     setup
 }
 
 /// A model whose header is longer than one request, and far shorter than its weights.
-fn large() -> Writer {
+pub(super) fn large() -> Writer {
     let padded = RandomModel::default().writer().tensor("v_head.weight", &[1 << 20], Format::F32, vec![0; 4 << 20]);
     padded.string("general.description", &"x".repeat(300_000))
 }
@@ -25,7 +25,7 @@ fn with_unknown_type(mut writer: Writer) -> Writer {
 }
 
 /// The files of a tiny model's folder, with some keys of its config.json replaced.
-fn folder(changes: Value) -> Vec<(&'static str, Vec<u8>)> {
+pub(super) fn folder(changes: Value) -> Vec<(&'static str, Vec<u8>)> {
     let read = |name| fs::read(Path::new("tests/families/qwen2").join(name)).unwrap();
     let mut config: serde_json::Map<_, _> = serde_json::from_slice(&read("config.json")).unwrap();
     config.extend(changes.as_object().unwrap().clone());

@@ -1,5 +1,6 @@
 //! Which of a repository's files a model needs.
 
+use std::fs;
 use std::path::Path;
 
 use crate::format::gguf::split::PartName;
@@ -26,7 +27,7 @@ const USUAL_QUANT: &str = "Q4_K_M";
 const ANY_QUANT: &str = "latest";
 
 /// The folder of a PowerInfer model's firing counts.
-const COUNTS: &str = "activation/";
+pub(super) const COUNTS: &str = "activation/";
 
 /// The first word in the name, or the folder, of a small model that drafts tokens for another.
 const DRAFTERS: [&str; 4] = ["mtp", "dflash", "dspark", "eagle3"];
@@ -51,8 +52,9 @@ pub(super) fn gather(
 ) -> Result<Location> {
     let has = |wanted: &str| files.iter().any(|file| file == wanted);
     let lacks = |what: &str| Error::Download(format!("{}/{} has no {what}", model.owner, model.name));
-    let (side_files, ggufs): (Vec<&str>, Vec<&str>) =
-        files.iter().map(String::as_str).filter(|file| starts_a_gguf(file)).partition(|file| is_side_file(file));
+    let ggufs = gguf_models(files);
+    let side_files: Vec<_> =
+        files.iter().map(String::as_str).filter(|file| starts_a_gguf(file) && is_side_file(file)).collect();
     let has_safetensors = has(SINGLE_FILE) || has(INDEX);
 
     if model.quant.is_some() || !has_safetensors && !ggufs.is_empty() {
@@ -105,6 +107,43 @@ pub(super) fn gather(
         }
     }
     Ok(Location::Folder(snapshot.into()))
+}
+
+/// As [`gather`], for files that must all be in the `snapshot` already.
+pub(super) fn find(model: &HubModel, needs: Needs, files: &[String], snapshot: &Path) -> Result<Location> {
+    let obtain = |file: &str| {
+        let path = snapshot.join(file);
+        path.metadata().map(drop).map_err(|error| Error::io(&path, error))
+    };
+    gather(model, needs, files, snapshot, obtain, |_| Ok(()))
+}
+
+/// The first file of each GGUF model.
+pub(super) fn gguf_models(files: &[String]) -> Vec<&str> {
+    files.iter().map(String::as_str).filter(|file| starts_a_gguf(file) && !is_side_file(file)).collect()
+}
+
+pub(super) fn is_weights(file: &str) -> bool {
+    file.ends_with(".gguf") || file.ends_with(".safetensors")
+}
+
+/// Whether a file says how a folder's text is read and written, and nothing of its weights.
+pub(super) fn is_about_text(file: &str) -> bool {
+    OPTIONAL_FILES.contains(&file) || TOKENIZERS.iter().any(|files| files.contains(&file))
+}
+
+/// Relative paths with `/` between their parts, as the hub lists them.
+pub(super) fn files_under(folder: &Path) -> Vec<String> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            files.extend(files_under(&entry.path()).into_iter().map(|file| format!("{name}/{file}")));
+        } else {
+            files.push(name);
+        }
+    }
+    files
 }
 
 /// Large models are often split, and kept in a folder for each quant.
