@@ -72,7 +72,10 @@ assert (status, "".join(text for _, text in events), events[-1][0]) == (OK, ", a
 assert "".join(text for _, text in chat(model, json_schema=b'{"const": 42}')[1]) == "42"
 assert chat(model, goes_on=lambda: False) == (CANCELLED, [(TEXT, ",")])
 cancel = c_void_p(library.emberline_cancel_new())
-assert chat(model, goes_on=lambda: library.emberline_cancel(cancel) is not None, cancel=cancel) == (CANCELLED, [(TEXT, ",")])
+assert chat(model, goes_on=lambda: library.emberline_cancel(cancel) is not None, cancel=cancel) == (
+    CANCELLED,
+    [(TEXT, ",")],
+)
 library.emberline_cancel_free(cancel)
 
 assert_fails(chat(None)[0], INVALID_INPUT, b"model is null")

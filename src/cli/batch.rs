@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread;
 use std::time::Instant;
 
-use serde::Deserialize;
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::bars::Bars;
@@ -13,6 +14,7 @@ use super::input::TextFile;
 use super::loading::LoadFlags;
 use super::replying::{Opened, Transcript, make_prompt};
 use super::{Failure, Outcome, output};
+use crate::server::read_messages;
 use crate::{Cancel, Message, Model, ReplyOptions, Role};
 
 const FORMS: &str = r#"write "TEXT", {"prompt": "TEXT"} or {"messages": [{"role": "user", "content": "TEXT"}]}"#;
@@ -28,7 +30,8 @@ pub(super) struct Settings {
 pub(super) struct Line {
     /// Counted from 1.
     number: usize,
-    id: Option<Value>,
+    /// As it is written, since a long number would not survive being parsed.
+    id: Option<Box<RawValue>>,
     messages: Result<Vec<Message>, String>,
 }
 
@@ -40,11 +43,13 @@ impl Line {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Fields {
-    prompt: Option<String>,
-    messages: Option<Vec<Message>>,
+#[derive(Serialize)]
+struct ResultLine<'a> {
+    line: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<&'a RawValue>,
+    #[serde(flatten)]
+    fields: Value,
 }
 
 pub(super) fn read(file: &TextFile) -> Outcome<Vec<Line>> {
@@ -53,28 +58,39 @@ pub(super) fn read(file: &TextFile) -> Outcome<Vec<Line>> {
     let lines: Vec<_> = filled.map(|(number, line)| parse(number, line)).collect();
     if lines.is_empty() {
         return Err(Failure::in_file(file.name(), format_args!("there are no prompts: on each line, {FORMS}")));
+    } else if lines.len() > 1 && serde_json::from_str::<&RawValue>(&text).is_ok() {
+        let reason = "this is one JSON value over several lines: put each prompt on a line of its own, as `jq -c` does";
+        return Err(Failure::in_file(file.name(), reason));
     }
     Ok(lines)
 }
 
 fn parse(number: usize, line: &str) -> Line {
-    let mut fields = match serde_json::from_str(line) {
-        Ok(Value::Object(fields)) => fields,
-        Ok(messages @ Value::Array(_)) => Map::from_iter([("messages".into(), messages)]),
-        Ok(prompt) => Map::from_iter([("prompt".into(), prompt)]),
-        Err(error) => return Line { number, id: None, messages: Err(format!("this is not JSON ({error}): {FORMS}")) },
+    let members = serde_json::from_str::<BTreeMap<String, Box<RawValue>>>(line);
+    let id = members.ok().and_then(|mut members| members.remove("id"));
+    Line { number, id, messages: messages_of(line).map_err(|reason| format!("{reason}; {FORMS}")) }
+}
+
+fn messages_of(line: &str) -> Result<Vec<Message>, String> {
+    let mut fields = match serde_json::from_str(line).map_err(|error| format!("this is not JSON ({error})"))? {
+        Value::Object(fields) => fields,
+        messages @ Value::Array(_) => Map::from_iter([("messages".into(), messages)]),
+        prompt => Map::from_iter([("prompt".into(), prompt)]),
     };
-    let id = fields.remove("id");
-    let messages = match serde_json::from_value(fields.into()) {
-        Ok(Fields { prompt: Some(prompt), messages: None }) => Ok(vec![Message::user(prompt)]),
-        Ok(Fields { prompt: None, messages: Some(messages) }) if !messages.is_empty() => Ok(messages),
-        Ok(_) => Err(format!("a line needs a prompt or some messages, and not both: {FORMS}")),
-        Err(error) => Err(format!("{error}: {FORMS}")),
-    };
-    Line { number, id, messages }
+    fields.retain(|key, value| key != "id" && !value.is_null());
+    if let Some(unknown) = fields.keys().find(|&key| key != "prompt" && key != "messages") {
+        return Err(format!("the field {unknown:?} is unknown"));
+    }
+    match (fields.get("prompt"), fields.get("messages")) {
+        (Some(Value::String(prompt)), None) => Ok(vec![Message::user(prompt)]),
+        (None, Some(messages)) if *messages != json!([]) => read_messages(&fields.into()),
+        _ => Err("a line needs either a prompt in quotes or some messages".into()),
+    }
 }
 
 pub(super) fn answer(lines: &[Line], opened: Opened, settings: &Settings, load: &LoadFlags, bars: &Bars) -> Outcome {
+    // A fault in the flags is reported once, and before the load.
+    opened.prompt(&[&settings.system[..], &[Message::user("?")]].concat(), settings.raw)?;
     // A prompt may hold a grammar, so only the lengths are kept until each line's turn.
     let length = |line: &Line| Some(opened.prompt(&line.conversation(settings).ok()?, settings.raw).ok()?.tokens.len());
     let longest = lines.iter().filter_map(length).max().unwrap_or(0);
@@ -133,22 +149,20 @@ fn print_in_order(
         early.insert(index, result);
         while let Some(result) = early.remove(&printed) {
             let Line { number, id, .. } = &lines[printed];
-            let mut fields = Map::from_iter([("line".into(), json!(number))]);
-            fields.extend(id.clone().map(|id| ("id".into(), id)));
-            match result {
+            let fields = match result {
                 Ok(reply) => {
                     totals.tokens += reply["tokens"].as_array().map_or(0, Vec::len);
-                    fields.extend(reply.as_object().cloned().unwrap_or_default());
+                    reply
                 }
                 Err(Failure::Usage(reason) | Failure::Other(reason)) => {
                     // Every later line would fail with a lost GPU.
                     model.check_device()?;
                     totals.failed += 1;
-                    fields.insert("error".into(), reason.into());
+                    json!({"error": reason})
                 }
                 Err(failure) => return Err(failure),
-            }
-            bars.aside(|| output::print_json(&fields))?;
+            };
+            bars.aside(|| output::print_json(&ResultLine { line: *number, id: id.as_deref(), fields }))?;
             printed += 1;
         }
         bars.steps("answering", "prompts", printed + early.len(), lines.len());

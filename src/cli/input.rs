@@ -91,6 +91,10 @@ pub(super) struct TextSource {
 }
 
 impl TextSource {
+    pub(super) fn has_prompt(&self) -> bool {
+        self.prompt.is_some()
+    }
+
     /// With a `prompt` that was given in another way than by `-p`.
     pub(super) fn after(&self, prompt: Option<String>) -> Self {
         Self { prompt: prompt.or_else(|| self.prompt.clone()), file: self.file.clone() }

@@ -30,6 +30,11 @@ impl ModelName {
         self.first.as_deref().or(self.model.as_deref())
     }
 
+    /// The first argument, if the model is named by its flag. It is then no longer a name.
+    pub(super) fn take_spare_argument(&mut self) -> Option<PathBuf> {
+        self.first.take_if(|_| self.model.is_some())
+    }
+
     pub(super) fn or_default(&self) -> &Path {
         self.given().unwrap_or(Path::new(DEFAULT_MODEL))
     }

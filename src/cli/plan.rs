@@ -1,5 +1,7 @@
 //! `emberline plan`
 
+use std::path::Path;
+
 use clap::Args;
 use indicatif::HumanBytes;
 use serde::Serialize;
@@ -33,10 +35,12 @@ impl Arguments {
     pub(super) fn run(&self, json: bool) -> Outcome {
         let name = self.model.required()?;
         let quants = quants::plan_each(name, &self.load);
-        let summary = preview::shapes(name, self.load.quant, &Bars::default().on_progress(), &Cancel::new())
-            .and_then(|weights| Engine::plan(&weights, &self.load.options(self.load.context(&weights.config))));
+        let summary = quants::usual_plan(&quants).map_or_else(|| self.plan(name), Ok);
         // The table of quants serves even if the repository has no usual one, or that one does not fit.
         let summary = if quants.is_empty() { Some(summary?) } else { summary.ok() };
+        if summary.is_none() {
+            quants::check_any_fits(&quants)?;
+        }
         if let Some(summary) = &summary {
             loading::say_notes(summary);
         }
@@ -54,6 +58,11 @@ impl Arguments {
             quants::print(&quants)?;
         }
         Ok(())
+    }
+
+    fn plan(&self, name: &Path) -> crate::Result<Summary> {
+        let weights = preview::shapes(name, self.load.quant, &Bars::default().on_progress(), &Cancel::new())?;
+        Engine::plan(&weights, &self.load.options(self.load.context(&weights.config)))
     }
 }
 

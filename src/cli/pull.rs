@@ -1,6 +1,8 @@
 //! `emberline pull`
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::HumanBytes;
@@ -31,11 +33,9 @@ impl Arguments {
         let hub = Hub::from_environment(&Cancel::new());
         let before = hub.find_cached(&model);
         let location = hub.pull(&model, Some(preview::check), &on_download(&Bars::default().on_progress()))?;
-        // A newer commit links to the same blob where it has not changed a file.
-        let content = |location: &Location| fs::canonicalize(location.path()).ok();
         let status = match before {
             None => "downloaded",
-            Some(before) if content(&before) == content(&location) => "up to date",
+            Some(before) if blobs(&before) == blobs(&location) => "up to date",
             Some(_) => "updated",
         };
         let (path, bytes) = (location.path().to_string_lossy(), location.bytes());
@@ -46,4 +46,13 @@ impl Arguments {
         }
         output::print(&format!("{model} is {status}: {} in {path}\n", HumanBytes(bytes)))
     }
+}
+
+/// What a model's files link to. A newer commit links to the same blob where it has not changed a file.
+fn blobs(location: &Location) -> BTreeSet<PathBuf> {
+    let files = match location {
+        Location::Gguf(file) => vec![file.clone()],
+        Location::Folder(folder) => fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()).collect(),
+    };
+    files.iter().filter(|file| file.is_file()).flat_map(fs::canonicalize).collect()
 }

@@ -6,7 +6,7 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::loading::LoadFlags;
-use super::{Outcome, output};
+use super::{Failure, Outcome, output};
 use crate::plan::Summary;
 
 #[derive(Serialize)]
@@ -16,6 +16,24 @@ pub(super) struct Quant {
     bytes: Option<u64>,
     plan: Option<Summary>,
     error: Option<String>,
+    /// Whether a run of the repository would download this one, and plan it as its header does.
+    #[serde(skip)]
+    is_usual: bool,
+}
+
+/// The plan of the quant that a run would download, which spares reading its header again.
+pub(super) fn usual_plan(quants: &[Quant]) -> Option<Summary> {
+    quants.iter().find(|quant| quant.is_usual)?.plan.clone()
+}
+
+/// Fails with the smallest one's reason if none has a plan.
+pub(super) fn check_any_fits(quants: &[Quant]) -> Outcome {
+    match quants {
+        [Quant { file, error: Some(error), .. }, ..] if quants.iter().all(|quant| quant.plan.is_none()) => {
+            Err(Failure::Other(format!("{file}: {error}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// From the smallest up. There are none unless `name` is a repository of several, names no quant, and the hub answers.
@@ -23,7 +41,7 @@ pub(super) struct Quant {
 pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
     use crate::engine::Engine;
     use crate::format::hub::Hub;
-    use crate::format::locate::{Location, Name, interpret};
+    use crate::format::locate::{Location, Name, interpret, resolve};
     use crate::model::Weights;
 
     let hub = Hub::from_environment(&crate::Cancel::new());
@@ -36,10 +54,22 @@ pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
         return Vec::new();
     }
     let mut quants = Vec::new();
-    for (file, weights) in found {
+    let is_local = hub.find_cached(&model).is_some() || matches!(resolve(name), Ok(Name::Local(_)));
+    for quant in found {
+        let (file, weights) = (quant.file, quant.read);
+        // A prepared file's plan follows from its tensors too.
+        let is_usual = quant.is_usual
+            && !is_local
+            && weights.as_ref().is_ok_and(|weights| weights.sketches.is_none() && weights.counted_tokens.is_none());
         let bytes = weights.as_ref().ok().map(|weights| weights.contents.type_bytes.values().sum());
         let plan = weights.and_then(|weights| Engine::plan(&weights, &load.options(load.context(&weights.config))));
-        quants.push(Quant { file, bytes, error: plan.as_ref().err().map(ToString::to_string), plan: plan.ok() });
+        quants.push(Quant {
+            file,
+            bytes,
+            error: plan.as_ref().err().map(ToString::to_string),
+            plan: plan.ok(),
+            is_usual,
+        });
     }
     quants.sort_by_key(|quant| quant.bytes.unwrap_or(u64::MAX));
     quants
@@ -54,7 +84,7 @@ pub(super) fn print(quants: &[Quant]) -> Outcome {
     let size =
         |bytes: Option<u64>| bytes.filter(|&bytes| bytes > 0).map_or("-".into(), |bytes| HumanBytes(bytes).to_string());
     let mut rows = vec![["FILE", "SIZE", "VRAM", "RAM", "DISK", "SPEED"].map(String::from).to_vec()];
-    for Quant { file, bytes, plan, error } in quants {
+    for Quant { file, bytes, plan, error, .. } in quants {
         let tiers = plan.as_ref().map_or([0; 3], |plan| [plan.vram_bytes, plan.host_bytes, plan.disk_bytes]);
         let speed = plan.as_ref().and_then(|plan| plan.expected_tokens_per_second).map(output::speed);
         let mut row = vec![file.clone(), size(*bytes)];

@@ -28,7 +28,7 @@ impl Arguments {
         let name = self.model.required()?;
         let Ok(Name::Hub(model)) = interpret(name) else { return Err(not_in_the_cache(name)) };
         let removal = Hub::from_environment(&Cancel::new()).removal(&model)?.ok_or_else(|| not_in_the_cache(name))?;
-        let bytes = removal.bytes;
+        let (model, bytes) = (removal.model.clone(), removal.bytes);
         if !self.yes {
             confirm(&format!(
                 "Removing {model} frees {}, and other programs that use the Hugging Face cache lose it too",

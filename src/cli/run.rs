@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::builder::Resettable;
 use clap::{Args, ValueHint};
 
 use super::bars::Bars;
 use super::input::{self, TextFile, TextSource};
 use super::loading::{LoadFlags, ModelName};
 use super::replying::{Opened, ReplyFlags, Transcript};
-use super::{Outcome, batch, output, values};
+use super::{Failure, Outcome, batch, output, values};
 use crate::text::Message;
 
 const EXAMPLES: &str = "\
@@ -26,6 +27,8 @@ Examples:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+// After -m, the first argument is the prompt.
+#[command(mut_arg("model", |model| model.conflicts_with(Resettable::<clap::Id>::Reset)))]
 pub(super) struct Arguments {
     #[command(flatten)]
     model: ModelName,
@@ -69,7 +72,14 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
-    pub(super) fn run(&self, json: bool) -> Outcome {
+    pub(super) fn run(mut self, json: bool) -> Outcome {
+        if let Some(words) = self.model.take_spare_argument() {
+            if self.words.is_some() || self.text.has_prompt() || self.batch.is_some() {
+                return Err(Failure::Usage("give the model once, and the prompt once".into()));
+            }
+            let not_utf8 = |_| Failure::Usage("the prompt is not UTF-8".into());
+            self.words = Some(words.into_os_string().into_string().map_err(not_utf8)?);
+        }
         if self.quiet {
             output::be_quiet();
         }

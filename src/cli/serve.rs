@@ -128,7 +128,7 @@ impl Arguments {
                 let path = make_absolute(&mut location)?;
                 // The cache is shared with other programs, whose models need not run here.
                 let runs = Opened::at(path, &self.reply, &self.load, &Bars::default()).is_ok();
-                if runs && !names.contains(&name) && !locations.contains(&location) {
+                if runs && !names.contains(&name) {
                     names.push(name);
                     locations.push(location);
                 }

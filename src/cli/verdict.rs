@@ -55,8 +55,9 @@ impl Verdict {
                 after / before
             ),
             (Some(before), Some(after)) => format!(
-                "On this machine it should be no faster, at about {after:.1} tokens/s against {before:.1}. \
-                 It gains where less of the model fits in VRAM."
+                "On this machine it should be {}, at about {after:.1} tokens/s against {before:.1}. \
+                 It gains where less of the model fits in VRAM.",
+                if before >= LEAST_GAIN * after { "slower" } else { "no faster" }
             ),
             _ => "Its speed cannot be compared, since one of the two files does not fit in memory here.".into(),
         };
@@ -72,5 +73,6 @@ fn a_verdict_names_the_gain_and_its_cost() {
     };
     let faster = verdict(Some(6.0), Some(0.04));
     assert!(faster.contains("1.5 times as fast") && faster.contains("0.040"), "{faster}");
+    assert!(verdict(Some(3.0), None).contains("slower"));
     assert!(verdict(Some(4.1), None).contains("no faster") && verdict(None, None).contains("cannot be compared"));
 }

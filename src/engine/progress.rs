@@ -6,7 +6,8 @@ use crate::format::locate;
 use crate::{Cancel, Result};
 
 /// How far a slow step has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Progress<'a> {
     /// A file is being fetched from the hub.

@@ -103,18 +103,24 @@ fn read_pages(
     tokens: &[Token],
     first_pages: [usize; POOLS],
 ) -> Result<bool> {
-    let mut bytes = Vec::new();
+    let (mut bytes, mut page_bytes) = (Vec::new(), [None; POOLS]);
     for (page, tokens) in tokens.chunks(PAGE_TOKENS).enumerate() {
         if !engine.cache.reserve(pages, PAGE_TOKENS) {
             return Ok(false);
         }
         engine.carry_out_transfers()?;
         for pool in (0..POOLS).filter(|&pool| page >= first_pages[pool]) {
+            let place = pages.page_tables()[pool][page];
+            // Only the back end knows the exact size of its pages. The plan has an upper bound.
+            if page_bytes[pool].is_none() {
+                engine.runner.read_page(pool, place, &mut bytes)?;
+                page_bytes[pool] = Some(bytes.len());
+            }
             reader.block(&mut bytes)?;
-            if bytes.len() != engine.runner.plan().cache.pool_page_bytes(pool) {
+            if Some(bytes.len()) != page_bytes[pool] {
                 return Err(reader.damaged());
             }
-            engine.runner.write_page(pool, pages.page_tables()[pool][page], &bytes)?;
+            engine.runner.write_page(pool, place, &bytes)?;
         }
         engine.cache.commit(pages, tokens);
     }

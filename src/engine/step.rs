@@ -147,7 +147,9 @@ impl Engine {
         // Systems differ in the last bits of a sine.
         let rope: f32 = rotations.as_flattened().iter().sum();
         let windows = plan.cache.pools.map(|pool| pool.window);
-        format!("{layout} {} {} {:?} {windows:?} {rope:.3}", plan.cache.cache_type, self.arithmetic, plan.summary.fetch)
+        let (cache_type, fetch) = (plan.cache.cache_type, plan.summary.fetch);
+        let (activation, epsilon) = (config.layers[0].ffn.activation(), config.output_norm.epsilon);
+        format!("{layout} {cache_type} {} {fetch:?} {windows:?} {rope:.3} {activation:?} {epsilon}", self.arithmetic)
     }
 
     /// Whether a decoded token differs from the same token in a prompt.

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::locate::{HubModel, Location, catalogue};
+use super::locate::{HubModel, Location, Name, catalogue, resolve};
 use super::stores::Stores;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -23,7 +23,9 @@ pub(crate) struct LocalModel {
 pub(crate) fn models() -> Vec<LocalModel> {
     let mut found: Vec<LocalModel> = Vec::new();
     let mut add = |name, source, location: Option<Location>| {
-        if let Some(location) = location.filter(|location| found.iter().all(|known| known.location != *location)) {
+        let Some(location) = location else { return };
+        // Ollama's tags of one blob are each a model to its users. Elsewhere a file has one name.
+        if source == Source::Ollama || found.iter().all(|known| known.location != location) {
             found.push(LocalModel { name, source, location });
         }
     };
@@ -41,7 +43,11 @@ pub(crate) fn models() -> Vec<LocalModel> {
         add(name, Source::Ollama, Some(location));
     }
     for (name, model) in stores.lm_studio_models().into_iter().map(named).chain(short()) {
-        add(name, Source::LmStudio, stores.in_lm_studio(&model));
+        // Another store's model may have the first claim to the name.
+        let is_its_name =
+            |location: &Location| resolve(name.as_ref()).is_ok_and(|it| it == Name::Local(location.clone()));
+        let location = stores.in_lm_studio(&model).filter(is_its_name);
+        add(name, Source::LmStudio, location);
     }
     found
 }

@@ -18,6 +18,8 @@ use crate::{Cancel, Error, Result};
 /// The short name of the model to use when none is given.
 pub(crate) const DEFAULT_MODEL: &str = "smollm2-360m";
 
+const HUB_HOSTS: [&str; 2] = ["hf.co/", "huggingface.co/"];
+
 /// Endings that mark a name as a file's, so that a mistyped one is not looked up on the hub.
 const FILE_EXTENSIONS: [&str; 7] = ["gguf", "safetensors", "bin", "pt", "pth", "json", "txt"];
 
@@ -131,8 +133,11 @@ pub(crate) fn resolve(path: &Path) -> Result<Name> {
         return interpreted;
     }
     let stores = Stores::from_environment();
-    let stored = match (stores.in_ollama(path.to_str().unwrap_or_default()), &interpreted) {
-        (Ok(None) | Err(_), Ok(Name::Hub(model))) => stores.in_lm_studio(model),
+    let name = path.to_str().unwrap_or_default();
+    let names_the_hub = HUB_HOSTS.iter().any(|host| name.starts_with(host));
+    let stored = match (stores.in_ollama(name), &interpreted) {
+        (Ok(None), Ok(Name::Hub(model))) => stores.in_lm_studio(model),
+        (Err(_), Ok(Name::Hub(model))) if names_the_hub => stores.in_lm_studio(model),
         (in_ollama, _) => in_ollama?,
     };
     stored.map_or(interpreted, |location| Ok(Name::Local(location)))
@@ -171,7 +176,7 @@ impl HubModel {
     pub(super) fn parse(text: &str) -> Option<Self> {
         // As Ollama and a browser's address bar write it.
         let address = text.strip_prefix("https://").unwrap_or(text);
-        let text = ["hf.co/", "huggingface.co/"].iter().find_map(|host| address.strip_prefix(host)).unwrap_or(text);
+        let text = HUB_HOSTS.iter().find_map(|host| address.strip_prefix(host)).unwrap_or(text);
         let (repository, quant) = text.split_once(':').map_or((text, None), |(left, right)| (left, Some(right)));
         let (owner, name) = repository.split_once('/')?;
         let is_word = |word: &str| {
@@ -188,7 +193,7 @@ pub(crate) fn interpret(path: &Path) -> Result<Name> {
     let text = path.to_str().unwrap_or_default();
     let catalogue = catalogue();
     match path.metadata() {
-        Ok(found) if found.is_dir() => return Ok(Name::Local(in_folder(path))),
+        Ok(found) if found.is_dir() => return in_folder(path).map(Name::Local),
         Ok(_) if has_extension("safetensors") => {
             return Ok(Name::Local(Location::Folder(safetensors::folder_of(path)?.into())));
         }
@@ -221,12 +226,15 @@ pub(crate) fn interpret(path: &Path) -> Result<Name> {
 }
 
 /// A folder with no config.json and one GGUF model stands for that model.
-fn in_folder(folder: &Path) -> Location {
+fn in_folder(folder: &Path) -> Result<Location> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let files: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    match choice::gguf_models(&files)[..] {
-        [only] if !folder.join("config.json").exists() => Location::Gguf(folder.join(only)),
-        _ => Location::Folder(folder.into()),
+    let mut files: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    files.sort();
+    let models = if folder.join("config.json").exists() { Vec::new() } else { choice::gguf_models(&files) };
+    match models[..] {
+        [] => Ok(Location::Folder(folder.into())),
+        [only] => Ok(Location::Gguf(folder.join(only))),
+        _ => Err(Error::invalid_model(folder, format!("it holds several models: name one of {}", models.join(", ")))),
     }
 }
 
@@ -273,10 +281,10 @@ mod tests {
         };
         let first = Location::Gguf(folder.path().join("m-00001-of-00002.gguf"));
         for file in ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj-F16.gguf"] {
-            assert_eq!(with(file), first);
+            assert_eq!(with(file).unwrap(), first);
         }
         assert_eq!(first.bytes(), 2);
-        assert_eq!(with("other.gguf"), Location::Folder(folder.path().into()));
+        assert!(with("other.gguf").unwrap_err().to_string().contains("m-00001-of-00002.gguf, other.gguf"));
     }
 
     #[test]

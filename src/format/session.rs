@@ -36,6 +36,8 @@ pub(crate) struct Writer {
 impl Writer {
     /// Nothing is at `path` until `finish`.
     pub(crate) fn create(path: &Path, header: &Header) -> Result<Self> {
+        // A link goes on pointing at the file.
+        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let mut file = BufWriter::new(NamedTempFile::new_in(folder).map_err(|error| Error::io(path, error))?);
         file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat()).map_err(|error| Error::io(path, error))?;

@@ -1,23 +1,37 @@
 //! Tells one model from another without reading it whole.
 
-use super::{LayerWeights, Matrix, Weights};
+use super::{Down, LayerWeights, Matrix, Weights};
 use crate::Result;
 
-/// A fine-tune may leave attention alone, or the feed-forward blocks.
-fn changed_by_training(layer: &LayerWeights) -> impl Iterator<Item = &Matrix> {
-    let gates = layer.dense.iter().map(|dense| &dense.gate).chain(layer.moe.iter().map(|moe| &moe.experts[0].gate));
-    [&layer.query, &layer.value, &layer.attention_output].into_iter().chain(gates)
+/// One matrix of each role in a layer, since a fine-tune may change any of them and leave the rest alone.
+fn matrices(layer: &LayerWeights) -> Vec<&Matrix> {
+    let mut matrices = vec![&layer.query, &layer.key, &layer.value, &layer.attention_output];
+    if let Some(dense) = &layer.dense {
+        let (Down::ByOutput(down) | Down::ByNeuron(down)) = &dense.down;
+        matrices.push(&dense.gate);
+        matrices.extend(&dense.up);
+        matrices.push(down);
+    }
+    if let Some(moe) = &layer.moe {
+        let expert = &moe.experts[0];
+        matrices.extend([&moe.router, &expert.gate, &expert.up, &expert.down]);
+    }
+    matrices
 }
 
 impl Weights {
-    /// A checksum of the first row of some matrices of each layer, and of the head, as the file
-    /// stores them. Saved sessions hold this value, so it must never change.
+    /// A checksum of the norms, and of the first row of each matrix as the file stores it. Saved sessions hold this
+    /// value, so it must never change.
     pub(crate) fn fingerprint(&self) -> Result<u32> {
         let (mut hasher, mut stored) = (crc32fast::Hasher::new(), Vec::new());
-        for matrix in self.layers.iter().flat_map(changed_by_training).chain([&self.output]) {
+        for matrix in self.layers.iter().flat_map(matrices).chain([&self.embedding, &self.output]) {
             matrix.fetch_row(0, &mut stored, &mut vec![0.0; matrix.columns])?;
             hasher.update(&(matrix.rows as u64).to_le_bytes());
             hasher.update(&stored);
+        }
+        for layer in &self.layers {
+            hasher.update(bytemuck::cast_slice(&layer.vectors.attention_norm));
+            hasher.update(bytemuck::cast_slice(&layer.vectors.ffn_norm));
         }
         Ok(hasher.finalize())
     }

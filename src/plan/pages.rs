@@ -89,10 +89,6 @@ impl CacheLayout {
         self.layers.iter().map(|layer| layer.page_bytes).sum()
     }
 
-    pub(crate) fn pool_page_bytes(&self, pool: usize) -> usize {
-        self.layers.iter().filter(|layer| layer.pool == pool).map(|layer| layer.page_bytes).sum()
-    }
-
     pub(crate) fn layer_bytes(&self, layer: usize) -> usize {
         let LayerPages { pool, page_bytes } = self.layers[layer];
         self.pools[pool].pages.saturating_mul(page_bytes)

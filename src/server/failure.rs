@@ -69,6 +69,10 @@ impl Failure {
         self.status.is_server_error()
     }
 
+    pub(super) fn into_message(self) -> String {
+        self.message
+    }
+
     pub(super) fn for_log(&self) -> String {
         format!("{}: {}", self.code, self.cause.as_ref().unwrap_or(&self.message))
     }

@@ -27,6 +27,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+pub(crate) use self::api::read_messages;
 use self::leases::Leases;
 use self::metrics::Metrics;
 use self::model_slot::ModelSlot;

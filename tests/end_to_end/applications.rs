@@ -66,7 +66,8 @@ fn a_chats_tokens_are_counted_with_the_templates_variables() {
     let (messages, options) = ([Message::user("Hi")], greedy(1).with_template_variable("name", "1234"));
     let (_, _, statistics) = finish(model.session().unwrap().chat(&messages, &options).unwrap());
     assert_eq!(model.count_tokens(&messages, &options).unwrap(), statistics.prompt_tokens);
-    assert_eq!(model.count_tokens(&messages, &greedy(1)).unwrap() + 4, statistics.prompt_tokens);
+    let longer = greedy(1).with_template_variable("name", "1234567");
+    assert_eq!(model.count_tokens(&messages, &longer).unwrap(), statistics.prompt_tokens + 3);
 }
 
 #[test]

@@ -51,8 +51,11 @@ impl Home {
 #[test]
 fn every_model_that_is_listed_runs_by_that_name() {
     let home = Home::new();
+    let tags = home.path("ollama/manifests/registry.ollama.ai/library/tiny");
+    fs::copy(tags.join("latest"), tags.join("8b")).unwrap();
+    home.put(".lmstudio/models/org/cached/cached-Q8_0.gguf", fs::read(DENSE).unwrap());
     let names = home.names();
-    assert_eq!(names.len(), 3, "{names:?}");
+    assert_eq!(names, ["org/cached", "tiny:8b", "tiny:latest", "org/cached:cached-Q8_0.gguf", "org/studio"]);
     for name in names.iter().map(String::as_str).chain(["tiny"]) {
         let reply =
             home.call(&format!("run {name} --device cpu -t 2 --temp 0 -n {COMPLETION_TOKENS}")).arg(PROMPT).json();
@@ -89,7 +92,7 @@ fn show_gives_a_models_facts() {
 fn the_habits_of_other_tools_work_or_get_a_hint() {
     let home = Home::new();
     let run = format!("run --device cpu -t 2 --temperature 0 -n {COMPLETION_TOKENS} -c 1k");
-    let (reply, log) = home.call(&format!("{run} -hf org/cached:Q4_0")).flag("-p", PROMPT).exits(0);
+    let (reply, log) = home.call(&format!("{run} -hf org/cached:Q4_0")).arg(PROMPT).exits(0);
     assert_eq!(reply.trim_end(), COMPLETION);
     assert!(
         log.starts_with("org/cached:Q4_0 on ") && log.contains("context of 1024") && !log.contains("selector"),
@@ -97,5 +100,6 @@ fn the_habits_of_other_tools_work_or_get_a_hint() {
     );
     let folder: &Path = &home.path(".lmstudio/models/org/studio");
     assert_eq!(home.call(&format!("{run} --quiet")).arg(folder).arg(PROMPT).exits(0), (reply, String::new()));
+    home.call("run -m tiny One -p Two").fails(2, "once");
     home.call("run tiny -ngl 99").fails(2, "--vram-budget");
 }

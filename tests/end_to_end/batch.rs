@@ -41,3 +41,18 @@ fn a_schema_holds_every_reply() {
     let results = answers(r#"--json-schema {"enum":[42]}"#, "\"One\"\n\"Two\"\n", 0);
     assert_eq!(results.iter().map(|it| it["text"].as_str().unwrap().trim()).collect::<Vec<_>>(), ["42"; 2]);
 }
+
+#[test]
+fn a_line_keeps_its_id_as_written_and_may_have_openais_parts() {
+    let message = json!({"role": "user", "content": [{"type": "text", "text": PROMPT}]});
+    let line = format!(r#"{{"id": 12345678901234567890123, "messages": [{message}]}}"#);
+    let (result, _) = on_cpu(&format!("run {DENSE} --temp 0 -n {COMPLETION_TOKENS} --batch -")).pipe(line).exits(0);
+    assert!(result.starts_with(r#"{"line":1,"id":12345678901234567890123,"#), "{result}");
+    assert_eq!(serde_json::from_str::<Value>(&result).unwrap()["text"], COMPLETION);
+}
+
+#[test]
+fn a_fault_of_the_whole_batch_is_reported_once() {
+    on_cpu(&format!("run {DENSE} --batch -")).pipe("[\n\"One\",\n\"Two\"\n]").fails(1, "a line of its own");
+    on_cpu(&format!("run {DENSE} --batch - --system Hi")).pipe("\"One\"").fails(1, "no chat template");
+}

@@ -49,10 +49,21 @@ fn a_saved_conversation_goes_on_where_it_stopped() {
     let (again, _) = chat("--temp 0 -n 4", &format!("/load \"{path}\"\nMore\n"));
     assert_eq!(again[0]["prompt_tokens"], whole[1]["prompt_tokens"]);
 
-    let (model, notes) = (dense_with_template(), file("Notes"));
-    let save = format!("/save {}\n", notes.path().display());
-    on_cpu("chat").flag("-m", model.path()).pipe(save).fails(1, "left alone");
-    assert_eq!(std::fs::read(notes.path()).unwrap(), b"Notes");
+    for text in ["Notes", r#"{"version": 1, "messages": [], "notes": "Mine"}"#] {
+        let (model, notes) = (dense_with_template(), file(text));
+        let save = format!("/save {}\n", notes.path().display());
+        on_cpu("chat").flag("-m", model.path()).pipe(save).fails(1, "left alone");
+        assert_eq!(std::fs::read_to_string(notes.path()).unwrap(), text);
+    }
+}
+
+#[test]
+fn turns_that_the_context_has_no_room_for_are_still_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, question) = (folder.path().join("chat.json"), "7".repeat(40));
+    let (_, log) = chat("-n 1 -c 100", &format!("{}/save {}\n", format!("{question}\n").repeat(3), path.display()));
+    assert!(log.contains("dropped"), "{log}");
+    assert_eq!(std::fs::read_to_string(path).unwrap().matches(&question).count(), 3);
 }
 
 #[test]

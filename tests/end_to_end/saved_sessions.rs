@@ -38,7 +38,14 @@ fn moved(from: ModelBuilder, to: ModelBuilder, tokens: u32) -> usize {
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
     let model = to.load().unwrap();
     let (written, cached) = resumed(model.restore_session(&path).unwrap());
-    assert_eq!(written, resumed(fed(&model, tokens)).0);
+    let mut sessions = [model.restore_session(&path).unwrap(), fed(&model, tokens)];
+    assert!(written.starts_with(sessions[1].tokens()));
+    // From the same place the same kernels run, so the pages must give the same bits.
+    let [restored, computed] = sessions.each_mut().map(|session| {
+        session.rewind(cached);
+        session.feed(&[7, 8, 9]).unwrap().to_vec()
+    });
+    assert!(restored == computed);
     cached
 }
 
@@ -65,9 +72,6 @@ fn under_other_settings_the_tokens_are_kept_and_computed_again() {
 #[test]
 fn a_file_of_version_1_opens_whole() {
     let model = on("cpu", TINY).load().unwrap();
-    if std::env::var("MAKE").is_ok() {
-        fed(&model, 100).save(VERSION_1).unwrap();
-    }
     let restored = resumed(model.restore_session(VERSION_1).unwrap());
     assert_eq!(restored, (resumed(fed(&model, 100)).0, 64));
 }

@@ -2,18 +2,19 @@
 //!
 //!     cargo run --release -p emberline-desktop --example desktop -- [MODEL]
 
-mod background;
 mod picker;
 mod picture;
 
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::task::{Context, Poll, Waker};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use eframe::egui::{self, Button, CentralPanel, Key, Panel, ProgressBar, ScrollArea, TextEdit, Ui};
-use emberline::{Activity, Cancel, Error, Event, FinishReason, Message, Model, OwnedReply, ReplyOptions, Role};
+use emberline::{
+    Activity, Cancel, Error, Event, FinishReason, Message, Model, OwnedReply, Progress, ReplyOptions, Role,
+};
 
-use self::background::{Background, News};
 use self::picker::Picker;
 
 fn main() -> eframe::Result {
@@ -22,69 +23,85 @@ fn main() -> eframe::Result {
     eframe::run_native("Emberline", options, Box::new(|creation| Ok(Box::new(App::new(&creation.egui_ctx)))))
 }
 
+/// What is being done, and the share of it that is done.
+type Step = (String, f32);
+
 struct App {
-    background: Arc<Background>,
-    news: Receiver<News>,
     picker: Picker,
+    loading: Option<JoinHandle<emberline::Result<Model>>>,
     model: Option<Model>,
     /// Of the load or the reply that is under way.
     busy: Option<Cancel>,
     reply: Option<OwnedReply>,
-    progress: Option<(String, f32)>,
+    steps: Option<Receiver<Step>>,
+    progress: Option<Step>,
     status: Result<String, Error>,
     messages: Vec<Message>,
     draft: String,
+    /// `Model::activity` waits for a pass, so it has a thread of its own.
+    measuring: Option<JoinHandle<Activity>>,
     activity: Activity,
+}
+
+fn step(progress: Progress) -> Step {
+    let (label, done, total) = match progress {
+        Progress::Download { file, done, total, .. } => (format!("Downloading {file}"), done, total),
+        Progress::Load { done, total, .. } => ("Loading the weights".into(), done, total),
+        Progress::Prompt { done, total, .. } => ("Reading the prompt".into(), done as u64, total as u64),
+        _ => ("Working".into(), 0, 1),
+    };
+    (label, done as f32 / total.max(1) as f32)
+}
+
+/// A thread's result, once it has one.
+fn finished<T>(thread: &mut Option<JoinHandle<T>>) -> Option<T> {
+    thread.take_if(|thread| thread.is_finished()).map(|thread| thread.join().expect("the thread has not panicked"))
 }
 
 impl App {
     fn new(window: &egui::Context) -> Self {
         window.set_theme(egui::Theme::Dark);
-        let (sender, news) = mpsc::channel();
         Self {
-            background: Arc::new(Background { news: sender, window: window.clone() }),
-            news,
             picker: Picker::new(std::env::args_os().nth(1).map(|name| name.to_string_lossy().into_owned())),
+            loading: None,
             model: None,
             busy: None,
             reply: None,
+            steps: None,
             progress: None,
             status: Ok("Pick a model, and load it.".into()),
             messages: Vec::new(),
             draft: String::new(),
+            measuring: None,
             activity: Activity::default(),
         }
     }
 
     fn load(&mut self) {
-        let (old, background, cancel) =
-            (self.model.take(), self.background.clone(), self.busy.insert(Cancel::new()).clone());
-        let builder = self.picker.builder().cancel(cancel).on_progress(move |progress| background.report(progress));
-        self.background.run(move || {
+        let ((sender, steps), old) = (mpsc::channel(), self.model.take());
+        let builder = self.picker.builder().cancel(self.busy.insert(Cancel::new()).clone());
+        self.steps = Some(steps);
+        self.loading = Some(thread::spawn(move || {
             // The old model goes first, to make room.
             drop(old);
-            News::Loaded(builder.load())
-        });
+            builder.on_progress(move |progress| drop(sender.send(step(progress)))).load()
+        }));
     }
 
-    fn hear(&mut self, news: News) {
-        match news {
-            News::Progress(label, share) => self.progress = Some((label, share)).filter(|_| self.busy.is_some()),
-            News::Loaded(Ok(model)) => {
-                (self.model, self.status) = (Some(model), Ok("Ready.".into()));
-                self.end(Ok(()));
-            }
-            News::Loaded(Err(error)) => self.end(Err(error)),
-            News::Activity(activity) if activity.tokens > 0 => self.activity = activity,
-            News::Activity(_) => {}
+    /// Takes in what has happened since the last frame.
+    fn catch_up(&mut self) {
+        if let Some(step) = self.steps.iter().flat_map(Receiver::try_iter).last() {
+            self.progress = Some(step);
         }
-    }
-
-    fn read_reply(&mut self) {
-        let waker = Waker::from(self.background.clone());
-        while let Some(Poll::Ready(event)) =
-            self.reply.as_mut().map(|reply| reply.poll_event(&mut Context::from_waker(&waker)))
-        {
+        if let Some(loaded) = finished(&mut self.loading) {
+            let outcome = loaded.map(|model| (self.model, self.status) = (Some(model), Ok("Ready.".into())));
+            self.end(outcome);
+        }
+        if let Some(activity) = finished(&mut self.measuring).filter(|activity| activity.tokens > 0) {
+            self.activity = activity;
+        }
+        let mut context = Context::from_waker(Waker::noop());
+        while let Some(Poll::Ready(event)) = self.reply.as_mut().map(|reply| reply.poll_event(&mut context)) {
             match event.transpose() {
                 Ok(Some(event)) => self.add(event),
                 ended => self.end(ended.map(drop)),
@@ -107,10 +124,9 @@ impl App {
 
     fn add(&mut self, event: Event) {
         self.progress = None;
-        if let Some(model) = self.model.clone() {
-            self.background.run(move || News::Activity(model.activity()));
+        if let (None, Some(model)) = (&self.measuring, self.model.clone()) {
+            self.measuring = Some(thread::spawn(move || model.activity()));
         }
-
         if self.messages.last().is_none_or(|message| message.role == Role::User) {
             self.messages.push(Message::assistant(""));
         }
@@ -182,10 +198,7 @@ impl App {
 
 impl eframe::App for App {
     fn ui(&mut self, ui: &mut Ui, _: &mut eframe::Frame) {
-        while let Ok(news) = self.news.try_recv() {
-            self.hear(news);
-        }
-        self.read_reply();
+        self.catch_up();
         Panel::top("loading").show(ui, |ui| self.show_loading(ui));
         if let Some(model) = &self.model {
             Panel::right("picture").default_size(380.0).show(ui, |ui| picture::show(ui, model.plan(), &self.activity));
@@ -194,5 +207,8 @@ impl eframe::App for App {
         CentralPanel::default().show(ui, |ui| {
             ScrollArea::vertical().auto_shrink(false).stick_to_bottom(true).show(ui, |ui| self.show_messages(ui));
         });
+        if self.busy.is_some() || self.measuring.is_some() {
+            ui.ctx().request_repaint_after(Duration::from_millis(30));
+        }
     }
 }

@@ -140,7 +140,9 @@ impl Chat {
                 output::say(format_args!("note: the conversation is saved in {name}"));
             }
             ("load", name) => {
-                self.conversation = saved::load(&path_of(name))?;
+                let mut loaded = saved::load(&path_of(name))?;
+                loaded.system = loaded.system.or(self.conversation.system.take());
+                self.conversation = loaded;
                 self.attached.clear();
                 output::say(format_args!("note: {} messages are loaded", self.conversation.messages().len()));
             }

@@ -43,7 +43,9 @@ fn assign(options: &mut ReplyOptions, name: &str, value: &str) -> Result<(), Str
         "frequency-penalty" => sampling.frequency_penalty = values::finite(value)?,
         "seed" => OrNone(sampling.seed) = values::or_none(value)?,
         "n-predict" | "num-predict" | "n" => OrNone(options.max_tokens) = values::or_none(value)?,
-        "think" => options.think = Some(value.parse().map_err(|_| "give true or false")?),
+        "think" if matches!(value, "on" | "true") => options.think = Some(true),
+        "think" if matches!(value, "off" | "false") => options.think = Some(false),
+        "think" => return Err("give on or off".into()),
         _ => return Err("there is no such setting: /set lists them".into()),
     }
     Ok(())

@@ -74,20 +74,29 @@ impl CachedRepository {
     /// The commits of `main` that have a snapshot: the one that it names, and then the others, newest first.
     pub(super) fn commits(&self) -> Vec<String> {
         let main = self.commit();
-        let refs = self.folder.join("refs");
-        // Another branch may hold another model, such as an early checkpoint.
-        let branches: Vec<_> = files_under(&refs).iter().flat_map(|name| fs::read_to_string(refs.join(name))).collect();
         let mut others = Vec::new();
         for entry in fs::read_dir(self.folder.join("snapshots")).into_iter().flatten().flatten() {
             let Ok(commit) = entry.file_name().into_string() else { continue };
-            let is_named = branches.iter().any(|branch| branch.trim() == commit);
-            let was_main = self.listing_path(&commit).exists();
-            if is_commit(&commit) && main.as_ref() != Some(&commit) && (was_main || !is_named) {
+            // Another branch may hold another model, such as an early checkpoint.
+            let may_be_main = self.was_main(&commit) || self.other_ref(&commit).is_none();
+            if is_commit(&commit) && main.as_ref() != Some(&commit) && may_be_main {
                 others.push((entry.metadata().and_then(|it| it.modified()).ok(), commit));
             }
         }
         others.sort();
         main.into_iter().chain(others.into_iter().rev().map(|(_, commit)| commit)).collect()
+    }
+
+    /// Whether `main` names `commit`, or did when Emberline fetched from it.
+    pub(super) fn was_main(&self, commit: &str) -> bool {
+        self.commit().as_deref() == Some(commit) || self.listing_path(commit).exists()
+    }
+
+    /// A tag or a branch other than `main` that names `commit`.
+    pub(super) fn other_ref(&self, commit: &str) -> Option<String> {
+        let refs = self.folder.join("refs");
+        let names_it = |name: &str| fs::read_to_string(refs.join(name)).is_ok_and(|named| named.trim() == commit);
+        files_under(&refs).into_iter().find(|name| name != "main" && names_it(name))
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {

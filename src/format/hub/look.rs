@@ -9,6 +9,17 @@ use crate::Result;
 use crate::format::choice::{self, Weights, is_about_text, is_weights};
 use crate::format::locate::{Found, HubModel, Needs, Progress, ReadPreview};
 
+/// One of a repository's GGUF models.
+#[cfg(feature = "cli")]
+pub(crate) struct Quant<T> {
+    /// The name of its first file.
+    pub file: String,
+    /// Whether the repository's own name means this one.
+    pub is_usual: bool,
+    /// What was made of its header.
+    pub read: Result<T>,
+}
+
 impl Hub {
     pub(in crate::format) fn look<T: Send>(
         &self,
@@ -27,20 +38,19 @@ impl Hub {
         })
     }
 
-    /// Reads each GGUF model of a repository, and gives it with the name of its file.
+    /// Reads each GGUF model of a repository.
     #[cfg(feature = "cli")]
-    pub(crate) fn look_at_quants<T: Send>(
-        &self,
-        model: &HubModel,
-        read: ReadPreview<T>,
-    ) -> Result<Vec<(String, Result<T>)>> {
+    pub(crate) fn look_at_quants<T: Send>(&self, model: &HubModel, read: ReadPreview<T>) -> Result<Vec<Quant<T>>> {
         on_own_thread(|| {
             let listed = self.list(model, std::time::Duration::ZERO)?;
             let previewer = Previewer::new(&listed);
+            let usual =
+                choice::gather(model, Needs::Everything, &listed.files, &listed.snapshot, |_| Ok(()), |_| Ok(()));
             let look = |file: &str| {
                 let name = file.rsplit('/').next().unwrap_or(file);
                 let quant = HubModel { quant: Some(name.into()), ..model.clone() };
-                (name.into(), preview(&listed, &previewer, &quant, false, read))
+                let is_usual = usual.as_ref().is_ok_and(|usual| usual.path() == listed.snapshot.join(file));
+                Quant { file: name.into(), is_usual, read: preview(&listed, &previewer, &quant, false, read) }
             };
             Ok(choice::gguf_models(&listed.files).into_iter().map(look).collect())
         })

@@ -126,16 +126,19 @@ impl Hub {
         let folders = fs::read_dir(&self.cache).into_iter().flatten().flatten();
         let mut folders: Vec<_> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();
         folders.sort();
-        folders.into_iter().flat_map(move |folder| {
-            let id = folder.strip_prefix("models--").map(|id| id.replacen("--", "/", 1));
-            let Some(repository) = id.as_deref().and_then(HubModel::parse) else { return Vec::new() };
-            let cached = CachedRepository::new(&self.cache, &repository);
-            let mut files: Vec<_> = cached.commits().iter().flat_map(|commit| cached.files_present(commit)).collect();
-            files.sort();
-            let quants = choice::gguf_models(&files).into_iter().map(|file| file.rsplit('/').next());
-            let with_quant = |quant: Option<&str>| HubModel { quant: quant.map(Into::into), ..repository.clone() };
-            [None].into_iter().chain(quants).map(with_quant).collect()
-        })
+        let ids = folders.into_iter().filter_map(|it| Some(it.strip_prefix("models--")?.replacen("--", "/", 1)));
+        ids.filter_map(|id| HubModel::parse(&id)).flat_map(|repository| self.names_in(&repository))
+    }
+
+    /// A `repository` by itself, and with each of its GGUF files in the cache.
+    #[cfg(feature = "cli")]
+    fn names_in(&self, repository: &HubModel) -> Vec<HubModel> {
+        let cached = CachedRepository::new(&self.cache, repository);
+        let mut files: Vec<_> = cached.commits().iter().flat_map(|commit| cached.files_present(commit)).collect();
+        files.sort();
+        let quants = choice::gguf_models(&files).into_iter().map(|file| file.rsplit('/').next());
+        let with_quant = |quant: Option<&str>| HubModel { quant: quant.map(Into::into), ..repository.clone() };
+        [None].into_iter().chain(quants).map(with_quant).collect()
     }
 
     /// Where a model lies, if all its files are in the cache.

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 
 /// The files that go. Nothing is deleted until it is carried out.
 pub(crate) struct Removal {
+    /// Its quant is the whole name of its file, if it is a GGUF model.
+    pub model: HubModel,
     /// The snapshots' entries come before their blobs, so an interruption leaves no link to nothing.
     files: Vec<PathBuf>,
     repository: PathBuf,
@@ -21,11 +23,20 @@ pub(crate) struct Removal {
 }
 
 impl Hub {
-    /// `None` if the cache has nothing of the model. Its copies from earlier commits go too.
-    pub(crate) fn removal(&self, model: &HubModel) -> Result<Option<Removal>> {
-        let cached = CachedRepository::new(&self.cache, model);
+    /// `None` if the cache has nothing of the model. The name means what it means to a run, and that model's copies from
+    /// earlier commits go too. A repository that holds no whole model loses what is left of its downloads.
+    pub(crate) fn removal(&self, name: &HubModel) -> Result<Option<Removal>> {
+        let cached = CachedRepository::new(&self.cache, name);
         let (snapshots, blobs) = (cached.folder().join("snapshots"), cached.folder().join("blobs"));
-        let mut entries = own_entries(&cached, model)?;
+        let (model, mut entries) = match self.find_cached(name) {
+            Some(location) => {
+                let model = HubModel { quant: gguf_name(&location), ..name.clone() };
+                let entries = own_entries(&cached, &model, &location)?;
+                (model, entries)
+            }
+            None if name.quant.is_some() => return Ok(None),
+            None => (name.clone(), self.leftovers(&cached, name)?),
+        };
         let all: Vec<_> = files_under(&snapshots).iter().map(|file| snapshots.join(file)).collect();
         let keeps_weights = all.iter().any(|file| !entries.contains(file) && is_weights(&file.to_string_lossy()));
         if keeps_weights {
@@ -43,33 +54,55 @@ impl Hub {
         let files: Vec<_> = entries.into_iter().chain(freed).filter(|file| file.symlink_metadata().is_ok()).collect();
         let sizes = files.iter().filter_map(|file| file.symlink_metadata().ok()).filter(|it| it.is_file());
         let bytes = sizes.map(|file| file.len()).sum();
-        Ok((!files.is_empty()).then(|| Removal { files, repository: cached.folder().into(), bytes }))
+        Ok((!files.is_empty()).then(|| Removal { model, files, repository: cached.folder().into(), bytes }))
+    }
+
+    /// The files of a `repository` whose own name finds no model. It fails if a longer name would find one.
+    fn leftovers(&self, cached: &CachedRepository, repository: &HubModel) -> Result<BTreeSet<PathBuf>> {
+        let whole = self.names_in(repository).into_iter().filter(|model| self.find_cached(model).is_some());
+        let whole: BTreeSet<_> = whole.map(|model| model.to_string()).collect();
+        if !whole.is_empty() {
+            let choices = Vec::from_iter(whole).join(", ");
+            return Err(Error::Download(format!("{repository} may mean several models: name one of {choices}")));
+        }
+        let mut entries = BTreeSet::new();
+        for commit in cached.commits().iter().filter(|commit| cached.other_ref(commit).is_none()) {
+            entries.extend(cached.files_present(commit).iter().map(|file| cached.snapshot(commit).join(file)));
+        }
+        Ok(entries)
     }
 }
 
-/// The model's files in the snapshots of `main`. The newest copy settles which file a name means.
-fn own_entries(cached: &CachedRepository, model: &HubModel) -> Result<BTreeSet<PathBuf>> {
-    let (entries, mut model, mut refusal) = (RefCell::new(BTreeSet::new()), model.clone(), None);
+fn gguf_name(location: &Location) -> Option<String> {
+    let Location::Gguf(path) = location else { return None };
+    Some(path.file_name()?.to_string_lossy().into())
+}
+
+/// The files of the `model` at `location`, and those of its copies in the other snapshots that `main` has named.
+fn own_entries(cached: &CachedRepository, model: &HubModel, location: &Location) -> Result<BTreeSet<PathBuf>> {
+    let mut entries = BTreeSet::new();
     for commit in cached.commits() {
         let (snapshot, files) = (cached.snapshot(&commit), cached.files_present(&commit));
+        let is_in_use = location.path().starts_with(&snapshot);
+        match cached.other_ref(&commit) {
+            Some(revision) if is_in_use => {
+                let reason = format!("{model} is also the revision {revision}, which another program has fetched");
+                return Err(Error::Download(format!("{reason}: remove it with `hf cache rm`")));
+            }
+            None if is_in_use || cached.was_main(&commit) => {}
+            _ => continue,
+        }
         let own = RefCell::new(Vec::new());
         let note = |file: &str| {
-            own.borrow_mut().extend(files.iter().filter(|present| *present == file).map(|file| snapshot.join(file)));
+            own.borrow_mut().push(snapshot.join(file));
             Ok(())
         };
-        match choice::gather(&model, Needs::Everything, &files, &snapshot, note, |_| Ok(())) {
-            Ok(location) => {
-                entries.borrow_mut().extend(own.take());
-                if let Location::Gguf(path) = location {
-                    model.quant = path.file_name().map(|name| name.to_string_lossy().into());
-                }
-            }
-            Err(error) if files.iter().any(|file| is_weights(file)) => refusal = refusal.or(Some(error)),
-            Err(_) => {}
+        let copy = choice::gather(model, Needs::Everything, &files, &snapshot, note, |_| Ok(()));
+        if copy.is_ok_and(|copy| gguf_name(&copy) == model.quant) {
+            entries.extend(own.take());
         }
     }
-    let entries = entries.take();
-    refusal.filter(|_| entries.is_empty()).map_or(Ok(entries), Err)
+    Ok(entries)
 }
 
 impl Removal {

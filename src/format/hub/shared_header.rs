@@ -8,7 +8,9 @@ use crate::Result;
 use crate::format::file::ModelFile;
 use crate::format::gguf::Gguf;
 
-const VOCABULARY_KEY: &[u8] = b"tokenizer.ggml.tokens";
+/// The vocabulary's arrays, which writers put in different orders.
+const VOCABULARY_KEYS: [&str; 4] =
+    ["tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type", "tokenizer.ggml.merges"];
 /// The end of the keys of the special tokens, which follow the vocabulary's arrays.
 const KEY_AFTER_VOCABULARY: &[u8] = b"_token_id";
 /// By how much the keys before the vocabulary, and all that follows it, may be longer in another quant.
@@ -22,15 +24,15 @@ pub(super) struct SharedHeader {
     rest_bytes: usize,
 }
 
-fn find(bytes: &[u8], wanted: &[u8]) -> Option<usize> {
-    bytes.windows(wanted.len()).position(|window| window == wanted)
+fn vocabulary_start(header: &[u8]) -> Option<usize> {
+    (0..header.len()).find(|&start| VOCABULARY_KEYS.iter().any(|key| header[start..].starts_with(key.as_bytes())))
 }
 
 impl SharedHeader {
     /// `bytes` start with the header of `gguf`. `None` if its vocabulary is too short to matter.
     pub(super) fn new(bytes: Vec<u8>, gguf: &Gguf) -> Option<Self> {
         let length = gguf.tensors.values().map(|tensor| tensor.offset).fold(bytes.len(), usize::min);
-        let start = find(&bytes[..length], VOCABULARY_KEY)?;
+        let start = vocabulary_start(&bytes[..length])?;
         let end = start
             + bytes[start..length].windows(KEY_AFTER_VOCABULARY.len()).rposition(|it| it == KEY_AFTER_VOCABULARY)?;
         // Quants differ in their special tokens, so the shared part stops well before the last of those keys.
@@ -46,7 +48,7 @@ impl SharedHeader {
         fetch: &dyn Fn(Range<usize>) -> Result<Vec<u8>>,
     ) -> Result<Option<Gguf>> {
         let mut header = fetch(0..MARGIN_BYTES.min(file.len()))?;
-        let Some(start) = find(&header, VOCABULARY_KEY) else { return Ok(None) };
+        let Some(start) = vocabulary_start(&header) else { return Ok(None) };
         let end = start + self.vocabulary.len();
         if end > file.len() || !self.vocabulary.starts_with(&header[start..]) {
             return Ok(None);

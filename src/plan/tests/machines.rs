@@ -153,7 +153,7 @@ fn a_small_budget_has_fewer_sequences_and_no_shorter_a_chunk_for_their_logits() 
         (pace.chunk, pace.segments)
     };
     assert_eq!(pace(150_000, GIB / 2), (pace(256, GIB / 2).0, GEMV_TOKENS));
-    assert_eq!(pace(150_000, 8 * GIB), (MAX_CHUNK, MAX_SEGMENTS));
+    assert_eq!(pace(150_000, 8 * GIB), (pace(256, 8 * GIB).0, MAX_SEGMENTS));
 }
 
 #[test]

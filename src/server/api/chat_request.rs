@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::request::MAX_TOP_LOGPROBS;
 use super::unsupported::refuse_unless_empty;
-use crate::server::failure::Outcome;
+use crate::server::failure::{Failure, Outcome};
 use crate::server::fields::{Field, replace_lone_surrogates};
 use crate::{Message, ReplyOptions, Role, Tool, ToolCall, ToolChoice};
 
@@ -151,6 +151,11 @@ fn allowed_tools(choice: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
         Some("required") => Ok(ToolChoice::Required),
         Some(_) => Err(mode.wrong(r#"give "auto" or "required""#)),
     }
+}
+
+/// The `messages` of an `object` in a file, read as those of a request are. The error names the field.
+pub(crate) fn read_messages(object: &Value) -> Result<Vec<Message>, String> {
+    messages(&Field::root(object).get("messages")).map_err(Failure::into_message)
 }
 
 fn messages(list: &Field) -> Outcome<Vec<Message>> {

@@ -14,6 +14,7 @@ mod responses_response;
 mod sampler_chain;
 mod unsupported;
 
+pub(crate) use self::chat_request::read_messages;
 pub(super) use self::counting::{count_message_tokens, tokenize};
 pub(super) use self::request::{Endpoint, Job};
 pub(super) use self::responder::{Frame, Responder, failure_frame, responder};

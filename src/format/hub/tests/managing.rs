@@ -76,7 +76,7 @@ fn the_vocabulary_that_quants_share_is_fetched_once() {
     ]);
     let found = setup.hub().look_at_quants(&model("org/repo"), &weights).unwrap();
     let facts = |weights: &Weights| (weights.layers[0].query.format, weights.config.vocab_size);
-    let found: Vec<_> = found.iter().map(|(_, weights)| weights.as_ref().ok().map(facts)).collect();
+    let found: Vec<_> = found.iter().map(|quant| quant.read.as_ref().ok().map(facts)).collect();
     assert_eq!(found, [Some((Format::Q4_0, 60_000)), Some((Format::Q8_0, 60_000)), Some((Format::Q5_0, 50_000)), None]);
     let requests = |file| setup.server.state().downloads.iter().filter(|(name, _)| name == file).count();
     assert!(requests("b-Q8_0.gguf") == 2 && requests("a-Q4_0.gguf") > 2);
@@ -130,4 +130,29 @@ fn a_download_that_was_given_up_can_be_removed() {
     fs::create_dir_all(setup.repository().join("blobs")).unwrap();
     fs::write(setup.partial("m.gguf"), "m.g").unwrap();
     assert_eq!(remove(&setup, "org/repo"), Some(3));
+}
+
+#[test]
+fn a_name_means_to_a_removal_what_it_means_to_a_run() {
+    let setup = Setup::new(&["m-Q4_K_M.gguf", "m-Q4_0.gguf", "m-UD-Q8_0.gguf", "m-Q8_0.gguf"]);
+    let usual = pull(&setup, "org/repo");
+    setup.server.state().newer_commit = Some(NEWER);
+    let others = ["org/repo:Q4_0", "org/repo:UD-Q8_0"].map(|name| pull(&setup, name));
+    assert_eq!(remove(&setup, "org/repo:Q8_0"), None);
+    assert_eq!(remove(&setup, "org/repo"), Some("m-Q4_K_M.gguf".len() as u64));
+    assert!(!usual.path().exists() && others.iter().all(|other| other.path().exists()));
+}
+
+#[test]
+fn a_removal_spares_the_revisions_that_other_programs_fetched() {
+    let setup = Setup::new(&["m.gguf"]);
+    let tagged = pull(&setup, "org/repo");
+    fs::copy(setup.repository().join("refs/main"), setup.repository().join("refs/v1")).unwrap();
+    setup.server.state().newer_commit = Some(NEWER);
+    let newest = pull(&setup, "org/repo");
+    let pinned = setup.repository().join("snapshots").join("f".repeat(40)).join("m.gguf");
+    fs::create_dir_all(pinned.parent().unwrap()).unwrap();
+    fs::write(&pinned, "pinned").unwrap();
+    remove(&setup, "org/repo").unwrap();
+    assert!(!newest.path().exists() && tagged.path().exists() && pinned.exists());
 }

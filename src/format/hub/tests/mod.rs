@@ -204,15 +204,15 @@ fn a_token_that_has_expired_is_left_out_and_named_if_one_is_needed() {
 
 #[test]
 fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
-    let date = jiff::Timestamp::now() + Duration::from_secs(2);
-    let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&date).unwrap();
-    for header in [&format!("retry-after: {date}"), "retry-after: 1", "retry-after: 1.5", "ratelimit: \"api\";r=0;t=1"]
-    {
+    for header in ["retry-after: DATE", "retry-after: 1", "retry-after: 1.5", "ratelimit: \"api\";r=0;t=1"] {
         let setup = Setup::new(&["m.gguf"]);
-        setup.server.state().busy = Some((Instant::now() + Duration::from_millis(900), header.into()));
+        let (until, date) =
+            (Instant::now() + Duration::from_millis(900), jiff::Timestamp::now() + Duration::from_secs(2));
+        let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&date).unwrap();
+        setup.server.state().busy = Some((until, header.replace("DATE", &date)));
         setup.fetch("org/repo").unwrap();
-        // One request is refused at most. Then come the listing, the file's facts and its content.
-        assert!(setup.server.state().requests <= 4, "{header}");
+        // One request is refused at most. Then come the listing, the file's size, its facts and its content.
+        assert!(setup.server.state().requests <= 5, "{header}");
     }
 }
 
