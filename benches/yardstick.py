@@ -18,9 +18,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -117,11 +118,11 @@ ROWS = [
     Row("dense-7b-32k", DENSE_7B, context=32768, depth=32256, tokens=64),
     Row("kquant-7b", KQUANT_7B, repeats=5, peers=ALL_LAYERS),
     Row("kquant-7b-deep", KQUANT_7B, depth=3500, repeats=3, peers=ALL_LAYERS),
-    Row("relu-70b-22", RELU_70B, 22, repeats=3, parallel=(4,)),
+    Row("relu-70b-22", RELU_70B, 22, repeats=2, parallel=(4,)),
     *(Row(f"relu-70b-22-{lane}", RELU_70B, 22, lane, tokens=64) for lane in ("staged", "direct", "cpu")),
     *sizing_rows(RELU_70B, tokens=32),
     Row("dense-70b", DENSE_70B, tokens=64, peers=ALL_LAYERS),
-    Row("dense-70b-22", DENSE_70B, 22, tokens=32, repeats=2, peers=IN_22_GIB, parallel=(4, 8)),
+    Row("dense-70b-22", DENSE_70B, 22, tokens=16, peers=IN_22_GIB, parallel=(8, 4)),
     Row("dense-70b-22-prepared", DENSE_70B, 22, tokens=32, repeats=2, fetch=0.6),
     *(Row(f"dense-70b-22-{it}", DENSE_70B, 22, it, tokens=4, sizing=True) for it in ("staged", "direct", "cpu")),
     *sizing_rows(DENSE_70B, tokens=4),
@@ -307,16 +308,16 @@ class Runner:
         folder, small = self.folder(workload), MODELS / workload.small_model
         if not (folder / small.name).exists():
             # An interrupted file has its full size, so only a finished one may get the final name.
-            partial = folder.with_name(f"{folder.name}.partial")
+            unfinished = folder.with_name(f"{folder.name}.partial")
             try:
-                partial.mkdir(parents=True, exist_ok=True)
-                self.run([sys.executable, MODELS / "inflate.py", small, self.shape(workload), partial / small.name])
+                unfinished.mkdir(parents=True, exist_ok=True)
+                self.run([sys.executable, MODELS / "inflate.py", small, self.shape(workload), unfinished / small.name])
                 shutil.rmtree(folder, ignore_errors=True)
-                partial.rename(folder)
+                unfinished.rename(folder)
             except (OSError, StepError) as error:
                 raise StepError(f"growing {folder}: {error}") from error
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
         return folder / small.name
 
     def perplexity(self, model: Path, flags: list[str], sequences: int) -> float:
@@ -350,6 +351,17 @@ class Runner:
         sampler = ["--temp", 1, "--top-k", 40, "--top-p", 0.95, "--min-p", 0.05, "--seed", 1]
         return ["-p", start, "-n", row.tokens, *sampler, "--ignore-eos"]
 
+    def bench(self, program: Path, model: Path, flags: list[str], line: Line) -> None:
+        row = line.row
+        # A prompt of the same text would warm the cache of what is on disk.
+        prompt = 0 if row.sizing or row.ram_gib or line.sequences > 1 else PROMPT_TOKENS
+        sizes = ["--prompt-tokens", prompt, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
+        sizes += parallel_flags(line.sequences)
+        command = [program, "bench", model, "--text", self.text, *sizes, "--json", *flags]
+        result = line.bench = json.loads(self.run(command, line))
+        line.device = result["device"]
+        line.decode, line.prompt = result["decode_tokens_per_second"], result["prompt_tokens_per_second"]
+
     def time_emberline(self, model: Path, line: Line) -> None:
         row = line.row
         flags = row.flags() + shlex.split(self.options.flags)
@@ -369,22 +381,19 @@ class Runner:
             line.check = "not checked"
         flags += skipping + row.context_flags()
         line.plan = json.loads(self.run([self.options.emberline, "plan", model, "--json", *flags]))
-        # A prompt of the same text would warm the cache of what is on disk.
-        prompt = 0 if row.sizing or row.ram_gib or line.sequences > 1 else PROMPT_TOKENS
-        sizes = ["--prompt-tokens", prompt, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
-        sizes += parallel_flags(line.sequences)
-        command = [self.options.emberline, "bench", model, "--text", self.text, *sizes, "--json", *flags]
-        result = line.bench = json.loads(self.run(command, line))
-        line.device = result["device"]
-        line.decode, line.prompt = result["decode_tokens_per_second"], result["prompt_tokens_per_second"]
+        self.bench(self.options.emberline, model, flags, line)
         if row.samples and line.sequences == 1:
             self.run([self.options.emberline, "run", model, "--raw", *self.sampling_flags(row), *flags])
             line.engine += (
                 "; " + re.findall(r"reply: \d+ tokens at ([\d.]+ tokens/s)", self.last_errors)[0] + " sampled"
             )
-        peak = max(result["vram_peak_bytes"], (line.sampled_vram_mib or 0) * MIB)
+        peak = max(line.bench["vram_peak_bytes"], (line.sampled_vram_mib or 0) * MIB)
         if row.budget_gib and peak > row.budget_gib * GIB:
             raise StepError("over the budget")
+
+    def time_baseline(self, program: Path, model: Path, line: Line) -> None:
+        line.check = "not checked"
+        self.bench(program, model, line.row.flags() + line.row.context_flags() + shlex.split(self.options.flags), line)
 
     def time_llama(self, program: Path, placement: str, model: Path, line: Line) -> None:
         row = line.row
@@ -409,25 +418,27 @@ class Runner:
         line.device = results[0]["gpu_info"] or results[0]["cpu_info"]
 
     def lines(self, workload: Workload, rows: list[Row]) -> Iterator[Line]:
-        """Run one workload's rows, with None standing for Emberline among the programs."""
-        jobs: list[tuple[Line, Path | None, str]] = []
+        """Run one workload's rows. A baseline comes right after the line that it is compared with."""
+        jobs: list[tuple[Line, Callable[[Path, Line], None]]] = []
         for row in rows:
             if not self.options.peers_only:
-                jobs += [(Line(row, "Emberline", sequences), None, "") for sequences in (1, *row.parallel)]
-            jobs += [(Line(row, label), program, it) for label, program in self.options.llama for it in row.peers]
+                jobs.append((Line(row, "Emberline"), self.time_emberline))
+            if not row.fetch:
+                jobs += [(Line(row, str(it)), partial(self.time_baseline, it)) for it in self.options.baseline]
+            for label, program in self.options.llama:
+                jobs += [(Line(row, label), partial(self.time_llama, program, it)) for it in row.peers]
+            if not self.options.peers_only:
+                jobs += [(Line(row, "Emberline", sequences), self.time_emberline) for sequences in row.parallel]
         if not jobs:
             return
         try:
             model = self.grow(workload)
         except StepError as error:
-            yield from (Line(line.row, line.engine, problems=[str(error)]) for line, _, _ in jobs)
+            yield from (Line(line.row, line.engine, problems=[str(error)]) for line, _ in jobs)
             return
-        for line, program, placement in jobs:
+        for line, measure in jobs:
             try:
-                if program:
-                    self.time_llama(program, placement, model, line)
-                else:
-                    self.time_emberline(model, line)
+                measure(model, line)
             except StepError as error:
                 line.problems.append(str(error))
             except (LookupError, TypeError, ValueError) as error:
@@ -454,6 +465,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", default=["*"], metavar="ROW", help="names, or patterns such as 'sizing-*' (default: all)")
     add("--emberline", type=Path, default=ROOT / "target/release/emberline", metavar="BINARY")
+    add("--baseline", type=Path, action="append", default=[], metavar="BINARY", help="another build; may be repeated")
     add("--flags", default="", help="more flags for Emberline, as in --flags='--device cpu'")
     add("--llama", type=llama_bench, action="append", default=[], metavar="[LABEL=]FOLDER", help="may be repeated")
     add("--llama-flags", default="-fa 1", metavar="FLAGS", help="for llama-bench (default: %(default)s)")
