@@ -15,6 +15,9 @@
 
 #if MERGE
 #import splits
+#if OUTPUT_GATE
+#import output_gate
+#endif
 
 #buffer read split_outputs: array<vec4<f32>> // [token][HEADS][SPLITS][HEAD_SIZE / 4]
 #buffer read split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
@@ -40,7 +43,11 @@ fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
         top = new_top;
 #end
     }
+#if OUTPUT_GATE
+    return total / weight * output_gate(token, chunk);
+#else
     return total / weight;
+#endif
 }
 #else
 #import source

@@ -6,7 +6,9 @@ struct Row {
     position: u32,
     page_table: u32, // where its sequence's page table starts
     threshold: f32, // the least predictor score that selects a neuron
-    @size(12) ignores_sketch: u32, // not 0 in a prompt or an exact run
+    ignores_sketch: u32, // not 0 in a prompt or an exact run
+    state: u32, // the page that holds its sequence's recurrent state
+    rows_before: u32, // in its segment
 }
 
 // Neighbouring rows of one sequence.

@@ -1,6 +1,9 @@
-// Rows of activations on their way into a matrix product, with an optional norm or ReLU.
+// Rows of activations on their way into a matrix product, with an optional norm, ReLU or gate.
 
 #import threads
+#if OUTPUT_GATE
+#import output_gate
+#endif
 
 #buffer read source: array<vec4<f32>> // [token][source_pitch / 4]
 #param source_pitch
@@ -12,7 +15,12 @@
 
 // Four values of a row; zero past its end.
 fn load_source(token: u32, chunk: u32) -> vec4<f32> {
-    let values = source[token * params.source_pitch / 4u + min(chunk, (params.columns - 1u) / 4u)];
+    let within = min(chunk, (params.columns - 1u) / 4u);
+#if OUTPUT_GATE
+    let values = source[token * params.source_pitch / 4u + within] * output_gate(token, within);
+#else
+    let values = source[token * params.source_pitch / 4u + within];
+#endif
     var kept = vec4(4u * chunk) + vec4(0u, 1u, 2u, 3u) < vec4(params.columns);
 #if RELU
     kept &= !(values <= vec4(0.0));

@@ -9,10 +9,10 @@ pub(crate) fn add_to_each(rows: &mut [f32], bias: &[f32]) {
     }
 }
 
-/// Takes the RMS norm of each query and key head. `qkv` is `[token][qkv_width]`, and `weights` is `[Q or K][head_size]`.
+/// Takes the RMS norm of each query and key head. `qkv` is `[token][projected_width]`, and `weights` is `[Q or K][head_size]`.
 pub(crate) fn normalise_heads(qkv: &mut [f32], weights: &[f32], spec: AttentionSpec, epsilon: f32) {
     let AttentionSpec { heads, kv_heads, head_size, .. } = spec;
-    for token in qkv.chunks_exact_mut(spec.qkv_width()) {
+    for token in qkv.chunks_exact_mut(spec.projected_width()) {
         for (index, head) in token.chunks_exact_mut(head_size).take(heads + kv_heads).enumerate() {
             normalise(head, Norm::Rms, &weights[if index < heads { 0 } else { head_size }..], epsilon);
         }

@@ -57,8 +57,18 @@ impl Evaluator {
         self.engine.runner.take_traffic()
     }
 
+    /// Keeps only the first `length` tokens. A recurrent state may have to be computed again up to there, and is then saved
+    /// for the next time.
     pub(crate) fn rewind(&mut self, length: usize) {
-        self.engine.truncate(&mut self.sequences[self.current], length);
+        let sequence = &mut self.sequences[self.current];
+        self.engine.truncate(sequence, length);
+        sequence.checkpoints = ArrayVec::from_iter([sequence.tokens.len()]);
+    }
+
+    /// Does now whatever `rewind` has left for the next tokens to do.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        self.compute(self.current..self.current + 1, None, &mut |_, _| Ok(()))?;
+        self.engine.carry_out_transfers()
     }
 
     /// Switches the selector off or on, and empties the cache.
@@ -98,6 +108,7 @@ impl Evaluator {
 
     /// As `feed`, for a model that was loaded to hand back activations in place of logits.
     pub(crate) fn capture(&mut self, tokens: &[u32], mut request: CaptureRequest) -> Result<()> {
+        assert!(self.sequences[self.current].is_computed(), "a trace would gain rows for earlier tokens");
         self.append(tokens, false, Some(&mut request))
     }
 

@@ -67,7 +67,9 @@ impl<'a> Reply<'a> {
         let statistics = Statistics { prompt_tokens: tokens.len(), ..Statistics::default() };
         let cancel = options.cancel.clone().unwrap_or_default();
         let goal = Goal::Reply(Box::new(Generation::new(sampler, constraint, options, room, &model.text)));
-        let (job, ticket) = Job::new(history.replace(tokens, room), goal, cancel.clone());
+        let mut sequence = history.replace(tokens, room);
+        sequence.checkpoints.extend(model.text.parting_points(&prompt.tokens));
+        let (job, ticket) = Job::new(sequence, goal, cancel.clone());
         Ok(Self {
             model,
             history,

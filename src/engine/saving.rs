@@ -1,6 +1,7 @@
 //! Moves a session's tokens and cached pages to a file and back.
 //!
-//! Only whole pages are saved, since the rest of a page may hold what another session left there.
+//! Only whole pages are saved, since the rest of a page may hold what another session left there. A recurrent
+//! state is seldom saved at the end of a page, and pages are of no use without one. So such a model saves only its tokens.
 
 use std::path::Path;
 
@@ -14,6 +15,9 @@ use crate::plan::{PAGE_TOKENS, POOLS};
 
 pub(super) fn save(model: &Loaded, history: &History, path: &Path) -> Result<()> {
     model.scheduler.inspect(|engine| {
+        if engine.cache.is_recurrent() {
+            return write(engine, model.fingerprint, history, None, path);
+        }
         let (scope, tokens) = (history.scope(), history.tokens());
         // The last token of a reply has not been computed, and that of any text is computed again.
         let most = history.owned().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS;
@@ -72,7 +76,7 @@ pub(super) fn restore(model: &Loaded, path: &Path) -> Result<History> {
     let scope = Scope::salted(&rand::random::<u128>().to_string());
     model.scheduler.inspect(|engine| {
         let first_pages = engine.cache.first_needed(header.end_page * PAGE_TOKENS);
-        if header.cache != engine.cache_settings() || header.first_pages != first_pages {
+        if engine.cache.is_recurrent() || header.cache != engine.cache_settings() || header.first_pages != first_pages {
             return Ok(());
         }
         let Some(mut pages) = engine.cache.open(Prefix { scope, tokens: &[], trusted: 0, most: 0 }) else {

@@ -57,7 +57,8 @@ impl Session {
 
     /// Writes the session's tokens to a file, with the keys and values that the cache holds for them, so that after
     /// [`Model::restore_session`](crate::Model::restore_session) a long text need not be read again. An earlier file is
-    /// replaced whole or not at all. Other sessions wait meanwhile.
+    /// replaced whole or not at all. Other sessions wait meanwhile. Of a model with recurrent layers, only the tokens
+    /// are written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         saving::save(&self.model, &self.history, path.as_ref())
     }
@@ -92,7 +93,7 @@ impl Session {
     }
 
     /// Keeps only the first `length` of [`tokens`](Self::tokens). Those need not be computed again while the cache
-    /// holds them.
+    /// holds them. A model with recurrent layers computes them again from its nearest checkpoint.
     pub fn rewind(&mut self, length: usize) {
         self.history.truncate(length);
     }
@@ -108,6 +109,10 @@ impl Session {
             self.history.tokens().iter().copied().chain(tokens.iter().map(|&id| Token { id, is_sketched })).collect();
         let mut sequence = self.history.replace(all, 0);
         sequence.prompt_length -= usize::from(tokens.len() == 1);
+        if tokens.len() != 1 {
+            // The last token is computed again for its logits, so that is where a caller who rewinds goes on from.
+            sequence.checkpoints.push(sequence.tokens.len() - 1);
+        }
         let (job, ticket) = Job::new(sequence, Goal::Logits, Cancel::new());
         self.model.scheduler.submit(job);
         loop {

@@ -23,6 +23,8 @@ pub(super) struct Sequence {
     pub exact: bool,
     /// See [`Prefix::trusted`].
     trusted: usize,
+    /// The lengths at which other texts are likely to part from it. A recurrent state is saved at each.
+    pub checkpoints: ArrayVec<usize, 2>,
     /// `None` before its first step, and while it is set aside.
     pages: Option<OpenSequence>,
     /// The positions that were last scheduled.
@@ -39,6 +41,7 @@ impl Sequence {
             scope,
             exact: false,
             trusted,
+            checkpoints: ArrayVec::new(),
             pages: None,
             chunk: 0..0,
             top_k_suffices: false,
@@ -120,7 +123,7 @@ impl Engine {
         let arithmetic = format!("{} {exact} {threshold:?} {adaptive_threshold}", weights.layers[0].query.format);
         let runner = Runner::load(hardware, weights, options, on_load)?;
         Ok(Self {
-            cache: KvCache::new(runner.plan().cache.pools),
+            cache: KvCache::new(runner.plan().cache.sizes()),
             runner,
             arithmetic,
             thresholds,
@@ -163,15 +166,25 @@ impl Engine {
         if room.is_full() {
             return Admission::BatchFull;
         }
-        if sequence.pages.is_none() {
+        let was_open = sequence.is_open();
+        if !was_open {
             let Sequence { ref tokens, scope, trusted, .. } = *sequence;
             // The last token is always computed, for its logits.
             sequence.pages = self.cache.open(Prefix { scope, tokens, trusted, most: tokens.len() - 1 });
         }
-        let (position, length) =
-            (sequence.computed(), sequence.alike_rows().min(room.longest_chunk(sequence.computed())));
+        let position = sequence.computed();
+        let mut length = sequence.alike_rows().min(room.longest_chunk(position));
         sequence.trusted = position.max(sequence.trusted);
         let Some(pages) = &mut sequence.pages else { return Admission::NoPages };
+        if self.cache.is_recurrent() {
+            for &checkpoint in &sequence.checkpoints {
+                if checkpoint > position {
+                    length = length.min(checkpoint - position);
+                } else if checkpoint == position || !was_open {
+                    self.cache.checkpoint(pages, checkpoint);
+                }
+            }
+        }
         if !room.fits(position, length) {
             return Admission::BatchFull;
         } else if !self.cache.reserve(pages, length) {
@@ -188,9 +201,15 @@ impl Engine {
         sequences: impl IntoIterator<Item = &'a mut Sequence>,
         capture: Option<&mut CaptureRequest>,
     ) -> Result<()> {
-        let sequences: ArrayVec<_, MAX_SEGMENTS> = sequences.into_iter().collect();
-        self.carry_out_transfers()?;
-        self.run(sequences.iter().map(|sequence| &**sequence), capture)?;
+        let mut sequences: ArrayVec<_, MAX_SEGMENTS> = sequences.into_iter().collect();
+        let outcome = self.carry_out_transfers().and_then(|()| self.run(sequences.iter().map(|it| &**it), capture));
+        if outcome.is_err() && self.cache.is_recurrent() {
+            // The pass may have advanced the states of some layers, so each sequence must go back to a saved one.
+            for pages in sequences.iter_mut().filter_map(|sequence| sequence.pages.take()) {
+                self.cache.abandon(pages);
+            }
+        }
+        outcome?;
         for Sequence { tokens, pages, chunk, trusted, .. } in sequences {
             if let Some(pages) = pages {
                 self.cache.commit(pages, &tokens[chunk.clone()]);
@@ -206,14 +225,14 @@ impl Engine {
 
     /// Loads the model again under other `options`. What is cached waits in the swap space. No sequence may be open.
     pub(super) fn reload(&mut self, weights: &Weights, options: &Options) -> Result<()> {
-        let pools = self.runner.plan_under(weights, options)?.cache.pools;
-        self.cache.vacate(pools);
+        let sizes = self.runner.plan_under(weights, options)?.cache.sizes();
+        self.cache.vacate(sizes);
         if let Err(error) = self.carry_out_transfers() {
             self.reset(std::iter::empty());
             return Err(error);
         }
-        self.runner.reload(weights, options, pools)?;
-        self.cache.resize(self.runner.plan().cache.pools);
+        self.runner.reload(weights, options, sizes)?;
+        self.cache.resize(self.runner.plan().cache.sizes());
         Ok(())
     }
 
@@ -237,10 +256,12 @@ impl Engine {
                     is_sketched: token.is_sketched || is_trial,
                 });
             }
+            let pages = sequence.pages.as_ref().expect("a sequence that runs is open");
             segments.push(Segment {
                 rows: first_row..self.rows.len(),
                 position: sequence.chunk.start,
-                page_tables: sequence.pages.as_ref().expect("a sequence that runs is open").page_tables(),
+                page_tables: pages.page_tables(),
+                state: pages.state(),
                 top_k_suffices: sequence.top_k_suffices || sequence.chunk.end < sequence.tokens.len(),
             });
         }
@@ -279,7 +300,7 @@ impl Engine {
 
     /// Starts the cache afresh, after a panic that may have left it half written.
     pub(super) fn reset<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>) {
-        self.cache = KvCache::new(self.runner.plan().cache.pools);
+        self.cache = KvCache::new(self.runner.plan().cache.sizes());
         for sequence in sequences {
             sequence.pages = None;
         }

@@ -117,6 +117,8 @@ impl Gpu {
             // The kernels count bytes in 31 bits.
             binding_limit: size(limits.max_storage_buffer_binding_size.min(i32::MAX as u64)),
             buffer_limit: size(limits.max_buffer_size),
+            workgroup_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
+                as usize,
         };
         let pipelines = Pipelines::new(&device, &info);
         let mut gpu = Self {

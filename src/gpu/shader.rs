@@ -27,6 +27,7 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "lib/format/bf16" "lib/format/f16" "lib/format/f32" "lib/format/q4_0" "lib/format/q4_k" "lib/format/q5_0"
     "lib/format/q6_k" "lib/format/q8_0" "lib/format/q4_1" "lib/format/q5_1" "lib/format/q2_k" "lib/format/q3_k"
     "lib/format/q5_k" "lib/format/iq4_nl" "lib/format/iq4_xs" "lib/format/mxfp4" "lib/levels"
+    "delta_convolve" "delta_gate" "delta_rule" "lib/delta_net" "lib/output_gate" "lib/sigmoid"
     "pick" "sketch_input" "sketch_scores" "lib/sketch"
     "group" "combine" "move_experts" "route" "lib/experts" "lib/ranks" "lib/routed" "lib/shards" "lib/tile_tokens"
     "gather_common" "lib/look_up" "lib/segment_tiles" "lib/weight_halves" "lib/rows/listed" "lib/rows/strided"

@@ -4,6 +4,7 @@
 
 mod cache;
 mod pool;
+mod states;
 #[cfg(test)]
 mod tests;
 mod tree;

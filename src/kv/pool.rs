@@ -54,7 +54,7 @@ pub(super) struct Pool {
 #[derive(Default)]
 pub(super) struct Effects {
     pub transfers: Vec<Transfer>,
-    /// The nodes that have lost their keys and values in some pool.
+    /// The nodes that have lost their keys and values in some pool, or a recurrent state.
     pub dropped: Vec<NodeId>,
 }
 

@@ -109,6 +109,12 @@ impl Tree {
             .find(|&other| other != id && self[other].users == 0 && self[other].tokens == node.tokens)
     }
 
+    /// Whether two nodes follow the same text, and have their first so many `tokens` in common.
+    pub(super) fn begin_alike(&self, one: NodeId, other: NodeId, tokens: usize) -> bool {
+        let [one, other] = [&self[one], &self[other]].map(|node| (node.scope, node.parent, node.tokens.get(..tokens)));
+        one == other
+    }
+
     /// Gives a node the children and the ends of its twin, which is left a leaf.
     pub(super) fn inherit(&mut self, heir: NodeId, twin: NodeId) {
         let children = std::mem::take(&mut self[twin].children);

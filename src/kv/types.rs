@@ -53,7 +53,7 @@ pub(crate) struct Prefix<'a> {
     pub most: usize,
 }
 
-/// A move of one page's keys and values, in every layer of a pool.
+/// A move of one page's keys and values, or of one recurrent state, in every layer of a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transfer {
     Copy { pool: usize, from: u32, to: u32 },

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use super::{Config, LayerSpec, MAX_EXPERTS, MoeSpec};
+use super::{Activation, AttentionSpec, Config, DeltaNetSpec, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE, Mixer, MoeSpec};
 use crate::format::block::GROUP;
 use crate::{Error, Result};
 
-const MAX_HEAD_SIZE: usize = 256;
+/// The most taps of a delta rule's convolution, and the most of its heads. Both are far past any model.
+const MAX_TAPS: usize = 16;
+const MAX_DELTA_HEADS: usize = 1024;
 /// Far past any model. A damaged count would otherwise size an allocation.
 const MAX_LAYERS: usize = 4096;
 
@@ -48,10 +50,25 @@ pub(super) fn head_size(path: &Path, size: usize) -> Result<usize> {
     }
 }
 
+/// How many of a head's values RoPE turns.
+pub(super) fn rotated(path: &Path, rotated: usize, head_size: usize) -> Result<usize> {
+    if (2..=head_size).contains(&rotated) && rotated.is_multiple_of(2) {
+        Ok(rotated)
+    } else {
+        Err(Error::invalid_model(path, format!("RoPE cannot rotate {rotated} of a head's {head_size}")))
+    }
+}
+
+/// The attention of the first layer that has any.
+pub(super) fn first_attention(path: &Path, layers: &[LayerSpec]) -> Result<AttentionSpec> {
+    layers.iter().find_map(LayerSpec::attention).ok_or_else(|| unsupported(path, "a model with no attention layer"))
+}
+
 pub(super) fn config(path: &Path, config: &Config) -> Result<()> {
     if !config.rope.frequencies.iter().chain([&config.rope.scale]).all(|value| value.is_finite()) {
         return Err(Error::invalid_model(path, "the RoPE frequencies are not finite"));
     }
+    first_attention(path, &config.layers)?;
     for spec in &config.layers {
         layer(path, config.hidden_size, spec)?;
     }
@@ -59,21 +76,25 @@ pub(super) fn config(path: &Path, config: &Config) -> Result<()> {
 }
 
 fn layer(path: &Path, hidden_size: usize, spec: &LayerSpec) -> Result<()> {
-    let (attention, epsilon) = (spec.attention(), spec.norm.epsilon);
+    let epsilon = spec.norm.epsilon;
     let invalid = |reason| Err(Error::invalid_model(path, reason));
-    if !attention.heads.is_multiple_of(attention.kv_heads) {
-        return invalid(format!(
-            "{} heads cannot share {} key and value heads evenly",
-            attention.heads, attention.kv_heads
-        ));
-    }
+    let output = match spec.mixer {
+        Mixer::Attention(AttentionSpec { heads, kv_heads, .. }) if !heads.is_multiple_of(kv_heads) => {
+            return invalid(format!("{heads} heads cannot share {kv_heads} key and value heads evenly"));
+        }
+        Mixer::Attention(_) => "a query",
+        Mixer::DeltaNet(mixer) => {
+            delta_net(path, mixer, spec.ffn.activation())?;
+            "a delta rule's output"
+        }
+    };
     if !(epsilon >= 0.0 && epsilon.is_finite()) {
         return invalid(format!("the norms' epsilon is {epsilon}"));
     }
     let mut sizes = vec![
         ("a width", hidden_size),
         ("a feed-forward size", spec.ffn.dense_size()),
-        ("a query", attention.query_width()),
+        (output, spec.mixer.output_width()),
     ];
     if let Some(MoeSpec { experts, top_k, expert, shared, .. }) = spec.ffn.moe() {
         if top_k > experts {
@@ -92,4 +113,22 @@ fn layer(path: &Path, hidden_size: usize, spec: &LayerSpec) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn delta_net(path: &Path, spec: DeltaNetSpec, activation: Activation) -> Result<()> {
+    let DeltaNetSpec { key_heads, value_heads, taps, .. } = spec;
+    head_size(path, spec.head_size)?;
+    if !value_heads.is_multiple_of(key_heads) {
+        let reason = format!("{value_heads} value heads cannot share {key_heads} key heads evenly");
+        Err(Error::invalid_model(path, reason))
+    } else if value_heads > MAX_DELTA_HEADS {
+        Err(unsupported(path, format_args!("{value_heads} value heads (supported: up to {MAX_DELTA_HEADS})")))
+    } else if !(2..=MAX_TAPS).contains(&taps) {
+        Err(unsupported(path, format_args!("a convolution over {taps} tokens (supported: 2 to {MAX_TAPS})")))
+    } else if activation != Activation::Silu {
+        // The model's activation is the convolution's too.
+        Err(unsupported(path, "the delta rule with an activation other than SiLU"))
+    } else {
+        Ok(())
+    }
 }

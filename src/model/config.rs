@@ -3,7 +3,9 @@
 use super::Activation;
 
 /// The GPU routes with a thread for each expert, in one workgroup.
-pub(crate) const MAX_EXPERTS: usize = 256;
+pub(crate) const MAX_EXPERTS: usize = 512;
+/// The largest head of any mixer.
+pub(crate) const MAX_HEAD_SIZE: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
@@ -33,6 +35,7 @@ pub(crate) struct LayerSpec {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Mixer {
     Attention(AttentionSpec),
+    DeltaNet(DeltaNetSpec),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +49,25 @@ pub(crate) struct AttentionSpec {
     pub window: Option<usize>,
     /// Whether queries and keys get the model's rotations.
     pub has_rope: bool,
+    /// Whether the result is multiplied by the sigmoid of a gate, whose rows follow V's. It needs norms over heads.
+    pub has_gate: bool,
+}
+
+/// The gated delta rule (Yang et al., 2024). A sequence has a recurrent state of fixed size, and no keys or values.
+///
+/// A token's input is projected to `[q | k | v | z | beta | alpha]`: heads of queries, keys, values and output gates, and
+/// then two numbers for each value head, which set how much its state learns and how much it forgets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DeltaNetSpec {
+    /// There are as many query heads. It divides `value_heads`.
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// A multiple of 8, at most 256; `value_heads * head_size` is a multiple of 32.
+    pub head_size: usize,
+    /// How many tokens the convolution over Q, K and V sees, its own included; at least 2.
+    pub taps: usize,
+    /// Whether value heads take the key heads in turn. Otherwise neighbours share one.
+    pub cycles_key_heads: bool,
 }
 
 /// The feed-forward block.
@@ -96,6 +118,8 @@ pub(crate) struct RopeSpec {
     pub frequencies: Vec<f32>,
     /// What the pairs that turn are multiplied by.
     pub scale: f32,
+    /// How many of a head's first values belong to pairs that turn.
+    pub rotated: usize,
 }
 
 impl Config {
@@ -109,6 +133,11 @@ impl Config {
         self.layers.iter().filter_map(|layer| layer.ffn.moe())
     }
 
+    /// Whether any layer keeps a recurrent state.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
+    }
+
     /// Whether a gate that is not positive switches its neuron off, in every layer.
     pub(crate) fn is_relu(&self) -> bool {
         self.layers.iter().all(|layer| layer.ffn.activation().is_relu())
@@ -116,9 +145,29 @@ impl Config {
 }
 
 impl LayerSpec {
-    pub(crate) fn attention(&self) -> AttentionSpec {
-        let Mixer::Attention(attention) = self.mixer;
-        attention
+    pub(crate) fn attention(&self) -> Option<AttentionSpec> {
+        match self.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::DeltaNet(_) => None,
+        }
+    }
+}
+
+impl Mixer {
+    /// The rows of the stacked matrices that the layer's input is multiplied by.
+    pub(crate) fn projected_width(&self) -> usize {
+        match self {
+            Self::Attention(attention) => attention.projected_width(),
+            Self::DeltaNet(delta_net) => delta_net.projected_width(),
+        }
+    }
+
+    /// The columns of the output matrix.
+    pub(crate) fn output_width(&self) -> usize {
+        match self {
+            Self::Attention(attention) => attention.query_width(),
+            Self::DeltaNet(delta_net) => delta_net.value_width(),
+        }
     }
 }
 
@@ -134,6 +183,57 @@ impl AttentionSpec {
     /// The rows of Q, K and V together.
     pub(crate) fn qkv_width(&self) -> usize {
         self.query_width() + 2 * self.kv_width()
+    }
+
+    /// The rows of Q, K, V and any gate.
+    pub(crate) fn projected_width(&self) -> usize {
+        self.qkv_width() + if self.has_gate { self.query_width() } else { 0 }
+    }
+}
+
+impl DeltaNetSpec {
+    /// What is added to the squared length of a query or a key before it is scaled to a length of 1.
+    pub(crate) const LENGTH_EPSILON: f32 = 1e-6;
+
+    pub(crate) fn key_width(&self) -> usize {
+        self.key_heads * self.head_size
+    }
+
+    pub(crate) fn value_width(&self) -> usize {
+        self.value_heads * self.head_size
+    }
+
+    /// The rows of Q, K and V together, which are the channels of the convolution.
+    pub(crate) fn qkv_width(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    /// Where beta starts in a token's projection.
+    pub(crate) fn beta_start(&self) -> usize {
+        self.qkv_width() + self.value_width()
+    }
+
+    pub(crate) fn projected_width(&self) -> usize {
+        self.beta_start() + 2 * self.value_heads
+    }
+
+    /// The head of queries and keys that a value head reads.
+    pub(crate) fn key_head_of(&self, value_head: usize) -> usize {
+        if self.cycles_key_heads {
+            value_head % self.key_heads
+        } else {
+            value_head / (self.value_heads / self.key_heads)
+        }
+    }
+
+    /// The floats in the square matrices of a sequence's state: one for each value head.
+    pub(crate) fn matrix_floats(&self) -> usize {
+        self.value_width() * self.head_size
+    }
+
+    /// The floats of a sequence's state: its matrices, and then the convolution's earlier inputs.
+    pub(crate) fn state_floats(&self) -> usize {
+        self.matrix_floats() + (self.taps - 1) * self.qkv_width()
     }
 }
 

@@ -12,6 +12,7 @@ use crate::{Error, Result};
 /// The values of `layer_types` that run.
 pub(super) const FULL_LAYER: &str = "full_attention";
 pub(super) const SLIDING_LAYER: &str = "sliding_attention";
+pub(super) const LINEAR_LAYER: &str = "linear_attention";
 
 /// An object in config.json.
 pub(super) struct ConfigJson<'a> {
@@ -55,17 +56,23 @@ impl ConfigJson<'_> {
         Ok(Self { path: self.path, values })
     }
 
-    pub(super) fn rope(&self, head_size: usize, max_context: usize, usual_base: f64) -> Result<Rope> {
+    /// How many of a head's values turn. `usual_share` is `None` in a family that always turns them all.
+    pub(super) fn rotated(&self, head_size: usize, usual_share: Option<f64>) -> Result<usize> {
+        let share = self.positive("partial_rotary_factor", usual_share.or(Some(1.0)))?;
         // Transformers' own Llama ignores it or fails on it, so there is no right answer to match.
-        if self.positive("partial_rotary_factor", Some(1.0))? != 1.0 {
+        if usual_share.is_none() && share != 1.0 {
             return Err(unsupported(self.path, "partial_rotary_factor in this architecture"));
         }
+        checks::rotated(self.path, (head_size as f64 * share) as usize, head_size)
+    }
+
+    pub(super) fn rope(&self, head_size: usize, rotated: usize, max_context: usize, usual_base: f64) -> Result<Rope> {
         if self.optional::<f64>("llama_4_scaling_beta")?.is_some_and(|beta| beta != 0.0) {
             return Err(unsupported(self.path, "queries that are scaled by their position (llama_4_scaling_beta)"));
         }
         let base = self.positive("rope_theta", Some(usual_base))?;
         let scaled = |divisor: &dyn Fn(f64) -> f64| {
-            Rope::new(rope::frequencies(head_size, head_size, base, |_, it| divisor(it)))
+            Rope::new(rope::frequencies(head_size, rotated, base, |_, it| divisor(it))).over(rotated)
         };
         match self.optional::<String>("rope_type")?.or(self.optional("type")?).as_deref() {
             Some("default") | None => Ok(scaled(&|_| 1.0)),
@@ -84,8 +91,9 @@ impl ConfigJson<'_> {
             }
             Some("yarn") => {
                 let yarn = self.yarn(max_context as f64)?;
-                Ok(yarn
-                    .rope(rope::frequencies(head_size, head_size, base, |pair, _| yarn.divisor(pair, head_size, base))))
+                let frequencies =
+                    rope::frequencies(head_size, rotated, base, |pair, _| yarn.divisor(pair, rotated, base));
+                Ok(yarn.rope(frequencies).over(rotated))
             }
             Some(other) => Err(unsupported(
                 self.path,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::checks::{self, unsupported};
-use super::config_json::{ConfigJson, FULL_LAYER, SLIDING_LAYER};
+use super::config_json::{ConfigJson, FULL_LAYER, LINEAR_LAYER, SLIDING_LAYER};
 use super::families::{Family, Role, SAFETENSORS_FAMILIES};
 use super::rope::Rope;
 use super::source::TensorSource;
@@ -13,6 +13,11 @@ use super::{Config, Quantisation, Weights, neutral, tensor_names};
 use crate::format::safetensors;
 use crate::format::tensor::Tensors;
 use crate::{Error, Result};
+
+/// The file that lists a folder's rotated weights.
+const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
+/// The values of `model_type` whose language model runs without the rest of the model.
+const MULTIMODAL_TYPES: [&str; 2] = ["qwen3_5", "qwen3_5_moe"];
 
 pub(super) fn open(folder: &Path, quantisation: Quantisation) -> Result<Weights> {
     let (path, values) = read_config(folder)?;
@@ -25,6 +30,9 @@ pub(super) fn read_config(folder: &Path) -> Result<(PathBuf, Map<String, Value>)
         let reason = "there is no config.json here: give a folder with that and safetensors, or a GGUF file itself";
         return Err(Error::invalid_model(folder, reason));
     }
+    if folder.join(HADAMARD_MANIFEST).exists() {
+        return Err(unsupported(folder, format_args!("weights that need a Hadamard transform ({HADAMARD_MANIFEST})")));
+    }
     crate::format::json::read(&path, 1 << 20).map(|values| (path, values))
 }
 
@@ -36,11 +44,11 @@ pub(super) fn assemble(
     tensors: impl FnOnce() -> Result<Tensors>,
     quantisation: Quantisation,
 ) -> Result<Weights> {
-    let json = ConfigJson { path, values: with_current_names(values) };
+    let json = ConfigJson { path, values: language_model(with_current_names(values)) };
     let family = Family::find(SAFETENSORS_FAMILIES, &json.required::<String>("model_type", None)?, path)?;
     let classes: Vec<String> = json.optional("architectures")?.unwrap_or_default();
     neutral::check_classes(path, &classes, family)?;
-    refuse_what_is_not_computed(&json)?;
+    refuse_what_is_not_computed(&json, family)?;
     let config = describe(&json, family)?;
     checks::config(folder, &config)?;
     neutral::check_config(path, &json.values, family, &config)?;
@@ -83,14 +91,28 @@ fn with_current_names(mut values: Map<String, Value>) -> Map<String, Value> {
     values
 }
 
-fn refuse_what_is_not_computed(json: &ConfigJson) -> Result<()> {
+/// The settings of a multimodal model's language model, under the whole model's type. Saved alone, it has a type of its own.
+fn language_model(mut values: Map<String, Value>) -> Map<String, Value> {
+    let own_type = values.get("model_type").and_then(Value::as_str).map(|name| name.trim_end_matches("_text"));
+    let Some(model_type) = MULTIMODAL_TYPES.into_iter().find(|&known| own_type == Some(known)) else { return values };
+    if let Some(Value::Object(text)) = values.remove("text_config") {
+        let is_tied = values.get("tie_word_embeddings") == Some(&Value::Bool(true));
+        values.extend(text.into_iter().filter(|(key, value)| key != "architectures" && !value.is_null()));
+        values.extend(is_tied.then(|| ("tie_word_embeddings".into(), true.into())));
+    }
+    values.insert("model_type".into(), model_type.into());
+    values
+}
+
+fn refuse_what_is_not_computed(json: &ConfigJson, family: &Family) -> Result<()> {
     let refuse = |what: &str| Err(unsupported(json.path, what));
     if json.optional::<Value>("quantization_config")?.is_some() {
         return refuse("safetensors that are already quantised: use the original model, or a GGUF");
     }
     json.require_switch("mlp_bias", false, "biases in a gated feed-forward layer")?;
     let kinds = json.optional::<Vec<String>>("layer_types")?.unwrap_or_default();
-    if let Some(kind) = kinds.iter().find(|kind| ![FULL_LAYER, SLIDING_LAYER].contains(&kind.as_str())) {
+    let other_kind = if family.is_hybrid() { LINEAR_LAYER } else { SLIDING_LAYER };
+    if let Some(kind) = kinds.iter().find(|kind| ![FULL_LAYER, other_kind].contains(&kind.as_str())) {
         return refuse(&format!("layers of the type {kind:?} (in layer_types)"));
     }
     let hidden_size = json.size("hidden_size", None)?;
@@ -102,12 +124,13 @@ fn refuse_what_is_not_computed(json: &ConfigJson) -> Result<()> {
 
 fn describe(json: &ConfigJson, family: &Family) -> Result<Config> {
     let layers = (family.json_layers)(json, family)?;
-    let head_size = layers[0].attention().head_size;
+    let head_size = checks::first_attention(json.path, &layers)?.head_size;
     let max_context = json.size("max_position_embeddings", Some(2048))?;
     let rope = if family.has(Role::Positions) {
         Rope::none(head_size)
     } else {
-        json.rope_settings()?.rope(head_size, max_context, family.rope_base)?
+        let settings = json.rope_settings()?;
+        settings.rope(head_size, settings.rotated(head_size, family.rotated_share)?, max_context, family.rope_base)?
     };
     Ok(Config {
         hidden_size: json.size("hidden_size", None)?,

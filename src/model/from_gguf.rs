@@ -56,6 +56,10 @@ pub(super) fn assemble(metadata: &Metadata, powerinfer: bool, tensors: Tensors) 
         ));
     }
     let architecture = required(path, "general.architecture", metadata.string("general.architecture")?)?;
+    // Older converters gave such a file no type.
+    if architecture == "clip" {
+        return Err(unsupported(path, "an mmproj file, which encodes pictures: name the model that it goes with"));
+    }
     let mut source = TensorSource { path, family: Family::find(GGUF_FAMILIES, architecture, path)?, tensors };
     let keys = Keys::new(metadata, architecture)?;
     source.drop_layers(keys.layers..keys.layers + keys.draft_layers);
@@ -96,14 +100,16 @@ impl Keys<'_> {
         let epsilon = required(path, &self.key(epsilon_key), self.float(epsilon_key)?.or(usual_epsilon))?;
         let norm = NormSpec { kind: family.norm, epsilon };
         let kv_heads = self.size("attention.head_count_kv", Some(heads))?;
-        let attention = AttentionSpec { heads, kv_heads, head_size, window: self.window()?, has_rope: true };
+        let attention =
+            AttentionSpec { heads, kv_heads, head_size, window: self.window()?, has_rope: true, has_gate: false };
         let activation = self.activation(powerinfer, family)?;
         let ffn = (family.gguf_ffn)(&GgufLayer { keys: self, activation })?;
         let layer = |has_rope| {
             let mixer = Mixer::Attention(AttentionSpec { has_rope, ..attention });
             LayerSpec { mixer, ffn, norm, parallel: family.parallel }
         };
-        let layers = self.layers_with_rope(family)?.into_iter().map(layer).collect();
+        let mut layers: Vec<_> = self.layers_with_rope(family)?.into_iter().map(layer).collect();
+        (family.gguf_mixers)(self, &mut layers)?;
         Ok(Config {
             hidden_size,
             vocab_size: source.rows(Role::Embedding, 0)?,
@@ -166,11 +172,8 @@ impl Keys<'_> {
 
     fn rope(&self, head_size: usize, max_context: usize, source: &mut TensorSource) -> Result<Rope> {
         let path = source.path;
-        let rotated = self.size("rope.dimension_count", Some(head_size))?;
-        if rotated > head_size || !rotated.is_multiple_of(2) {
-            return Err(Error::invalid_model(path, format!("RoPE cannot rotate {rotated} of a head's {head_size}")));
-        }
-        if rotated < head_size && source.family.pairs_halves {
+        let rotated = checks::rotated(path, self.size("rope.dimension_count", Some(head_size))?, head_size)?;
+        if rotated < head_size && source.family.pairs_halves && source.family.rotated_share.is_none() {
             return Err(unsupported(path, "RoPE over part of a head"));
         }
         let base = self.float("rope.freq_base")?.map_or(rope::DEFAULT_BASE, f64::from);
@@ -203,8 +206,8 @@ impl Keys<'_> {
             yarn.as_ref().map_or(factor, |yarn| yarn.divisor(pair, rotated, base)) * f64::from(divisors[pair])
         });
         Ok(match yarn {
-            Some(yarn) => yarn.rope(frequencies),
-            None => Rope::new(frequencies),
+            Some(yarn) => yarn.rope(frequencies).over(rotated),
+            None => Rope::new(frequencies).over(rotated),
         })
     }
 

@@ -21,13 +21,18 @@ impl LayerWeights {
         self.dense.as_ref()?.predictor.as_ref()
     }
 
+    /// The matrices that the mixer's input is multiplied by, in the order in which they are stacked.
+    pub(crate) fn projections(&self) -> impl Iterator<Item = &Matrix> {
+        [&self.query, &self.key, &self.value].into_iter().chain(&self.mixer_gates)
+    }
+
     /// Every matrix but the routed experts'.
     pub(crate) fn shared_matrices(&self) -> impl Iterator<Item = &Matrix> {
-        let attention = [&self.query, &self.key, &self.value, &self.attention_output];
+        let mixer = self.projections().chain([&self.attention_output]);
         let neurons = self.dense.iter().flat_map(DenseWeights::neuron_matrices);
         let predictor = self.predictor().into_iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         let router = self.moe.iter().flat_map(|moe| [&moe.router].into_iter().chain(&moe.shared_gate));
-        attention.into_iter().chain(neurons).chain(predictor).chain(router)
+        mixer.chain(neurons).chain(predictor).chain(router)
     }
 
     /// The matrices of the first expert, if there are experts. The others have the same shapes and formats.

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use super::attention_reader::AttentionReader;
 use super::checks::unsupported;
 use super::families::Role;
-use super::matrix::RowPick;
 use super::source::TensorSource;
 use super::{
-    AttentionSpec, Config, DenseWeights, Down, Expert, Ffn, GateBias, LayerVectors, LayerWeights, Matrix, MoeSpec,
-    MoeWeights, Predictor,
+    Config, DenseWeights, Down, Expert, Ffn, GateBias, LayerVectors, LayerWeights, Matrix, Mixer, MoeSpec, MoeWeights,
+    Predictor, delta_net_reader,
 };
 use crate::Result;
 use crate::format::block::Format;
@@ -24,9 +24,6 @@ const MAY_HAVE_BIAS: [Role; 8] = [
     Role::Gate,
     Role::Down,
 ];
-
-const SEPARATE_QKV: [Role; 3] = [Role::Query, Role::Key, Role::Value];
-const FUSED_QKV: [Role; 2] = [Role::StackedQkv, Role::GroupedQkv];
 
 /// A vector that not every family has.
 type MaybeVector = Option<Arc<[f32]>>;
@@ -65,25 +62,42 @@ impl<'a> LayerReader<'a> {
         if config.moe_layers().next().is_some() && (reader.down_by_neuron || has_biases) {
             return Err(unsupported(source.path, "experts beside biases or a `down` that is stored by neuron"));
         }
+        if config.is_recurrent() && !reader.biased.is_empty() {
+            return Err(unsupported(source.path, "biases in a model that has the delta rule"));
+        }
         Ok(reader)
     }
 
     pub(super) fn read(&self, source: &mut TensorSource, layer: usize) -> Result<LayerWeights> {
         let (width, spec) = (self.config.hidden_size, &self.config.layers[layer]);
-        let attention = spec.attention();
         let own_norm = (!self.one_norm).then(|| source.take_norm(Role::AttentionNorm, layer, width)).transpose()?;
         let ffn_norm = source.take_norm(Role::FfnNorm, layer, width)?;
-        let [query, key, value] = self.qkv(source, layer, attention)?;
-        let vectors = LayerVectors {
+        let mut vectors = LayerVectors {
             attention_norm: own_norm.unwrap_or_else(|| ffn_norm.clone()),
-            qkv_bias: self.qkv_bias(source, layer, attention)?,
-            head_norms: head_norms(source, layer, attention)?,
+            qkv_bias: None,
+            head_norms: None,
+            delta_net: None,
             attention_output_bias: self.bias(source, Role::AttentionOutput, layer, width)?,
             ffn_norm,
             down_bias: self.bias(source, Role::Down, layer, width)?,
         };
+        let ([query, key, value], mixer_gates, output_role) = match spec.mixer {
+            Mixer::Attention(spec) => {
+                let reader = AttentionReader { config: self.config, spec, layer, format: self.format };
+                let (qkv, gate) = reader.projections(source)?;
+                vectors.qkv_bias = reader.qkv_bias(source, &self.biased)?;
+                vectors.head_norms = reader.head_norms(source)?;
+                (qkv, Vec::from_iter(gate), Role::AttentionOutput)
+            }
+            Mixer::DeltaNet(spec) => {
+                let [query, key, value, gates @ ..] =
+                    delta_net_reader::projections(source, layer, spec, width, self.format)?;
+                vectors.delta_net = Some(delta_net_reader::vectors(source, layer, spec)?);
+                ([query, key, value], gates.into(), Role::DeltaOutput)
+            }
+        };
         let attention_output =
-            source.take(Role::AttentionOutput, layer, width, attention.query_width())?.quantised(self.format);
+            source.take(output_role, layer, width, spec.mixer.output_width())?.quantised(self.format);
         let (dense, moe) = match spec.ffn {
             Ffn::Dense(dense) => (Some(self.dense(source, layer, dense.ffn_size)?), None),
             Ffn::Moe(moe) => {
@@ -91,7 +105,7 @@ impl<'a> LayerReader<'a> {
                 (shared.transpose()?, Some(self.moe(source, layer, moe)?))
             }
         };
-        Ok(LayerWeights { vectors, query, key, value, attention_output, dense, moe })
+        Ok(LayerWeights { vectors, query, key, value, mixer_gates, attention_output, dense, moe })
     }
 
     fn dense(&self, source: &mut TensorSource, layer: usize, neurons: usize) -> Result<DenseWeights> {
@@ -160,78 +174,4 @@ impl<'a> LayerReader<'a> {
             .then(|| Ok(source.take_bias(role, layer, length)?.read_vector()?.into()))
             .transpose()
     }
-
-    /// Q, K and V. A file may fuse them in some layers and not in others.
-    fn qkv(&self, source: &mut TensorSource, layer: usize, attention: AttentionSpec) -> Result<[Matrix; 3]> {
-        let fused = fused_role(source, |role| source.has(role, layer));
-        let (heights, picks) = (qkv_heights(attention), qkv_picks(source, fused, attention));
-        let mut take = |role, rows| source.take(role, layer, rows, self.config.hidden_size);
-        let tensors = match fused {
-            Some(role) => take(role, attention.qkv_width()).map(|all| [all.clone(), all.clone(), all])?,
-            None => [take(Role::Query, heights[0])?, take(Role::Key, heights[1])?, take(Role::Value, heights[2])?],
-        };
-        Ok([0, 1, 2].map(|part| tensors[part].clone().quantised(self.format).pick(picks[part], heights[part])))
-    }
-
-    /// The biases of Q, K and V, end to end. They may be fused whether the weights are or not.
-    fn qkv_bias(&self, source: &mut TensorSource, layer: usize, attention: AttentionSpec) -> Result<MaybeVector> {
-        let has_any = |roles: &[Role]| roles.iter().any(|role| self.biased.contains(role));
-        if !has_any(&FUSED_QKV) && !has_any(&SEPARATE_QKV) {
-            return Ok(None);
-        }
-        let fused = fused_role(source, |role| source.has_bias(role, layer));
-        let (heights, picks) = (qkv_heights(attention), qkv_picks(source, fused, attention));
-        let mut read = |role, length| source.take_bias(role, layer, length)?.read_vector();
-        let whole = fused.map(|role| read(role, attention.qkv_width())).transpose()?;
-        let mut biases = Vec::new();
-        for (part, role) in SEPARATE_QKV.into_iter().enumerate() {
-            let stored = match &whole {
-                Some(whole) => whole.clone(),
-                None if has_any(&FUSED_QKV) || has_any(&[role]) => read(role, heights[part])?,
-                None => vec![0.0; heights[part]],
-            };
-            biases.extend((0..heights[part]).map(|row| stored[picks[part].stored_row(row)]));
-        }
-        Ok(Some(biases.into()))
-    }
-}
-
-/// The role of the one tensor for Q, K and V, if it `is_present` or the family knows no other form.
-fn fused_role(source: &TensorSource, is_present: impl Fn(Role) -> bool) -> Option<Role> {
-    let is_only_form = !source.family.has(Role::Query);
-    FUSED_QKV.into_iter().find(|&role| source.family.has(role) && (is_only_form || is_present(role)))
-}
-
-/// How RoPE's pairs are brought side by side.
-fn paired(source: &TensorSource, attention: AttentionSpec) -> RowPick {
-    RowPick { split_head: source.family.pairs_halves.then_some(attention.head_size), ..RowPick::ALL }
-}
-
-/// The rows of Q, K and V.
-fn qkv_heights(attention: AttentionSpec) -> [usize; 3] {
-    [attention.query_width(), attention.kv_width(), attention.kv_width()]
-}
-
-/// Which rows make up Q, K and V: of the one tensor in the `fused` role, or else of a tensor each.
-fn qkv_picks(source: &TensorSource, fused: Option<Role>, attention: AttentionSpec) -> [RowPick; 3] {
-    let mut picks = [paired(source, attention), paired(source, attention), RowPick::ALL];
-    if let Some(role) = fused {
-        let groups = if role == Role::GroupedQkv { attention.kv_heads } else { 1 };
-        let mut first = 0;
-        for (pick, height) in picks.iter_mut().zip(qkv_heights(attention)) {
-            *pick = RowPick { first, run: height / groups, pitch: attention.qkv_width() / groups, ..*pick };
-            first += pick.run;
-        }
-    }
-    picks
-}
-
-fn head_norms(source: &mut TensorSource, layer: usize, attention: AttentionSpec) -> Result<MaybeVector> {
-    if !source.family.has(Role::QueryNorm) {
-        return Ok(None);
-    }
-    let (size, paired) = (attention.head_size, paired(source, attention));
-    let stored = [source.take_vector(Role::QueryNorm, layer, size)?, source.take_vector(Role::KeyNorm, layer, size)?];
-    let stored = stored.concat();
-    Ok(Some((0..2 * size).map(|index| stored[paired.stored_row(index)]).collect()))
 }

@@ -8,8 +8,9 @@ use rand_pcg::Pcg64;
 
 use super::sketch::{CONTAINER, Sketch, Sketches, pack_figures, record_words, sign_words};
 use super::{
-    Activation, AttentionSpec, Config, DenseSpec, DenseWeights, Down, Expert, Ffn, GateBias, LayerSpec, LayerVectors,
-    LayerWeights, Matrix, Mixer, MoeSpec, MoeWeights, Norm, NormSpec, Predictor, RopeSpec, Weights,
+    Activation, AttentionSpec, Config, DeltaNetSpec, DeltaNetVectors, DenseSpec, DenseWeights, Down, Expert, Ffn,
+    GateBias, LayerSpec, LayerVectors, LayerWeights, Matrix, Mixer, MoeSpec, MoeWeights, Norm, NormSpec, Predictor,
+    RopeSpec, Weights,
 };
 use crate::Result;
 use crate::format::block::{self, Format};
@@ -21,6 +22,8 @@ const HEAD_SIZE: usize = 32;
 pub(crate) const VOCABULARY: usize = 96;
 const EXPERTS: usize = 8;
 const EXPERT_NEURONS: usize = 96;
+const DELTA_NET: DeltaNetSpec =
+    DeltaNetSpec { key_heads: 2, value_heads: 4, head_size: 16, taps: 4, cycles_key_heads: true };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MadeUp {
@@ -32,6 +35,8 @@ pub(crate) enum MadeUp {
     Moe,
     /// A mixture at Q4_0, whose products take 8-bit activations.
     Quantised,
+    /// A layer with the delta rule, and one with gated attention.
+    Hybrid,
 }
 
 struct Maker {
@@ -103,28 +108,47 @@ impl Maker {
         })
     }
 
-    fn layer(&mut self, kind: MadeUp) -> Result<LayerWeights> {
+    fn delta_net_vectors(&mut self, spec: DeltaNetSpec) -> DeltaNetVectors {
+        DeltaNetVectors {
+            convolution: self.vector(spec.taps * spec.qkv_width(), 0.3),
+            decay: self.vector(2 * spec.value_heads, -0.2),
+            norm: self.vector(spec.head_size, 1.0),
+        }
+    }
+
+    fn layer(&mut self, kind: MadeUp, mixer: Mixer) -> Result<LayerWeights> {
+        let (delta_net, gate_heights) = match mixer {
+            Mixer::Attention(spec) => (None, Vec::from_iter(spec.has_gate.then_some(WIDTH))),
+            Mixer::DeltaNet(spec) => (Some(spec), vec![spec.value_width(), spec.value_heads, spec.value_heads]),
+        };
+        let [query, key, value] = delta_net
+            .map_or([WIDTH, HEAD_SIZE, HEAD_SIZE], |spec| [spec.key_width(), spec.key_width(), spec.value_width()]);
+        let has_head_norms = matches!(kind, MadeUp::Moe | MadeUp::Hybrid) && delta_net.is_none();
         let is_dense = kind == MadeUp::Dense;
         let vectors = LayerVectors {
             attention_norm: self.norm(kind),
             qkv_bias: is_dense.then(|| self.vector(WIDTH + 2 * HEAD_SIZE, 0.0)),
-            head_norms: (kind == MadeUp::Moe).then(|| self.vector(2 * HEAD_SIZE, 1.0)),
+            head_norms: has_head_norms.then(|| self.vector(2 * HEAD_SIZE, 1.0)),
+            delta_net: delta_net.map(|spec| self.delta_net_vectors(spec)),
             attention_output_bias: is_dense.then(|| self.vector(WIDTH, 0.0)),
             ffn_norm: self.norm(kind),
             down_bias: is_dense.then(|| self.vector(WIDTH, 0.0)),
         };
         Ok(LayerWeights {
             vectors,
-            query: self.matrix(WIDTH, WIDTH)?,
-            key: self.matrix(HEAD_SIZE, WIDTH)?,
-            value: self.matrix(HEAD_SIZE, WIDTH)?,
-            attention_output: self.matrix(WIDTH, WIDTH)?,
+            query: self.matrix(query, WIDTH)?,
+            key: self.matrix(key, WIDTH)?,
+            value: self.matrix(value, WIDTH)?,
+            mixer_gates: gate_heights.into_iter().map(|rows| self.matrix(rows, WIDTH)).collect::<Result<_>>()?,
+            attention_output: self.matrix(WIDTH, mixer.output_width())?,
             dense: Some(DenseWeights {
                 gate: self.matrix(NEURONS, WIDTH)?,
                 gate_bias: is_dense.then(|| GateBias::read(self.matrix(1, NEURONS)?)).transpose()?,
                 up: (!is_dense).then(|| self.matrix(NEURONS, WIDTH)).transpose()?,
                 down: match kind {
-                    MadeUp::Dense | MadeUp::Moe | MadeUp::Quantised => Down::ByOutput(self.matrix(WIDTH, NEURONS)?),
+                    MadeUp::Dense | MadeUp::Moe | MadeUp::Quantised | MadeUp::Hybrid => {
+                        Down::ByOutput(self.matrix(WIDTH, NEURONS)?)
+                    }
                     MadeUp::Classified | MadeUp::Sketched => Down::ByNeuron(self.matrix(NEURONS, WIDTH)?),
                 },
                 predictor: (kind == MadeUp::Classified).then(|| self.predictor()).transpose()?,
@@ -136,7 +160,8 @@ impl Maker {
 }
 
 impl MadeUp {
-    pub(crate) const ALL: [Self; 5] = [Self::Dense, Self::Classified, Self::Sketched, Self::Moe, Self::Quantised];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Dense, Self::Classified, Self::Sketched, Self::Moe, Self::Quantised, Self::Hybrid];
 
     fn has_experts(self) -> bool {
         matches!(self, Self::Moe | Self::Quantised)
@@ -149,6 +174,7 @@ impl MadeUp {
             Self::Sketched => "sketched",
             Self::Moe => "mixture",
             Self::Quantised => "quantised",
+            Self::Hybrid => "hybrid",
         }
     }
 
@@ -158,7 +184,7 @@ impl MadeUp {
         let (norm, activation) = match self {
             Self::Dense => (Norm::Layer, Activation::Gelu),
             Self::Classified => (Norm::Rms, Activation::Relu),
-            Self::Sketched | Self::Moe | Self::Quantised => (Norm::Rms, Activation::Silu),
+            Self::Sketched | Self::Moe | Self::Quantised | Self::Hybrid => (Norm::Rms, Activation::Silu),
         };
         let dense = DenseSpec { ffn_size: NEURONS, activation };
         let expert = DenseSpec { ffn_size: EXPERT_NEURONS, activation };
@@ -170,11 +196,16 @@ impl MadeUp {
                 head_size: HEAD_SIZE,
                 window: None,
                 has_rope: true,
+                has_gate: self == Self::Hybrid,
             }),
             ffn: if self.has_experts() { Ffn::Moe(moe) } else { Ffn::Dense(dense) },
             norm: NormSpec { kind: norm, epsilon: 1e-5 },
             parallel: false,
         };
+        let mut layers = [layer; LAYERS];
+        if self == Self::Hybrid {
+            layers[0].mixer = Mixer::DeltaNet(DELTA_NET);
+        }
         let config = Config {
             hidden_size: WIDTH,
             vocab_size: VOCABULARY,
@@ -182,8 +213,9 @@ impl MadeUp {
             rope: RopeSpec {
                 frequencies: (0..HEAD_SIZE / 2).map(|pair| 0.6f32.powi(pair as i32)).collect(),
                 scale: 1.0,
+                rotated: HEAD_SIZE,
             },
-            layers: vec![layer; LAYERS],
+            layers: layers.into(),
             output_norm: layer.norm,
         };
         let sketches = (self == Self::Sketched).then(|| (0..LAYERS).map(|_| maker.sketch()).collect()).transpose()?;
@@ -196,7 +228,7 @@ impl MadeUp {
             contents: super::contents::Contents::default(),
             embedding: maker.embedding(ranked)?,
             positions: None,
-            layers: (0..LAYERS).map(|_| maker.layer(self)).collect::<Result<_>>()?,
+            layers: layers.iter().map(|layer| maker.layer(self, layer.mixer)).collect::<Result<_>>()?,
             output_norm: maker.norm(self),
             output,
             predictor_threshold: 0.0,

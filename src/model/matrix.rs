@@ -33,18 +33,24 @@ pub(super) struct RowPick {
     /// The rows come in runs of this many, which start `pitch` apart.
     pub run: usize,
     pub pitch: usize,
-    /// The size of a head, if the file keeps the members of each RoPE pair half a head apart. Rows `i` and
-    /// `i + size / 2` of each head then become rows `2 i` and `2 i + 1`.
-    pub split_head: Option<usize>,
+    pub split_head: Option<SplitHead>,
+}
+
+/// A head whose file keeps the members of each RoPE pair apart. Its rows `i` and `i + rotated / 2` become rows `2 i` and
+/// `2 i + 1`, and those from `rotated` on stay where they are.
+#[derive(Clone, Copy)]
+pub(super) struct SplitHead {
+    pub size: usize,
+    pub rotated: usize,
 }
 
 impl RowPick {
     pub(super) const ALL: Self = Self { first: 0, run: usize::MAX, pitch: 0, split_head: None };
 
     pub(super) fn stored_row(self, row: usize) -> usize {
-        let row = self.split_head.map_or(row, |head_size| {
-            let within = row % head_size;
-            row - within + within / 2 + within % 2 * (head_size / 2)
+        let row = self.split_head.map_or(row, |SplitHead { size, rotated }| {
+            let within = row % size;
+            if within < rotated { row - within + within / 2 + within % 2 * (rotated / 2) } else { row }
         });
         self.first + row / self.run * self.pitch + row % self.run
     }
@@ -101,6 +107,11 @@ impl Matrix {
     /// Of a whole tensor.
     pub(super) fn pick(self, picked: RowPick, rows: usize) -> Self {
         Self { picked, rows, ..self }
+    }
+
+    /// A whole tensor with its rows end to end.
+    pub(super) fn as_one_row(&self) -> Self {
+        Self::new(self.file.clone(), self.offset, self.stored, 1, self.rows * self.columns)
     }
 
     /// Where `columns` of one row lie in the file. They start at a multiple of [`Format::cut_columns`].

@@ -1,12 +1,14 @@
 //! What a model is, whatever file it came from: its config, and its weights by role.
 
 mod activation;
+mod attention_reader;
 mod cache_type;
 mod checks;
 mod config;
 mod config_json;
 mod contents;
 mod counts;
+mod delta_net_reader;
 mod families;
 mod fingerprint;
 mod from_folder;
@@ -18,6 +20,8 @@ pub(crate) mod made_up;
 mod matrix;
 mod neutral;
 pub(crate) mod prepared;
+#[cfg(test)]
+pub(crate) mod published;
 mod quantisation;
 mod relu_names;
 mod rope;
@@ -34,11 +38,12 @@ mod weights;
 pub(crate) use activation::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE};
 pub use cache_type::CacheType;
 pub(crate) use config::{
-    AttentionSpec, Config, DenseSpec, Ffn, LayerSpec, MAX_EXPERTS, Mixer, MoeSpec, Norm, NormSpec, RopeSpec,
+    AttentionSpec, Config, DeltaNetSpec, DenseSpec, Ffn, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE, Mixer, MoeSpec, Norm,
+    NormSpec, RopeSpec,
 };
 pub(crate) use contents::Contents;
 pub(crate) use matrix::Matrix;
 pub use quantisation::Quantisation;
 pub(crate) use weights::{
-    DenseWeights, Down, Expert, GateBias, LayerVectors, LayerWeights, MoeWeights, Predictor, Weights,
+    DeltaNetVectors, DenseWeights, Down, Expert, GateBias, LayerVectors, LayerWeights, MoeWeights, Predictor, Weights,
 };

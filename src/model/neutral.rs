@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value as Json};
 
 use super::Config;
-use super::checks::unsupported;
+use super::checks::{first_attention, unsupported};
 use super::families::{Family, Role};
 use super::gguf_keys::Keys;
 use crate::Result;
@@ -79,7 +79,7 @@ fn rope_switches(family: &Family) -> Neutral<'static> {
 
 /// Refuses a config.json that has any such setting at another value.
 pub(super) fn check_config(path: &Path, values: &Map<String, Json>, family: &Family, config: &Config) -> Result<()> {
-    let head_size = config.layers[0].attention().head_size as f64;
+    let head_size = first_attention(path, &config.layers)?.head_size as f64;
     let (layers, width) = (config.layers.len() as f64, config.hidden_size as f64);
     let settings: &[Settings] = &[
         (&["is_causal", "causal", "causal_attention"], NOT_CAUSAL, ON),
@@ -150,8 +150,10 @@ pub(super) fn check_classes(path: &Path, classes: &[String], family: &Family) ->
     let is_own = |class: &String| {
         // Training libraries wrap a class under these names, and leave its logits as they are.
         let class = class.trim_start_matches("FSDP").trim_end_matches("WithValueHead").to_ascii_lowercase();
-        class
-            .strip_suffix("forcausallm")
+        // The hybrids are published inside a multimodal model.
+        let multimodal = class.strip_suffix("forconditionalgeneration").filter(|_| family.is_hybrid());
+        multimodal
+            .or(class.strip_suffix("forcausallm"))
             .is_some_and(|it| it == own || it == "automodel" || family.related_classes.contains(&it))
     };
     if classes.is_empty() || classes.iter().any(is_own) {
@@ -167,7 +169,7 @@ pub(super) fn check_classes(path: &Path, classes: &[String], family: &Family) ->
 /// Refuses a GGUF that has any such setting at another value.
 pub(super) fn check_gguf(keys: &Keys, family: &Family, config: &Config) -> Result<()> {
     let path = keys.metadata.path();
-    let (width, head_size) = (config.hidden_size as f64, config.layers[0].attention().head_size as f64);
+    let (width, head_size) = (config.hidden_size as f64, first_attention(path, &config.layers)?.head_size as f64);
     let settings: &[Settings] = &[
         (&["attention.causal"], NOT_CAUSAL, ON),
         // -1 leaves it open, and 0 is no pooling.
@@ -211,9 +213,8 @@ pub(super) fn check_gguf(keys: &Keys, family: &Family, config: &Config) -> Resul
             }
         }
     }
-    const HADAMARD: &str = "prism.hadamard.version";
-    if keys.metadata.value(HADAMARD).is_some() {
-        return Err(unsupported(path, format_args!("weights that need a Hadamard transform ({HADAMARD})")));
+    if let Some(key) = keys.metadata.keys().filter(|key| key.starts_with("prism.hadamard.")).min() {
+        return Err(unsupported(path, format_args!("weights that need a Hadamard transform ({key})")));
     }
     Ok(())
 }

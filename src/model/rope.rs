@@ -15,7 +15,12 @@ pub(super) struct Rope {
 
 impl Rope {
     pub(super) fn new(frequencies: Vec<f32>) -> Self {
-        Self { spec: RopeSpec { frequencies, scale: 1.0 }, context: 0 }
+        Self { spec: RopeSpec { rotated: 2 * frequencies.len(), frequencies, scale: 1.0 }, context: 0 }
+    }
+
+    /// For frequencies that were made for only the first `rotated` values of a head.
+    pub(super) fn over(self, rotated: usize) -> Self {
+        Self { spec: RopeSpec { rotated, ..self.spec }, ..self }
     }
 
     /// For a model that learned its positions.
@@ -89,7 +94,7 @@ impl Yarn {
 
     pub(super) fn rope(&self, frequencies: Vec<f32>) -> Rope {
         Rope {
-            spec: RopeSpec { frequencies, scale: self.scale as f32 },
+            spec: RopeSpec { scale: self.scale as f32, ..Rope::new(frequencies).spec },
             context: (self.factor * self.original_context) as i32 as usize,
         }
     }

@@ -80,13 +80,52 @@ impl TensorSource<'_> {
         self.take(role, layer, 1, length)?.read_vector()
     }
 
+    /// The weights of a norm, which some families store less 1.
+    pub(super) fn take_norm_weights(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<f32>> {
+        let mut weights = self.take_vector(role, layer, length)?;
+        if self.family.centres_norms {
+            for weight in &mut weights {
+                *weight += 1.0;
+            }
+        }
+        Ok(weights)
+    }
+
+    /// A convolution of each channel by itself, as `[tap][channel]`.
+    pub(super) fn take_taps(&mut self, role: Role, layer: usize, channels: usize, taps: usize) -> Result<Vec<f32>> {
+        let name = self.name(role, layer);
+        let has_unit_axis = self.tensors.get(&name).is_some_and(|tensor| tensor.shape.len() == 3);
+        let shape: &[usize] = if has_unit_axis { &[channels, 1, taps] } else { &[channels, taps] };
+        let stored = self.take_shaped(&name, shape)?.as_one_row().read_vector()?;
+        Ok((0..taps * channels).map(|index| stored[index % channels * taps + index / channels]).collect())
+    }
+
+    /// Takes a tensor that stacks several matrices of these `heights`, and parts them. With several `groups`, the tensor
+    /// holds the first group of each matrix, then the second of each, and so on.
+    pub(super) fn take_stacked<const N: usize>(
+        &mut self,
+        role: Role,
+        layer: usize,
+        heights: [usize; N],
+        groups: usize,
+        columns: usize,
+    ) -> Result<[Matrix; N]> {
+        let all = self.take(role, layer, heights.iter().sum(), columns)?;
+        let mut first = 0;
+        Ok(heights.map(|height| {
+            let pick = RowPick { first, run: height / groups, pitch: all.rows / groups, ..RowPick::ALL };
+            first += pick.run;
+            all.clone().pick(pick, height)
+        }))
+    }
+
     pub(super) fn take_bias(&mut self, role: Role, layer: usize, length: usize) -> Result<Matrix> {
         self.take_named(&self.bias_name(role, layer), 1, length)
     }
 
     /// Its weights, and then any biases.
     pub(super) fn take_norm(&mut self, role: Role, layer: usize, width: usize) -> Result<Arc<[f32]>> {
-        let mut values = self.take_vector(role, layer, width)?;
+        let mut values = self.take_norm_weights(role, layer, width)?;
         if self.family.norm == Norm::Layer {
             values.extend(self.take_bias(role, layer, width)?.read_vector()?);
         }

@@ -6,11 +6,21 @@ use crate::format::block::GROUP;
 use crate::format::tensor::{Tensor, Tensors};
 
 pub(super) fn as_published(tensors: Tensors, family: &Family, layers: usize) -> Tensors {
-    let mut tensors = with_full_names(tensors, family);
+    let mut tensors = with_full_names(out_of_multimodal_model(tensors, family), family);
     for layer in 0..layers {
         split_experts(&mut tensors, family, layer);
     }
     tensors
+}
+
+/// A multimodal model keeps its language model one level down.
+fn out_of_multimodal_model(tensors: Tensors, family: &Family) -> Tensors {
+    const NESTED: &str = "model.language_model.";
+    if !family.is_hybrid() {
+        return tensors;
+    }
+    let lifted = |name: String| name.strip_prefix(NESTED).map(|rest| format!("model.{rest}")).unwrap_or(name);
+    tensors.into_iter().map(|(name, tensor)| (lifted(name), tensor)).collect()
 }
 
 /// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name.

@@ -67,9 +67,26 @@ pub(crate) struct LayerVectors<V = Arc<[f32]>> {
     pub qkv_bias: Option<V>,
     /// The weights of an RMS norm over each query head, and then those of one over each key head.
     pub head_norms: Option<V>,
+    pub delta_net: Option<DeltaNetVectors<V>>,
     pub attention_output_bias: Option<V>,
     pub ffn_norm: V,
     pub down_bias: Option<V>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DeltaNetVectors<V = Arc<[f32]>> {
+    /// `[tap][channel]`, the oldest token's tap first.
+    pub convolution: V,
+    /// `[value head]` of rate and bias. Each token multiplies the state by `exp(rate * softplus(alpha + bias))`.
+    pub decay: V,
+    /// The weights of an RMS norm over each head of the output.
+    pub norm: V,
+}
+
+impl<V> DeltaNetVectors<V> {
+    pub(crate) fn map<T>(self, mut convert: impl FnMut(V) -> T) -> DeltaNetVectors<T> {
+        DeltaNetVectors { convolution: convert(self.convolution), decay: convert(self.decay), norm: convert(self.norm) }
+    }
 }
 
 impl<V> LayerVectors<V> {
@@ -78,6 +95,7 @@ impl<V> LayerVectors<V> {
             attention_norm: convert(self.attention_norm),
             qkv_bias: self.qkv_bias.map(&mut convert),
             head_norms: self.head_norms.map(&mut convert),
+            delta_net: self.delta_net.map(|vectors| vectors.map(&mut convert)),
             attention_output_bias: self.attention_output_bias.map(&mut convert),
             ffn_norm: convert(self.ffn_norm),
             down_bias: self.down_bias.map(&mut convert),
@@ -110,6 +128,9 @@ pub(crate) struct LayerWeights {
     pub query: Matrix,
     pub key: Matrix,
     pub value: Matrix,
+    /// The matrices that follow `value` in the mixer's projection: attention's gate, or a delta rule's z, beta and alpha.
+    pub mixer_gates: Vec<Matrix>,
+    /// The mixer's output matrix, whatever its kind.
     pub attention_output: Matrix,
     /// These two are there if the layer's [`Ffn`](super::Ffn) has them.
     pub dense: Option<DenseWeights>,

@@ -4,12 +4,13 @@ use super::allowance::Allowance;
 use super::fetch::DEFAULT_KL;
 use super::lanes::LaneMix;
 use super::moe::miss_rate;
+use super::pages::{CPU_STATES, CacheShape, states_within};
 use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::{
     ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
-    Options, PAGE_TOKENS, Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
+    Options, Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
 };
 use crate::error::Size;
 use crate::model::Weights;
@@ -37,7 +38,7 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
     rules.sketches = weights.sketches.as_ref().filter(|_| rules.trial);
     let allowance = Allowance::new(machine, options);
     let pace = Pace { chunk: Pace::UNMEASURED.chunk.min(context), ..Pace::UNMEASURED };
-    let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, pace };
+    let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, pace, states: CPU_STATES };
     let mut plan = planner.within_ram(None)?;
     if let Some(sketches) = weights.sketches.as_ref().filter(|_| !options.exact && !rules.trial) {
         plan = Planner { rules: Rules { sketches: Some(sketches), ..rules }, ..planner }.thinned(plan);
@@ -114,6 +115,8 @@ struct Planner<'a> {
     allowance: Allowance,
     context: usize,
     pace: Pace,
+    /// The recurrent states that the back end keeps, if the model has any.
+    states: usize,
 }
 
 /// A layout with the GPU memory that it needs.
@@ -157,7 +160,8 @@ impl Planner<'_> {
     }
 
     fn cache(&self, chunk: usize) -> CacheLayout {
-        CacheLayout::new(&self.rules.weights.config, self.machine, self.options, self.context, chunk)
+        let shape = CacheShape { context: self.context, chunk, states: self.states };
+        CacheLayout::new(&self.rules.weights.config, self.machine, self.options, shape)
     }
 
     fn kv_bytes_in_ram(&self) -> usize {
@@ -327,15 +331,17 @@ impl Planner<'_> {
                 "this GPU binds {limit} at a time, and the model needs {needed}: use another device, or the CPU"
             )));
         }
-        let cache = self.cache(MAX_CHUNK);
-        if cache.largest_layer_bytes() > binding_limit {
-            let longest =
-                cache.layers.iter().map(|layer| binding_limit / layer.page_bytes * PAGE_TOKENS).min().unwrap_or(0);
-            return Err(Error::InvalidInput(format!(
-                "this GPU can bind a layer's cache for {longest} tokens, not {}: shorten the context",
-                self.context
+        let experts = weights.config.moe_layers().map(|moe| moe.experts).max().unwrap_or(0);
+        if experts.next_power_of_two() > memory.workgroup_threads {
+            return Err(Error::Unsupported(format!(
+                "this GPU has {} threads in a workgroup, and routing {experts} experts takes one for each: \
+                 use another device, or the CPU",
+                memory.workgroup_threads
             )));
         }
+        let states = states_within(&weights.config, budget, binding_limit);
+        let cache = Self { states, ..*self }.cache(MAX_CHUNK);
+        cache.check_bindings(binding_limit)?;
 
         let pace = Pace::new(weights, cache.largest_layer_bytes(), memory, self.machine.rates);
         let pace = self.pace_within(pace, budget, binding_limit);
@@ -351,7 +357,7 @@ impl Planner<'_> {
             slot_bytes: (budget / 256 / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
             ..self.rules
         };
-        Ok(Self { rules, pace, ..*self })
+        Ok(Self { rules, pace, states, ..*self })
     }
 
     /// Gives a prompt's chunk a sixteenth of the budget. Room for more sequences than a GEMV takes may cost a quarter as

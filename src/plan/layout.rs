@@ -174,7 +174,7 @@ pub(crate) struct SketchLayout {
 pub(crate) struct LayerLayout {
     pub spec: LayerSpec,
     pub vectors: LayerVectors<Vector>,
-    /// Q, K and V, stacked.
+    /// Q, K and V, and then any of the mixer's gates, stacked.
     pub qkv: WeightMatrix,
     pub attention_output: WeightMatrix,
     pub predictor: Option<PredictorLayout>,

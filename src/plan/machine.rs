@@ -36,6 +36,8 @@ pub(crate) struct GpuMemory {
     pub page: usize,
     pub binding_limit: usize,
     pub buffer_limit: usize,
+    /// The most threads in a workgroup; at least 256.
+    pub workgroup_threads: usize,
 }
 
 /// Where the driver takes pinned RAM from. Some drivers hand out more than that holds, and then fail a submission.

@@ -34,7 +34,7 @@ pub(crate) use moe::{ExpertRows, ExpertShard, MoeLayout};
 pub use options::Lane;
 pub(crate) use options::{Capture, DeviceChoice, MAX_THREADS, Options, SideBySide};
 pub(crate) use pace::Pace;
-pub(crate) use pages::{CacheLayout, PAGE_TOKENS, POOLS, PoolSize, cached_head_bytes};
+pub(crate) use pages::{CacheLayout, CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL, cached_head_bytes};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
     Accumulator, BATCH_BYTES, BufferId, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, MAX_SLICES, MAX_SPLITS, PITCH, SLOTS,

@@ -1,8 +1,9 @@
-//! How large the KV cache is: its pools of pages, and the swap space that holds pages in RAM.
+//! How large the KV cache is: its pools of pages, its recurrent states, and the swap space that holds either in RAM.
 
-use super::{Machine, Options, SideBySide};
+use super::{MAX_SEGMENTS, Machine, Options, SideBySide};
 use crate::format::block::GROUP;
-use crate::model::{AttentionSpec, CacheType, Config};
+use crate::model::{AttentionSpec, CacheType, Config, Mixer};
+use crate::{Error, Result};
 
 /// The positions in a page.
 pub(crate) const PAGE_TOKENS: usize = 64;
@@ -10,11 +11,16 @@ pub(crate) const PAGE_TOKENS: usize = 64;
 pub(crate) const POOLS: usize = 2;
 const FULL_POOL: usize = 0;
 const WINDOW_POOL: usize = 1;
+/// Recurrent states are stored and moved as the pages of one more pool, which has no page table. Each is one "page".
+pub(crate) const STATE_POOL: usize = POOLS;
 
 /// How many sequences can have their windows in that pool at once.
 const WINDOWS: usize = 4;
 /// The swap space holds at most this many contexts.
 const SWAPPED_CONTEXTS: usize = 16;
+/// The recurrent states that the CPU back end has room for, and the most that the swap space holds.
+pub(super) const CPU_STATES: usize = 4;
+const SWAPPED_STATES: usize = 32;
 
 /// A page of a pool has a part in each of the pool's layers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,12 +33,21 @@ pub(crate) struct PoolSize {
     pub window: Option<usize>,
 }
 
+/// How much the cache holds of each kind.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CacheSizes {
+    pub pools: [PoolSize; POOLS],
+    pub states: PoolSize,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct CacheLayout {
     pub cache_type: CacheType,
     /// The most tokens in a sequence.
     pub context: usize,
     pub pools: [PoolSize; POOLS],
+    /// The size of [`STATE_POOL`]. Each open sequence takes one of its pages.
+    pub states: PoolSize,
     pub layers: Vec<LayerPages>,
 }
 
@@ -48,18 +63,47 @@ pub(crate) fn cached_head_bytes(cache_type: CacheType, head_size: usize) -> usiz
     cache_type.head_bytes(head_size).next_multiple_of(8)
 }
 
+fn state_bytes(mixer: Mixer) -> usize {
+    match mixer {
+        Mixer::Attention(_) => 0,
+        Mixer::DeltaNet(spec) => size_of::<f32>() * spec.state_floats(),
+    }
+}
+
+/// How many recurrent states a GPU keeps: what a thirty-second of its `budget` holds, as far as one binding does. Two are the
+/// least, so that a sequence has room for a checkpoint even with no swap space.
+pub(super) fn states_within(config: &Config, budget: usize, binding_limit: usize) -> usize {
+    let whole: usize = config.layers.iter().map(|layer| state_bytes(layer.mixer)).sum();
+    let bindable = binding_limit / config.most(|layer| state_bytes(layer.mixer)).max(1);
+    (budget / 32 / whole.max(1)).min(bindable).clamp(2, MAX_SEGMENTS)
+}
+
+/// What the planner has chosen for the cache.
+#[derive(Clone, Copy)]
+pub(super) struct CacheShape {
+    pub context: usize,
+    /// The most tokens of a pass.
+    pub chunk: usize,
+    /// The recurrent states to make room for, unless more sequences must run side by side.
+    pub states: usize,
+}
+
 impl CacheLayout {
-    /// `chunk` is the most tokens of a pass.
-    pub(super) fn new(config: &Config, machine: &Machine, options: &Options, context: usize, chunk: usize) -> Self {
+    pub(super) fn new(config: &Config, machine: &Machine, options: &Options, shape: CacheShape) -> Self {
+        let CacheShape { context, chunk, .. } = shape;
         // A trial goes back to the start of its text again and again.
         let (cache_type, frees_windows) = (options.cache_type, !options.is_trial());
         let SideBySide { sequences, tokens } = options.side_by_side;
         let pages = context.div_ceil(PAGE_TOKENS).max(sequences.saturating_mul(tokens.div_ceil(PAGE_TOKENS)));
         let longest_context = if options.context_grows { config.max_context } else { context };
         let mut pools = [PoolSize::default(); POOLS];
-        let mut layers = Vec::new();
+        let (mut states, mut layers) = (PoolSize::default(), Vec::new());
         for layer in &config.layers {
-            let AttentionSpec { kv_heads, head_size, window, .. } = layer.attention();
+            let Some(AttentionSpec { kv_heads, head_size, window, .. }) = layer.attention() else {
+                states.pages = shape.states.max(sequences);
+                layers.push(LayerPages { pool: STATE_POOL, page_bytes: state_bytes(layer.mixer) });
+                continue;
+            };
             // The CPU's kernels read whole groups.
             let head_size = if machine.gpu.is_some() { head_size } else { head_size.next_multiple_of(GROUP) };
             let window = window.filter(|&window| frees_windows && window < longest_context);
@@ -76,7 +120,16 @@ impl CacheLayout {
             // Neither end of a window and its chunk need fall on the edge of a page.
             pool.pages = pool.pages.min(WINDOWS.max(sequences) * ((window + chunk).div_ceil(PAGE_TOKENS) + 1));
         }
-        Self { cache_type, context, pools, layers }
+        Self { cache_type, context, pools, states, layers }
+    }
+
+    pub(crate) fn sizes(&self) -> CacheSizes {
+        CacheSizes { pools: self.pools, states: self.states }
+    }
+
+    /// The pages of the pool that a layer belongs to.
+    pub(crate) fn layer_pages(&self, layer: usize) -> usize {
+        self.pools.get(self.layers[layer].pool).unwrap_or(&self.states).pages
     }
 
     /// The entries in a sequence's page table.
@@ -84,32 +137,63 @@ impl CacheLayout {
         self.context.div_ceil(PAGE_TOKENS)
     }
 
-    /// The size of a page of every pool together.
+    /// The size of a page of keys and values in every pool together.
     pub(crate) fn page_bytes(&self) -> usize {
-        self.layers.iter().map(|layer| layer.page_bytes).sum()
+        (0..POOLS).map(|pool| self.pool_page_bytes(pool)).sum()
+    }
+
+    /// The size of the buffer through which pages and states leave a GPU. A state may pass through it a layer at a time.
+    pub(crate) fn read_back_bytes(&self) -> usize {
+        self.layers.iter().map(|layer| layer.page_bytes).fold(self.page_bytes(), usize::max)
+    }
+
+    pub(crate) fn pool_page_bytes(&self, pool: usize) -> usize {
+        self.layers.iter().filter(|layer| layer.pool == pool).map(|layer| layer.page_bytes).sum()
     }
 
     pub(crate) fn layer_bytes(&self, layer: usize) -> usize {
-        let LayerPages { pool, page_bytes } = self.layers[layer];
-        self.pools[pool].pages.saturating_mul(page_bytes)
+        self.layer_pages(layer).saturating_mul(self.layers[layer].page_bytes)
     }
 
     pub(super) fn largest_layer_bytes(&self) -> usize {
         (0..self.layers.len()).map(|layer| self.layer_bytes(layer)).max().unwrap_or(0)
     }
 
+    /// Fails if a GPU that binds `limit` bytes at a time cannot bind some layer's part of the cache.
+    pub(super) fn check_bindings(&self, limit: usize) -> Result<()> {
+        let too_large = (0..self.layers.len()).filter(|&layer| self.layer_bytes(layer) > limit);
+        let Some(layer) = too_large.map(|layer| self.layers[layer]).max_by_key(|layer| layer.page_bytes) else {
+            return Ok(());
+        };
+        let pages = limit / layer.page_bytes;
+        Err(Error::InvalidInput(if layer.pool == STATE_POOL {
+            let needed = self.states.pages;
+            format!("this GPU can bind a layer's state for {pages} sequences, not {needed}: run fewer, or use the CPU")
+        } else {
+            let (longest, context) = (pages * PAGE_TOKENS, self.context);
+            format!("this GPU can bind a layer's cache for {longest} tokens, not {context}: shorten the context")
+        }))
+    }
+
     pub(super) fn bytes(&self) -> usize {
         (0..self.layers.len()).map(|layer| self.layer_bytes(layer)).fold(0, usize::saturating_add)
     }
 
-    /// Gives the pools as much swap space as `room` bytes of RAM hold, and returns the most that they can take.
+    /// Gives the pools as much swap space as `room` bytes of RAM hold, and returns the most that they can take. Recurrent
+    /// states get up to half of it.
     pub(super) fn add_swap(&mut self, room: usize) -> usize {
-        let page_bytes = self.page_bytes();
-        // One more page passes between the GPU and the swap space.
-        let slots = (room / page_bytes).saturating_sub(1).min(SWAPPED_CONTEXTS.saturating_mul(self.table_length()));
+        let (page_bytes, state_bytes) = (self.page_bytes(), self.pool_page_bytes(STATE_POOL));
+        let room = room.saturating_sub(self.read_back_bytes());
+        self.states.swap_slots = (room / 2).checked_div(state_bytes).unwrap_or(0).min(SWAPPED_STATES);
+        let for_states = self.states.swap_slots * state_bytes;
+        let slots = (room - for_states).checked_div(page_bytes).unwrap_or(0);
+        let slots = slots.min(SWAPPED_CONTEXTS.saturating_mul(self.table_length()));
         for pool in self.pools.iter_mut().filter(|pool| pool.pages > 0) {
             pool.swap_slots = slots;
         }
-        if slots == 0 { 0 } else { (slots + 1) * page_bytes }
+        match for_states + slots * page_bytes {
+            0 => 0,
+            bytes => bytes + self.read_back_bytes(),
+        }
     }
 }

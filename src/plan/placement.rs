@@ -112,7 +112,7 @@ impl<'a> Rules<'a> {
     pub(super) fn products(&self) -> Vec<Vec<&'a Matrix>> {
         let mut products = Vec::new();
         for layer in &self.weights.layers {
-            products.extend([vec![&layer.query, &layer.key, &layer.value], vec![&layer.attention_output]]);
+            products.extend([layer.projections().collect(), vec![&layer.attention_output]]);
             products.extend(self.predictor(layer).into_iter().flat_map(|it| [vec![&it.reduce], vec![&it.expand]]));
             products.extend(layer.moe.iter().map(|it| [&it.router].into_iter().chain(&it.shared_gate).collect()));
         }
@@ -249,7 +249,7 @@ impl<'a> Placer<'a> {
         let mut placed = LayerLayout {
             spec,
             vectors: layer.vectors.clone().map(|values| self.vector(values)),
-            qkv: self.product(&[&layer.query, &layer.key, &layer.value], &None),
+            qkv: self.product(&layer.projections().collect::<Vec<_>>(), &None),
             attention_output: self.product(&[&layer.attention_output], &None),
             predictor: self.rules.predictor(layer).map(|predictor| PredictorLayout {
                 reduce: self.product(&[&predictor.reduce], &None),

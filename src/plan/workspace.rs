@@ -44,7 +44,7 @@ pub(crate) enum BufferId {
     Parameters,
     /// Norms and biases.
     Vectors,
-    /// A layer's keys and values.
+    /// A layer's keys and values, or its recurrent states.
     Cache(usize),
     /// One layer's part of a page, on its way to another page of the same buffer.
     PageCopy,

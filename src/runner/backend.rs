@@ -36,7 +36,7 @@ pub(super) trait Backend: Send {
     fn read_logits(&mut self, segment: usize, outputs: &mut Outputs) -> Result<()>;
 
     fn copy_page(&mut self, pool: usize, from: u32, to: u32) -> Result<()>;
-    /// Replaces `bytes` with a page's keys and values in every layer of the pool, in a form that `write_page` takes.
+    /// Replaces `bytes` with a page's contents in every layer of the pool, in a form that `write_page` takes.
     fn read_page(&mut self, pool: usize, page: u32, bytes: &mut Vec<u8>, threads: &Pool) -> Result<()>;
     fn write_page(&mut self, pool: usize, page: u32, bytes: &[u8], threads: &Pool) -> Result<()>;
 

@@ -44,6 +44,9 @@ pub(crate) struct Segment<'a> {
     pub position: usize,
     /// The sequence's pages in each pool, up to that of the last row.
     pub page_tables: [&'a [u32]; POOLS],
+    /// The page of [`STATE_POOL`](crate::plan::STATE_POOL) that holds its recurrent state, if the model has one. At position
+    /// 0, what that page holds is ignored.
+    pub state: Option<u32>,
     /// Whether only the highest of the last row's logits are needed.
     pub top_k_suffices: bool,
 }

@@ -1,6 +1,6 @@
 //! The forward pass, written once. The CPU back end runs its steps; the GPU back end records them.
 
-use crate::model::NormSpec;
+use crate::model::{AttentionSpec, DeltaNetSpec, Mixer, NormSpec};
 use crate::plan::{HeadLayout, LayerLayout, Layout, MoeLayout, PredictorLayout, Vector};
 
 /// Steps over the residual stream. `index` is the number of the `layer`.
@@ -11,8 +11,10 @@ pub(super) trait Steps {
     fn normalise_for_ffn(&mut self, layer: &LayerLayout) {
         self.normalise(&layer.vectors.ffn_norm, layer.spec.norm);
     }
-    /// attended = attention(rope(head norms(qkv · input + bias))), which also appends to the layer's cache
-    fn attend(&mut self, index: usize, layer: &LayerLayout);
+    /// attended = attention(rope(head norms(qkv · input + bias))) × any gate, which also appends to the layer's cache
+    fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec);
+    /// attended = norm(delta rule(convolution(qkv · input))) × gate, which also advances the layer's states
+    fn delta_net(&mut self, index: usize, layer: &LayerLayout, spec: DeltaNetSpec);
     /// residual += attention output · attended + bias
     fn add_attended(&mut self, layer: &LayerLayout);
     /// selected = expand · relu(reduce · residual) ≥ threshold. It overwrites what was attended.
@@ -35,13 +37,11 @@ pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
         if layer.spec.parallel {
             // The feed-forward block reads the residual before attention adds to it.
             predict(layer, steps);
-            steps.normalise(&layer.vectors.attention_norm, layer.spec.norm);
-            steps.attend(index, layer);
+            mix(index, layer, steps);
             steps.normalise_for_ffn(layer);
             steps.add_attended(layer);
         } else {
-            steps.normalise(&layer.vectors.attention_norm, layer.spec.norm);
-            steps.attend(index, layer);
+            mix(index, layer, steps);
             steps.add_attended(layer);
             steps.normalise_for_ffn(layer);
             predict(layer, steps);
@@ -59,6 +59,14 @@ pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
     }
     if let Some(head) = &layout.head {
         steps.head(head);
+    }
+}
+
+fn mix(index: usize, layer: &LayerLayout, steps: &mut impl Steps) {
+    steps.normalise(&layer.vectors.attention_norm, layer.spec.norm);
+    match layer.spec.mixer {
+        Mixer::Attention(spec) => steps.attend(index, layer, spec),
+        Mixer::DeltaNet(spec) => steps.delta_net(index, layer, spec),
     }
 }
 

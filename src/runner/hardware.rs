@@ -29,7 +29,9 @@ pub(crate) fn kernel_tests(weights: &Weights) -> Vec<KernelTest> {
     if weights.is_by_neuron() {
         by_neuron.extend(weights.dense_blocks().flat_map(|dense| dense.neuron_matrices()).map(|matrix| matrix.format));
     }
-    KernelTest::for_formats(&formats, &by_neuron)
+    let mut tests = KernelTest::for_formats(&formats, &by_neuron);
+    tests.extend(weights.config.is_recurrent().then_some(KernelTest::DeltaRule));
+    tests
 }
 
 impl Hardware {

@@ -12,9 +12,7 @@ use super::swap::SwapSpace;
 use crate::gpu::Gpu;
 use crate::kv::Transfer;
 use crate::model::{Config, Weights};
-use crate::plan::{
-    Capture, MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, POOLS, Plan, PoolSize, TOP_K_CAPACITY, plan,
-};
+use crate::plan::{CacheSizes, Capture, MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, Plan, TOP_K_CAPACITY, plan};
 use crate::{Error, Result, cpu};
 
 pub(crate) struct Runner {
@@ -63,7 +61,7 @@ impl Runner {
 
     /// Frees the weights and the pages, and then loads the model under other `options`. The swap space keeps what pools of
     /// the `expected` sizes can. After an error, nothing runs until a reload succeeds.
-    pub(crate) fn reload(&mut self, weights: &Weights, options: &Options, expected: [PoolSize; POOLS]) -> Result<()> {
+    pub(crate) fn reload(&mut self, weights: &Weights, options: &Options, expected: CacheSizes) -> Result<()> {
         self.unload();
         self.swap.shrink_to(expected);
         if let Some(gpu) = &self.hardware.gpu {
@@ -73,7 +71,7 @@ impl Runner {
             gpu.limit_vram(usize::MAX);
         }
         let (backend, plan) = load(&mut self.hardware, weights, options, &|_, _| Ok(()))?;
-        self.swap.shrink_to(plan.cache.pools);
+        self.swap.shrink_to(plan.cache.sizes());
         self.meter = Meter::new(&plan.layout, backend.gpu().is_some(), self.capture == Some(Capture::Energy));
         (self.backend, self.plan) = (Some(backend), plan);
         Ok(())
@@ -197,6 +195,8 @@ impl Runner {
         for (table, pool) in segment.page_tables.iter().zip(&self.plan.cache.pools).filter(|(_, pool)| pool.pages > 0) {
             assert!(table[..needed].iter().all(|&page| (page as usize) < pool.pages), "a page lies outside its pool");
         }
+        let states = self.plan.cache.states.pages;
+        assert!(segment.state.map_or(states == 0, |page| (page as usize) < states), "a state lies outside its pool");
     }
 
     /// What decoding has read since the last call.

@@ -1,19 +1,19 @@
-//! The pages of the KV cache that wait in RAM.
+//! The pages of the KV cache, and the recurrent states, that wait in RAM.
 
 use super::backend::Backend;
 use crate::Result;
 use crate::cpu::Pool;
 use crate::kv::Transfer;
-use crate::plan::{POOLS, PoolSize};
+use crate::plan::{CacheSizes, STATE_POOL};
 
 /// `[pool][slot]`. A slot takes no memory until it is first used.
 #[derive(Default)]
-pub(super) struct SwapSpace([Vec<Vec<u8>>; POOLS]);
+pub(super) struct SwapSpace([Vec<Vec<u8>>; STATE_POOL + 1]);
 
 impl SwapSpace {
     /// Frees the slots that pools of these `sizes` do not have.
-    pub(super) fn shrink_to(&mut self, sizes: [PoolSize; POOLS]) {
-        for (slots, size) in self.0.iter_mut().zip(sizes) {
+    pub(super) fn shrink_to(&mut self, sizes: CacheSizes) {
+        for (slots, size) in self.0.iter_mut().zip(sizes.pools.into_iter().chain([sizes.states])) {
             slots.truncate(size.swap_slots);
         }
     }

@@ -45,7 +45,7 @@ impl Configs {
 
     /// `eos_token_id` is one id or a list.
     pub(super) fn end_tokens(&self) -> impl Iterator<Item = u32> {
-        [&self.generation["eos_token_id"], &self.model["eos_token_id"]]
+        [&self.generation["eos_token_id"], &self.model["eos_token_id"], &self.model["text_config"]["eos_token_id"]]
             .into_iter()
             .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
             .filter_map(|id| id.as_u64()?.try_into().ok())

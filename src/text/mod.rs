@@ -9,6 +9,7 @@ mod grammar;
 mod infill;
 mod logprobs;
 mod message;
+mod parting;
 mod sampler;
 mod sampling;
 mod schema;

@@ -193,6 +193,7 @@ impl Timing<'_> {
         for sequence in 0..texts.len() {
             evaluator.select(sequence);
             evaluator.rewind(*depth);
+            evaluator.catch_up()?;
         }
         let start = Instant::now();
         let tokens = match test {

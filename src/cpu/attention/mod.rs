@@ -4,14 +4,14 @@ mod page;
 
 use std::ops::Range;
 
-use self::page::{MAX_HEAD_SIZE, MAX_HEADS, PAGE, PageLayout, Reader};
+use self::page::{MAX_HEADS, PAGE, PageLayout, Reader};
 use super::disjoint::Tile;
 use super::kernels::Kernels;
 use super::memory::Aligned;
 use super::prefetch::Upcoming;
 use super::stages::{Stage, piece};
 use super::{Disjoint, Pool};
-use crate::model::{AttentionSpec, CacheType};
+use crate::model::{AttentionSpec, CacheType, MAX_HEAD_SIZE};
 
 /// One layer's part of every page of a pool.
 pub(crate) struct LayerCache {
@@ -43,7 +43,7 @@ impl LayerCache {
 
 /// Rotates the queries and keys of tokens from `position` on, adds their keys and values to the cache, and attends.
 ///
-/// `qkv` is `[token][query_width + 2 kv_width]`, `rotations` is `[token][head_size / 2]` of `[cos, sin]`, and
+/// `qkv` is `[token][projected_width]`, `rotations` is `[token][head_size / 2]` of `[cos, sin]`, and
 /// `out` is `[token][query_width]`. `page_table` has the page for each run of positions.
 #[allow(unsafe_code)]
 pub(crate) fn attend(
@@ -57,7 +57,7 @@ pub(crate) fn attend(
 ) {
     let spec @ AttentionSpec { heads, kv_heads, head_size, .. } = cache.spec;
     let (query_width, kv_width, layout) = (spec.query_width(), spec.kv_width(), cache.layout);
-    let (pitch, window) = (spec.qkv_width(), spec.window.unwrap_or(usize::MAX));
+    let (pitch, window) = (spec.projected_width(), spec.window.unwrap_or(usize::MAX));
     let tokens = qkv.len() / pitch;
 
     // Heads of one group share their reads of the cache, unless that would leave threads idle.
@@ -106,6 +106,13 @@ pub(crate) fn attend(
         let prefetches = token == 0;
         let pages = Pages { layout, bytes: pages, table: page_table };
         Reader::with(layout, queries, |reader| attend_over(&pages, visible, reader, out, prefetches));
+        if spec.has_gate {
+            // SAFETY: nothing writes the gates.
+            let gates = unsafe { qkv.read(part(token * pitch + spec.qkv_width())) };
+            for (out, gate) in out.iter_mut().zip(gates) {
+                *out /= 1.0 + (-gate).exp();
+            }
+        }
     };
     let stages = [Stage::new(kv_heads), Stage::new(kv_heads * tokens * passes)];
     pool.run_stages(&stages, &|task| match task.stage {

@@ -15,10 +15,9 @@ use crate::cpu::kernels::{Factors, Kernels};
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::{Rows, Write};
 use crate::format::block::{Format, GROUP, quantise};
-use crate::model::CacheType;
+use crate::model::{CacheType, MAX_HEAD_SIZE};
 
 pub(super) const PAGE: usize = crate::plan::PAGE_TOKENS;
-pub(super) const MAX_HEAD_SIZE: usize = 256;
 /// Query heads that share one pass over the cache.
 pub(super) const MAX_HEADS: usize = 4;
 

@@ -11,6 +11,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod decode;
+mod delta;
 mod dots;
 mod elementwise;
 #[cfg(target_arch = "aarch64")]
@@ -56,6 +57,17 @@ impl<'a> Factors<'a> {
     }
 }
 
+/// What one token brings to one head of the delta rule.
+pub(super) struct DeltaStep<'a> {
+    pub query: &'a [f32],
+    pub key: &'a [f32],
+    pub value: &'a [f32],
+    /// What the matrix is multiplied by first.
+    pub decay: f32,
+    /// How far the matrix's value for the key then moves towards `value`, from 0 to 1.
+    pub beta: f32,
+}
+
 /// One variant of every kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Kernels {
@@ -72,6 +84,8 @@ pub(super) struct Kernels {
     /// Scales whole groups of scores, raises the peak to the largest, and replaces each with `exp(score - peak)`.
     /// Returns their sum.
     pub exponentiate: fn(&mut [f32], f32, &mut f32) -> f32,
+    /// Advances a head's `[key][value]` matrix by one token, and writes its value for the query.
+    pub delta_rule: fn(&mut [f32], &DeltaStep<'_>, &mut [f32]),
     /// The wrapping sum of the whole 32-bit words.
     pub checksum: fn(&[u8]) -> u32,
 }

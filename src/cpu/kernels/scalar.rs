@@ -1,8 +1,9 @@
 //! The plain twin of every kernel.
 
 use std::array::from_fn;
+use std::ops::Range;
 
-use super::{Factors, Kernels, Write};
+use super::{DeltaStep, Factors, Kernels, Write};
 use crate::cpu::activations::{ActivationsView, QUAD, Quad};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::prefetch::Upcoming;
@@ -10,7 +11,8 @@ use crate::cpu::rows::RowList;
 use crate::format::block::{GROUP, QuantisedGroup, largest_magnitude, unpack};
 use crate::model::Activation;
 
-pub(super) const KERNELS: Kernels = Kernels { name: "scalar", dots, sums, quantise, activate, exponentiate, checksum };
+pub(super) const KERNELS: Kernels =
+    Kernels { name: "scalar", dots, sums, quantise, activate, exponentiate, delta_rule, checksum };
 
 fn weights(rows: RowList<'_>, row: usize, group: usize) -> [f32; GROUP] {
     let format = rows.format();
@@ -93,6 +95,24 @@ fn exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32 {
         *score = (*score * scale - *peak).exp();
     }
     scores.iter().sum()
+}
+
+fn delta_rule(matrix: &mut [f32], step: &DeltaStep<'_>, out: &mut [f32]) {
+    delta_columns(matrix, step, out, 0..out.len());
+}
+
+pub(super) fn delta_columns(matrix: &mut [f32], step: &DeltaStep<'_>, out: &mut [f32], columns: Range<usize>) {
+    let size = out.len();
+    for column in columns {
+        let recalled: f32 = (0..size).map(|row| matrix[row * size + column] * step.key[row]).sum();
+        let update = step.beta * (step.value[column] - step.decay * recalled);
+        out[column] = 0.0;
+        for row in 0..size {
+            let held = &mut matrix[row * size + column];
+            *held = step.decay * *held + step.key[row] * update;
+            out[column] += *held * step.query[row];
+        }
+    }
 }
 
 fn checksum(bytes: &[u8]) -> u32 {

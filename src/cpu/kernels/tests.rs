@@ -232,3 +232,23 @@ fn speed_on_one_core() {
         println!("| {} | {format} | {dots:.1} | {sums:.1} | {batch:.0} |", kernels.name);
     }
 }
+
+#[test]
+fn the_delta_rule_matches_its_twin_at_every_remainder_of_a_vector() {
+    let rng = &mut Pcg64::seed_from_u64(1);
+    for size in [8, 24, 40, 88, 128] {
+        let (held, [query, key, value]) = (random_values(size * size, rng), [(); 3].map(|()| random_values(size, rng)));
+        let step = DeltaStep { query: &query, key: &key, value: &value, decay: 0.9, beta: 0.3 };
+        let run = |kernels: Kernels| {
+            let (mut matrix, mut out) = (held.clone(), vec![f32::NAN; size]);
+            (kernels.delta_rule)(&mut matrix, &step, &mut out);
+            (matrix, out)
+        };
+        let (expected_matrix, expected_out) = run(scalar::KERNELS);
+        for kernels in Kernels::simd() {
+            let (matrix, out) = run(kernels);
+            assert_close(&matrix, &expected_matrix, ROUNDING, &format!("{}, {size}", kernels.name));
+            assert_close(&out, &expected_out, ROUNDING, &format!("{}, {size}", kernels.name));
+        }
+    }
+}

@@ -12,7 +12,7 @@ use crate::model::{Activation, AttentionSpec, CacheType, Norm, NormSpec, RopeSpe
 const WIDTH: usize = 256;
 
 fn attention(heads: usize, kv_heads: usize, head_size: usize) -> AttentionSpec {
-    AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true }
+    AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false }
 }
 
 /// Quantised weights meet activations that are rounded to one part in 254.
@@ -260,7 +260,11 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
         shapes.into_iter().flat_map(|it| [(it, CacheType::F16), (it, CacheType::Q8_0)])
     {
         let model = attention(heads, kv_heads, size);
-        let rope = RopeSpec { frequencies: (0..size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(), scale: 1.0 };
+        let rope = RopeSpec {
+            frequencies: (0..size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(),
+            scale: 1.0,
+            rotated: size,
+        };
         let (width, pitch) = (model.query_width(), model.query_width() + 2 * model.kv_width());
         let qkv: Vec<f32> = random_values(TOKENS * pitch, rng).iter().map(|value| 3.0 * value).collect();
         let mut rotations = vec![[0.0; 2]; TOKENS * size / 2];

@@ -9,7 +9,7 @@ use super::experts::as_floats;
 use super::*;
 use crate::model::Down;
 
-const ALLOWED: f32 = 1e-3;
+pub(super) const ALLOWED: f32 = 1e-3;
 const FOLDERS: [&str; 11] = [
     "llama2",
     "llama3",
@@ -28,20 +28,20 @@ const POWERINFER: [&str; 3] = ["powerinfer-bamboo", "powerinfer-falcon", "poweri
 const MIXTURES: [&str; 5] = ["mixtral", "qwen2-moe", "qwen3-moe", "mixtral-relu", "turbosparse"];
 const CONVERTED_MIXTURES: [&str; 3] = ["mixtral", "qwen2-moe", "qwen3-moe"];
 
-struct Case {
+pub(super) struct Case {
     path: PathBuf,
-    weights: Weights,
-    tokens: Vec<u32>,
+    pub weights: Weights,
+    pub tokens: Vec<u32>,
     /// After each of the last tokens.
-    logits: Vec<f32>,
+    pub logits: Vec<f32>,
 }
 
 impl Case {
-    fn folder(name: &str) -> Self {
+    pub(super) fn folder(name: &str) -> Self {
         Self::new(name, Location::Folder, &["logits"], "")
     }
 
-    fn gguf(name: &str) -> Self {
+    pub(super) fn gguf(name: &str) -> Self {
         Self::new(name, Location::Gguf, &["gguf_logits", "logits"], "model.gguf")
     }
 
@@ -70,7 +70,7 @@ impl Case {
     }
 
     /// As a prompt in two parts and then decoding, and as one prompt.
-    fn check(&self, hardware: Hardware, options: &Options) -> Hardware {
+    pub(super) fn check(&self, hardware: Hardware, options: &Options) -> Hardware {
         // Matrix units round a prompt's activations to f16.
         let rounds = hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.matrix_side > 0);
         let mut evaluator = load(hardware, &self.weights, options);
@@ -87,7 +87,7 @@ impl Case {
     }
 }
 
-fn partly_cold(lanes: &[Lane]) -> Options {
+pub(super) fn partly_cold(lanes: &[Lane]) -> Options {
     Options { hot_ratio: Some(0.34), lanes: Some(lanes.into()), ..Options::default() }
 }
 
@@ -202,7 +202,8 @@ fn every_family_still_matches_transformers_after_prepare() {
     let (folder, text) = (tempfile::tempdir().unwrap(), fs::read_to_string("src/tools/bench.txt").unwrap());
     let files = CONVERTED.into_iter().chain(POWERINFER).map(Case::gguf);
     let mut gpu = gpu();
-    for (index, mut case) in FOLDERS.into_iter().map(Case::folder).chain(files).enumerate() {
+    let hybrids = [Case::folder("qwen35"), Case::gguf("qwen35")];
+    for (index, mut case) in FOLDERS.into_iter().map(Case::folder).chain(files).chain(hybrids).enumerate() {
         let (output, path) = (folder.path().join(format!("{index}.gguf")), case.path.clone());
         let request = Request {
             name: String::new(),
@@ -222,7 +223,7 @@ fn every_family_still_matches_transformers_after_prepare() {
         case.weights = Weights::open(&Location::Gguf(output), Quantisation::None).unwrap();
         assert!(case.weights.is_by_neuron());
         case.check(cpu(), &Options { exact, ..Options::default() });
-        if case.path.ends_with("falcon-7b") || case.path.ends_with("opt") {
+        if ["falcon-7b", "opt", "qwen35"].iter().any(|name| case.path.ends_with(name)) {
             gpu = gpu.map(|gpu| case.check(gpu, &Options { exact, ..partly_cold(&Lane::ALL) }));
         }
     }

@@ -8,6 +8,7 @@ mod families;
 mod faults;
 mod gpu_batches;
 mod growth;
+mod hybrids;
 mod pages;
 mod reference;
 mod sketches;

@@ -77,7 +77,7 @@ fn the_pages_behind_a_window_are_used_again() {
     let options = Options { context: Some(CONTEXT), ..Options::default() };
     let whole = crate::plan::plan(&weights, &cpu().machine, &options).unwrap().summary.cache_bytes;
     for layer in &mut weights.config.layers {
-        layer.mixer = Mixer::Attention(AttentionSpec { window: Some(20), ..layer.attention() });
+        layer.mixer = Mixer::Attention(AttentionSpec { window: Some(20), ..layer.attention().unwrap() });
     }
     for hardware in [cpu()].into_iter().chain(gpu()) {
         let mut engine = engine(hardware, &weights, &options);

@@ -37,7 +37,7 @@ pub(super) fn round_to_bytes(head: &mut [f32]) {
 pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, round: fn(&mut [f32])) -> Outcome {
     let config = &weights.config;
     let spec = config.layers[0];
-    let (attention, activation) = (spec.attention(), spec.ffn.activation());
+    let (attention, activation) = (spec.attention().unwrap(), spec.ffn.activation());
     let size = attention.head_size;
     let normalise = |values: &[f32], norm: &[f32]| -> Vec<f32> {
         let factor = (dot(values, values) / values.len() as f32 + spec.norm.epsilon).sqrt().recip();

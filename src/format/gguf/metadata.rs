@@ -175,6 +175,10 @@ impl Metadata {
         }
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
     /// The file that the keys came from.
     pub(crate) fn path(&self) -> &Path {
         &self.path

@@ -69,8 +69,12 @@ impl<'a> Bench<'a> {
     }
 
     pub(crate) fn run(&self, tokens: usize, calls: impl IntoIterator<Item = Call>) -> Result<()> {
+        self.run_over(&Extent::of(tokens), calls)
+    }
+
+    pub(super) fn run_over(&self, extent: &Extent, calls: impl IntoIterator<Item = Call>) -> Result<()> {
         let command_list = self.link(calls.into_iter().map(Command::from).collect())?;
-        self.gpu.submit([command_list.encode(self.gpu, &Extent::of(tokens), None)]).map(drop)
+        self.gpu.submit([command_list.encode(self.gpu, extent, None)]).map(drop)
     }
 
     pub(crate) fn read(&self, source: &FloatRows, tokens: usize) -> Result<Table> {

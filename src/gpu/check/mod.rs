@@ -1,6 +1,7 @@
 //! Holds the kernels on this GPU to plain arithmetic, and to values that PyTorch computed.
 
 mod bench;
+mod delta_net;
 mod experts;
 mod listed;
 mod reference;
@@ -132,7 +133,20 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
                 check(name, &|bench| twins::attention(bench, (3, 1, 16), span, Some(window)));
             }
         }
-        for (count, used) in [(8, 2), (60, 4), (128, 8)] {
+        for spec in delta_net::SHAPES {
+            let batches: [(&str, &[usize]); 4] = [
+                ("one token", &[1]),
+                ("a few sequences", &[1, 2, 1, 4]),
+                ("a prompt", &[67]),
+                ("prompts", &[9, 1, 33]),
+            ];
+            for (name, segments) in batches {
+                let name = format!("delta rule, heads of {}, {name}", spec.head_size);
+                check(name, &|bench| delta_net::in_two_passes(bench, spec, segments));
+            }
+        }
+        let routings = [(8, 2), (60, 4), (128, 8), (512, 10)].into_iter();
+        for (count, used) in routings.filter(|&(count, _)| count <= gpu.memory.workgroup_threads) {
             let expert = DenseSpec { ffn_size: 0, activation: Activation::Silu };
             let routing = MoeSpec { experts: count, top_k: used, renormalises: count != 60, expert, shared: None };
             check(format!("routes, {used} of {count} experts, one token"), &|bench| {

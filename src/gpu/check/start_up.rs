@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use wgpu::Adapter;
 
-use super::{Bench, listed, twins};
+use super::{Bench, delta_net, listed, twins};
 use crate::format::block::Format;
 use crate::gpu::{CacheFile, Gpu, Tuning};
 use crate::plan::GEMV_TOKENS;
@@ -20,6 +20,7 @@ const TOKEN_COUNTS: [usize; 4] = [1, 3, 35, 131];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum KernelTest {
     Attention,
+    DeltaRule,
     Products(Format),
     /// Products of weights whose f16 scales are subnormal.
     Subnormals(Format),
@@ -48,6 +49,7 @@ impl KernelTest {
         for tokens in TOKEN_COUNTS {
             let measured = match self {
                 Self::Attention => twins::attention(bench, (2, 2, 128), (150, tokens), None),
+                Self::DeltaRule => delta_net::in_two_passes(bench, delta_net::SHAPES[0], &[tokens]),
                 Self::Products(format) => twins::gemv(bench, format, tokens),
                 Self::Subnormals(format) => twins::subnormal_gemv(bench, format, tokens),
                 Self::Neurons(format) if tokens <= GEMV_TOKENS => listed::neurons(bench, format, tokens),
@@ -67,6 +69,7 @@ impl fmt::Display for KernelTest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Attention => write!(formatter, "attention"),
+            Self::DeltaRule => write!(formatter, "the delta rule"),
             Self::Products(format) | Self::Subnormals(format) | Self::Neurons(format) => {
                 write!(formatter, "{format} weights")
             }

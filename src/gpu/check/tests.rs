@@ -38,6 +38,11 @@ fn attention_for_one_token_and_for_many() {
 }
 
 #[test]
+fn the_delta_rule_for_one_token_for_several_sequences_and_for_prompts() {
+    assert_all_pass("delta rule", 12);
+}
+
+#[test]
 fn routes_and_the_cache_of_experts_are_the_cpus() {
     assert_all_pass("routes", 6);
 }

@@ -139,13 +139,14 @@ pub(super) fn attention(
         }
     }
     let attention = Attention {
-        spec: AttentionSpec { heads, kv_heads, head_size, window, has_rope: true },
+        spec: AttentionSpec { heads, kv_heads, head_size, window, has_rope: true, has_gate: false },
         context,
         cache_type: CacheType::F16,
         queries: bench.buffer(&queries.concat())?,
         cache: bench.buffer(&pool)?,
         pool: 0,
         page_tables: bench.buffer(&page_table)?,
+        gates: None,
         attended: bench.zeros(tokens.max(GEMV_TOKENS * MAX_SPLITS) * width)?,
         split_weights: bench.zeros(2 * GEMV_TOKENS * MAX_SPLITS * heads)?,
     };

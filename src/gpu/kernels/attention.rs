@@ -21,6 +21,8 @@ pub(crate) struct Attention {
     /// The pool of pages that `cache` belongs to, and each segment's pages in it.
     pub pool: usize,
     pub page_tables: Binding,
+    /// The projected rows, which hold the gate after V, if the spec has one.
+    pub gates: Option<FloatRows>,
     /// Scratch, for the result and for the weight of each split of the context.
     pub attended: Binding,
     pub split_weights: Binding,
@@ -36,6 +38,13 @@ impl Attention {
         let call =
             call.number("PAGE_TOKENS", PAGE_TOKENS).bind("page_tables", &self.page_tables).param("pool", self.pool);
         call.bind("queries", &self.queries).bind("cache", &self.cache)
+    }
+
+    /// Makes a call that turns the result into an input multiply it by any gate.
+    fn gated(&self, call: Call) -> Call {
+        let Some(gates) = &self.gates else { return call };
+        let call = call.flag("OUTPUT_GATE", true).bind("gates", &gates.rows);
+        call.param("gate_pitch", gates.pitch).param("first_gate", self.spec.qkv_width())
     }
 
     /// Where new keys and values go as f16.
@@ -82,7 +91,7 @@ impl Kernels<'_> {
             call.grid(spec.heads, Height::PerTile(QUERIES))
         });
         let attended = FloatRows { rows: attention.attended.clone(), columns, pitch: columns };
-        [attend, self.make_input(&attended, &Transform::None, input)]
+        [attend, attention.gated(self.make_input(&attended, &Transform::None, input))]
     }
 
     /// Splits each token's context among several workgroups, and then merges their results.
@@ -97,7 +106,7 @@ impl Kernels<'_> {
         let merge = self.in_splits(self.gemv_input(spec.query_width(), input), attention, splits).flag("MERGE", true);
         [
             Call { depth: splits, ..attend.grid(spec.heads / queries, Height::PerTokens(1)) },
-            merge.bind("split_outputs", &attention.attended).labelled("attention merge"),
+            attention.gated(merge).bind("split_outputs", &attention.attended).labelled("attention merge"),
         ]
     }
 

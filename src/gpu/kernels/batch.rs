@@ -16,7 +16,10 @@ pub(crate) struct RowRecord {
     pub threshold: f32,
     /// Not 0 if a sketch may skip nothing for this row.
     pub ignores_sketch: u32,
-    pub padding: [u32; 2],
+    /// The page that holds its sequence's recurrent state.
+    pub state: u32,
+    /// How many rows of its segment come before it. [`BatchRecord::push`] sets it.
+    pub rows_before: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -56,7 +59,7 @@ impl BatchRecord {
     pub(crate) fn push(&mut self, rows: impl IntoIterator<Item = RowRecord>) {
         let first_row = self.tokens;
         for row in rows {
-            self.rows[self.tokens as usize] = row;
+            self.rows[self.tokens as usize] = RowRecord { rows_before: self.tokens - first_row, ..row };
             self.tokens += 1;
         }
         self.segments[self.segment_count as usize] = SegmentRecord { first_row, end_row: self.tokens, padding: [0; 2] };

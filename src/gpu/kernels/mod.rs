@@ -2,6 +2,7 @@
 
 mod attention;
 mod batch;
+mod delta_net;
 mod epilogue;
 mod experts;
 mod input;
@@ -15,6 +16,7 @@ mod tests;
 
 pub(crate) use attention::Attention;
 pub(crate) use batch::{BatchRecord, RowRecord};
+pub(crate) use delta_net::{DeltaNet, convolved_width};
 pub(crate) use epilogue::{Bias, Epilogue};
 pub(crate) use experts::{ExpertWork, Experts, LookUp, Moving};
 pub(crate) use input::{FloatRows, Input, Transform};

@@ -14,7 +14,7 @@ pub(super) fn attention(json: &ConfigJson, kv_heads: usize, head_size: Option<us
     let heads = json.heads()?;
     let usual_size = head_size.unwrap_or(json.size("hidden_size", None)? / heads);
     let head_size = checks::head_size(json.path, json.size("head_dim", Some(usual_size))?)?;
-    Ok(Mixer::Attention(AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true }))
+    Ok(Mixer::Attention(AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false }))
 }
 
 /// The activation that `key` names.
@@ -74,7 +74,9 @@ pub(super) fn add_windows(json: &ConfigJson, layers: &mut [LayerSpec], first_lay
             Some(kinds) => kinds[index] == SLIDING_LAYER,
             None => index >= first_layer,
         };
-        layer.mixer = Mixer::Attention(AttentionSpec { window: slides.then_some(window), ..layer.attention() });
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.window = slides.then_some(window);
+        }
     }
     Ok(())
 }

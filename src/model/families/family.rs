@@ -21,6 +21,10 @@ pub(in crate::model) struct Family {
     pub pairs_halves: bool,
     /// The last of each so many layers has no RoPE, unless config.json says which do.
     pub no_rope_period: Option<usize>,
+    /// The default of `partial_rotary_factor`, in a family whose RoPE may turn only the start of a head.
+    pub rotated_share: Option<f64>,
+    /// Whether the weights of a norm are stored less 1.
+    pub centres_norms: bool,
     /// A role with several names goes by the first that the model has.
     pub tensors: &'static [Names],
     /// The endings of this family's own tensors that go unused.
@@ -32,8 +36,10 @@ pub(in crate::model) struct Family {
     pub related_classes: &'static [&'static str],
     /// Reads the layers from config.json.
     pub json_layers: fn(&ConfigJson, &Family) -> Result<Vec<LayerSpec>>,
-    /// Reads the layers' feed-forward block from a GGUF, whose other keys are the same in every family.
+    /// Reads the layers' feed-forward block from a GGUF.
     pub gguf_ffn: fn(&GgufLayer) -> Result<Ffn>,
+    /// Changes the mixers of a GGUF's layers, which start as the attention that every family's keys describe.
+    pub gguf_mixers: fn(&Keys, &mut [LayerSpec]) -> Result<()>,
 }
 
 /// What a GGUF says of each of its layers.
@@ -65,6 +71,11 @@ impl Family {
 
     pub(in crate::model) fn has(&self, role: Role) -> bool {
         self.name(role, 0).is_some()
+    }
+
+    /// Whether some layers have the delta rule in place of attention.
+    pub(in crate::model) fn is_hybrid(&self) -> bool {
+        self.has(Role::DeltaOutput)
     }
 
     /// What a model of this family means by that name.

@@ -14,6 +14,8 @@ pub(super) const LLAMA: Family = Family {
     parallel: false,
     pairs_halves: false,
     no_rope_period: None,
+    rotated_share: None,
+    centres_norms: false,
     tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED, GGUF_EXPERTS],
     redundant: &[],
     rope_base: rope::DEFAULT_BASE,
@@ -21,6 +23,7 @@ pub(super) const LLAMA: Family = Family {
     related_classes: &[],
     json_layers: llama_layers,
     gguf_ffn,
+    gguf_mixers: |_, _| Ok(()),
 };
 pub(super) const BAMBOO: Family = Family { architecture: "bamboo", activation: Activation::ReluOnBoth, ..LLAMA };
 

@@ -3,11 +3,14 @@
 mod blocks;
 mod falcon;
 mod family;
+mod hybrid;
 mod llama;
 mod mixtral;
 mod names;
 mod opt;
 mod qwen;
+mod qwen35;
+mod qwen3next;
 mod qwen_moe;
 mod role;
 mod smollm3;
@@ -21,6 +24,9 @@ pub(super) const GGUF_FAMILIES: &[Family] = &[
     qwen::QWEN3,
     qwen_moe::QWEN2_MOE,
     qwen_moe::QWEN3_MOE,
+    qwen3next::QWEN3_NEXT,
+    qwen35::QWEN35,
+    qwen35::QWEN35_MOE,
     smollm3::SMOLLM3,
     falcon::FALCON,
     opt::OPT,
@@ -36,6 +42,9 @@ pub(super) const SAFETENSORS_FAMILIES: &[Family] = &[
     mixtral::TURBO_SPARSE_FOLDER,
     qwen_moe::QWEN2_MOE_FOLDER,
     qwen_moe::QWEN3_MOE_FOLDER,
+    qwen3next::QWEN3_NEXT_FOLDER,
+    qwen35::QWEN35_FOLDER,
+    qwen35::QWEN35_MOE_FOLDER,
     smollm3::SMOLLM3_FOLDER,
     falcon::FALCON_FOLDER,
     opt::OPT_FOLDER,

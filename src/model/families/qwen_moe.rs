@@ -10,19 +10,19 @@ use crate::model::checks::unsupported;
 use crate::model::config_json::ConfigJson;
 use crate::model::{DenseSpec, Ffn, LayerSpec, MoeSpec};
 
-const GGUF_SHARED_EXPERT: Names = &[
+pub(super) const GGUF_SHARED_EXPERT: Names = &[
     (Role::SharedGate, "blk.#.ffn_gate_inp_shexp.weight"),
     (Role::SharedExpertGate, "blk.#.ffn_gate_shexp.weight"),
     (Role::SharedExpertUp, "blk.#.ffn_up_shexp.weight"),
     (Role::SharedExpertDown, "blk.#.ffn_down_shexp.weight"),
 ];
-const FOLDER_QWEN_EXPERTS: Names = &[
+pub(super) const FOLDER_QWEN_EXPERTS: Names = &[
     (Role::Router, "model.layers.#.mlp.gate.weight"),
     (Role::ExpertGate, "model.layers.#.mlp.experts.@.gate_proj.weight"),
     (Role::ExpertUp, "model.layers.#.mlp.experts.@.up_proj.weight"),
     (Role::ExpertDown, "model.layers.#.mlp.experts.@.down_proj.weight"),
 ];
-const FOLDER_SHARED_EXPERT: Names = &[
+pub(super) const FOLDER_SHARED_EXPERT: Names = &[
     (Role::SharedGate, "model.layers.#.mlp.shared_expert_gate.weight"),
     (Role::SharedExpertGate, "model.layers.#.mlp.shared_expert.gate_proj.weight"),
     (Role::SharedExpertUp, "model.layers.#.mlp.shared_expert.up_proj.weight"),
@@ -65,7 +65,12 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
         moe.shared = Some(blocks::gated(json, family, "shared_expert_intermediate_size")?);
     }
     let mut layers = blocks::llama_layers(json, family, Ffn::Moe(moe), None, RMS_EPSILON)?;
+    add_dense_layers(json, family, &mut layers)?;
+    Ok(layers)
+}
 
+/// Gives a dense block to the layers that config.json leaves without experts.
+pub(super) fn add_dense_layers(json: &ConfigJson, family: &Family, layers: &mut [LayerSpec]) -> Result<()> {
     let dense_layers = json.optional::<Vec<usize>>("mlp_only_layers")?.unwrap_or_default();
     let sparse_step = json.size("decoder_sparse_step", Some(1))?;
     for (index, layer) in layers.iter_mut().enumerate() {
@@ -73,7 +78,7 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
             layer.ffn = Ffn::Dense(blocks::gated(json, family, "intermediate_size")?);
         }
     }
-    Ok(layers)
+    Ok(())
 }
 
 /// llama.cpp converts only models that have experts in every layer.

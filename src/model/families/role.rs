@@ -18,6 +18,25 @@ pub(in crate::model) enum Role {
     QueryNorm,
     KeyNorm,
     AttentionOutput,
+    /// A delta rule's Q, then K, then V.
+    DeltaQkv,
+    /// The gate on a delta rule's output, which is called z.
+    DeltaGate,
+    /// `DeltaQkv` and `DeltaGate` in one matrix: one after the other, or for each key head in turn.
+    DeltaStackedQkvz,
+    DeltaGroupedQkvz,
+    DeltaBeta,
+    DeltaAlpha,
+    /// `DeltaBeta` and `DeltaAlpha` in one matrix: one after the other, or for each key head in turn.
+    DeltaStackedBetaAlpha,
+    DeltaGroupedBetaAlpha,
+    DeltaConvolution,
+    /// Each value head's rate of decay, which is negative, or else the logarithm of its size.
+    DeltaRate,
+    DeltaLogRate,
+    DeltaAlphaBias,
+    DeltaNorm,
+    DeltaOutput,
     FfnNorm,
     /// The matrix whose output is activated. Families with no `Up` call this one "up".
     Gate,

@@ -5,7 +5,7 @@ use super::family::{Family, GgufLayer};
 use super::llama::LLAMA;
 use super::names::{FOLDER_LLAMA, GGUF_COMMON, GGUF_GATED, GGUF_SEQUENTIAL};
 use crate::model::config_json::ConfigJson;
-use crate::model::{AttentionSpec, Ffn, LayerSpec, Mixer};
+use crate::model::{Ffn, LayerSpec, Mixer};
 use crate::{Error, Result};
 
 pub(super) const SMOLLM3: Family = Family {
@@ -33,7 +33,9 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     }
     for (index, layer) in layers.iter_mut().enumerate() {
         let has_rope = listed.as_ref().map_or(!(index + 1).is_multiple_of(period), |listed| listed[index] != 0);
-        layer.mixer = Mixer::Attention(AttentionSpec { has_rope, ..layer.attention() });
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.has_rope = has_rope;
+        }
     }
     Ok(layers)
 }

@@ -9,11 +9,11 @@ use super::*;
 use crate::format::mutation::mutants;
 use crate::model::Activation;
 
-fn fixture(name: &str, file: &str) -> Vec<u8> {
+pub(super) fn fixture(name: &str, file: &str) -> Vec<u8> {
     fs::read(Path::new("tests/families").join(name).join(file)).unwrap()
 }
 
-fn open_folder(config: &[u8], tensors: &[u8]) -> Result<Weights> {
+pub(super) fn open_folder(config: &[u8], tensors: &[u8]) -> Result<Weights> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), config).unwrap();
     fs::write(folder.path().join("model.safetensors"), tensors).unwrap();
@@ -21,7 +21,7 @@ fn open_folder(config: &[u8], tensors: &[u8]) -> Result<Weights> {
 }
 
 /// With some keys of config.json replaced, and those that are `absent` removed.
-fn open_changed(name: &str, changes: Value, absent: &[&str]) -> Result<Weights> {
+pub(super) fn open_changed(name: &str, changes: Value, absent: &[&str]) -> Result<Weights> {
     let mut config: serde_json::Map<_, _> = serde_json::from_slice(&fixture(name, "config.json")).unwrap();
     config.extend(changes.as_object().unwrap().clone());
     config.retain(|key, _| !absent.contains(&key.as_str()));
@@ -40,10 +40,10 @@ fn windows_are_those_that_transformers_would_use() {
         ("llama2", json!({ "sliding_window": 5 }), "", [None; 2]),
     ] {
         let config = open_changed(name, changes, &[absent]).unwrap().config;
-        assert_eq!([0, 1].map(|layer| config.layers[layer].attention().window), expected, "{name}");
+        assert_eq!([0, 1].map(|layer| config.layers[layer].attention().unwrap().window), expected, "{name}");
     }
     let written = crate::model::testing::RandomModel::default().writer().integer("llama.attention.sliding_window", 9);
-    assert_eq!(open(&written).unwrap().config.layers[1].attention().window, Some(9));
+    assert_eq!(open(&written).unwrap().config.layers[1].attention().unwrap().window, Some(9));
 }
 
 #[test]
@@ -58,14 +58,22 @@ fn older_falcon_configs_are_read() {
     // Transformers saves a `num_kv_heads` that a model with `multi_query` does not have.
     let weights = open_changed("falcon-7b", json!({ "hidden_act": "relu", "num_kv_heads": 3 }), &absent).unwrap();
     let it = weights.config.layers[0];
-    assert_eq!((it.ffn.activation(), it.attention().kv_heads, it.ffn.dense_size()), (Activation::Relu, 1, 384));
+    assert_eq!(
+        (it.ffn.activation(), it.attention().unwrap().kv_heads, it.ffn.dense_size()),
+        (Activation::Relu, 1, 384)
+    );
 }
 
 #[test]
 fn falcons_first_configs_are_read() {
     for (name, model_type) in [("falcon-7b", "RefinedWebModel"), ("falcon-40b", "RefinedWeb")] {
         let shape = |Weights { config: it, .. }| {
-            (it.hidden_size, it.layers.len(), it.layers[0].attention().heads, it.layers[0].attention().kv_heads)
+            (
+                it.hidden_size,
+                it.layers.len(),
+                it.layers[0].attention().unwrap().heads,
+                it.layers[0].attention().unwrap().kv_heads,
+            )
         };
         let (width, layers, heads, kv_heads) = shape(open_changed(name, json!({}), &[]).unwrap());
         let old = json!({

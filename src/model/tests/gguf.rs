@@ -27,7 +27,7 @@ fn every_format_opens_with_each_tensor_in_its_role() {
 #[test]
 fn the_keys_describe_the_model() {
     let it = open(&RandomModel { head_size: 24, ..RandomModel::default() }.writer()).unwrap().config;
-    let (layer, attention) = (it.layers[1], it.layers[1].attention());
+    let (layer, attention) = (it.layers[1], it.layers[1].attention().unwrap());
     assert_eq!(
         [it.layers.len(), it.hidden_size, layer.ffn.dense_size(), it.vocab_size, it.max_context],
         [2, 64, 160, 267, 256]
@@ -39,7 +39,7 @@ fn the_keys_describe_the_model() {
     let old = ["key_length", "value_length", "head_count_kv"]
         .iter()
         .fold(old, |writer, key| writer.without(&format!("llama.attention.{key}")));
-    let it = open(&old).unwrap().config.layers[0].attention();
+    let it = open(&old).unwrap().config.layers[0].attention().unwrap();
     assert_eq!([it.kv_heads, it.head_size], [4, 16]);
 }
 
@@ -47,7 +47,7 @@ fn the_keys_describe_the_model() {
 fn a_file_from_llama_cpp_opens_with_its_mixed_types() {
     let weights = open_file(Path::new("models/yardstick/dense.Q4_K_M.gguf")).unwrap();
     let it = &weights.config;
-    let (ffn_size, attention) = (it.layers[1].ffn.dense_size(), it.layers[1].attention());
+    let (ffn_size, attention) = (it.layers[1].ffn.dense_size(), it.layers[1].attention().unwrap());
     assert_eq!(
         [it.layers.len(), it.hidden_size, ffn_size, attention.heads, attention.kv_heads, it.vocab_size],
         [2, 256, 1792, 2, 1, 2048]
@@ -91,7 +91,7 @@ fn what_would_give_wrong_output_is_refused() {
     for (writer, expected) in [
         (
             sound().string("general.architecture", "mamba"),
-            "architecture \"mamba\" (supported: llama, qwen2, qwen3, qwen2moe, qwen3moe, smollm3, falcon,",
+            "architecture \"mamba\" (supported: llama, qwen2, qwen3, qwen2moe, qwen3moe, qwen3next, qwen35,",
         ),
         (with_type(16), "type IQ2_XXS of tensor \"blk.1.ffn_up.weight\""),
         (with_type(99), "type number 99 of tensor \"blk.1.ffn_up.weight\""),
@@ -99,7 +99,7 @@ fn what_would_give_wrong_output_is_refused() {
         (sound().float("llama.rope.scaling.attn_factor", 1.2), "attn_factor = 1.2"),
         (sound().float("llama.attention.clamp_kqv", 8.0), "clamp_kqv = 8"),
         (RandomModel::moe().writer().integer("llama.expert_gating_func", 2), "plain softmax"),
-        (RandomModel::moe().writer().integer("llama.expert_count", 300), "300 experts"),
+        (RandomModel::moe().writer().integer("llama.expert_count", 600), "600 experts"),
         (sound().integer("llama.attention.sliding_window_pattern", 2), "windows differ"),
         (sound().integer("llama.attention.value_length", 32), "different sizes"),
         (sound().boolean("llama.attention.causal", false), "not causal"),

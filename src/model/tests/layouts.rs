@@ -79,7 +79,7 @@ fn any_key_may_have_a_value_for_each_layer() {
     arrays.values.insert("llama.attention.sliding_window_pattern".into(), Value::Booleans(vec![true; 2]));
     assert_same_model(&arrays, &plain);
     arrays.values.insert("llama.attention.sliding_window_pattern".into(), Value::Booleans(vec![false; 2]));
-    assert_eq!(open(&arrays).unwrap().config.layers[1].attention().window, None);
+    assert_eq!(open(&arrays).unwrap().config.layers[1].attention().unwrap().window, None);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 mod families;
 mod folder;
 mod gguf;
+mod hybrids;
 mod layouts;
 mod powerinfer;
 
@@ -90,7 +91,7 @@ fn assert_holds(weights: &Weights, written: &Writer) {
 }
 
 fn assert_whole(weights: &Weights) {
-    assert_eq!(weights.config.rope.frequencies.len(), weights.config.layers[0].attention().head_size / 2);
+    assert_eq!(weights.config.rope.frequencies.len(), weights.config.layers[0].attention().unwrap().head_size / 2);
     for matrix in named(weights).into_iter().map(|(_, matrix)| matrix).chain(&weights.positions) {
         assert_eq!(matrix.row(matrix.rows - 1).len(), matrix.columns);
         assert!(!packed_row(matrix, matrix.rows - 1).is_empty());

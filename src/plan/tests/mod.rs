@@ -1,3 +1,4 @@
+mod hybrids;
 mod machines;
 
 use super::*;
@@ -33,6 +34,7 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
         page: 4096,
         binding_limit: 128 << 20,
         buffer_limit: 256 << 20,
+        workgroup_threads: 1024,
     };
     Machine {
         name: "GPU".into(),

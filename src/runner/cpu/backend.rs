@@ -1,7 +1,8 @@
 //! The CPU as a back end. No bit of a row's results depends on the other segments of its batch.
 
+use super::cache::MixerCache;
 use super::state::{Run, State};
-use crate::cpu::{LayerCache, Pool};
+use crate::cpu::Pool;
 use crate::gpu::Gpu;
 use crate::lanes::{Reader, Store};
 use crate::model::Weights;
@@ -25,7 +26,7 @@ impl CpuBackend {
         Self { store, state: State::new(weights, plan, capture), pools }
     }
 
-    fn caches_of(&mut self, pool: usize) -> impl Iterator<Item = &mut LayerCache> {
+    fn caches_of(&mut self, pool: usize) -> impl Iterator<Item = &mut MixerCache> {
         self.state.caches.iter_mut().zip(&self.pools).filter(move |(_, own)| **own == pool).map(|(cache, _)| cache)
     }
 }
@@ -65,16 +66,20 @@ impl Backend for CpuBackend {
 
     fn read_page(&mut self, pool: usize, page: u32, bytes: &mut Vec<u8>, _threads: &Pool) -> Result<()> {
         bytes.clear();
-        for part in self.caches_of(pool).flat_map(|cache| cache.page_parts(page)) {
-            bytes.extend_from_slice(part);
+        for cache in self.caches_of(pool) {
+            cache.for_page_parts(page, |part| bytes.extend_from_slice(part));
         }
         bytes.shrink_to_fit();
         Ok(())
     }
 
     fn write_page(&mut self, pool: usize, page: u32, mut bytes: &[u8], _threads: &Pool) -> Result<()> {
-        for part in self.caches_of(pool).flat_map(|cache| cache.page_parts(page)) {
-            part.copy_from_slice(bytes.split_off(..part.len()).expect("the bytes are those of a page of this pool"));
+        for cache in self.caches_of(pool) {
+            cache.for_page_parts(page, |part| {
+                part.copy_from_slice(
+                    bytes.split_off(..part.len()).expect("the bytes are those of a page of this pool"),
+                );
+            });
         }
         Ok(())
     }

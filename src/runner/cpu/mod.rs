@@ -1,6 +1,7 @@
 //! The forward pass on the CPU back end.
 
 mod backend;
+mod cache;
 mod ffn;
 mod moe;
 mod state;

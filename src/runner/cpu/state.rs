@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::cache::MixerCache;
 use crate::Result;
-use crate::cpu::{Activations, LayerCache, Sketcher};
+use crate::cpu::{Activations, Sketcher};
 use crate::lanes::{HostFfn, Reader};
 use crate::model::{LayerSpec, NormSpec, Weights};
 use crate::plan::routes::{CacheEntry, Route};
@@ -15,14 +16,14 @@ pub(super) struct State {
     pub hidden_size: usize,
     pub output_norm: NormSpec,
     pub capture: Option<Capture>,
-    pub caches: Vec<LayerCache>,
+    pub caches: Vec<MixerCache>,
     pub input: Activations,
     /// The input of the products that run while `input` must be kept.
     pub passing_input: Activations,
     pub ffn: HostFfn,
-    /// `[token][query_width + 2 kv_width]`
+    /// `[token][projected_width]`
     pub qkv: Vec<f32>,
-    /// `[token][query_width]`
+    /// `[token][output_width]`
     pub attended: Vec<f32>,
     /// `[token][rank]` of a predictor, the router's scores, or one token's gates and ups when energy is captured.
     pub hidden: Vec<f32>,
@@ -43,14 +44,13 @@ pub(super) struct State {
 impl State {
     pub(super) fn new(weights: &Weights, plan: &Plan, capture: Option<Capture>) -> Self {
         let (config, rows) = (&weights.config, plan.pace.chunk + MAX_SEGMENTS - 1);
-        let (width, query_width) = (config.hidden_size, config.most(|layer| layer.attention().query_width()));
+        let (width, output_width) = (config.hidden_size, config.most(|layer| layer.mixer.output_width()));
         let ffn_size = config.most(|layer| layer.ffn.dense_size());
         let rank = weights.layers.iter().filter_map(|layer| Some(layer.predictor()?.reduce.rows)).max().unwrap_or(0);
         let router_rows = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.experts + 1));
         let top_k = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k));
         let cache = |(index, spec): (usize, &LayerSpec)| {
-            let pages = plan.cache.pools[plan.cache.layers[index].pool].pages;
-            LayerCache::new(spec.attention(), pages, plan.cache.cache_type)
+            MixerCache::new(spec.mixer, plan.cache.layer_pages(index), plan.cache.cache_type)
         };
         let sketcher = |layer: &LayerLayout| {
             let dense = layer.spec.ffn.dense().filter(|_| layer.sketch.is_some());
@@ -62,10 +62,10 @@ impl State {
             capture,
             caches: config.layers.iter().enumerate().map(cache).collect(),
             input: Activations::new(rows, width),
-            passing_input: Activations::new(rows, width.max(query_width).max(rank)),
+            passing_input: Activations::new(rows, width.max(output_width).max(rank)),
             ffn: HostFfn::new(config, rows, plan.summary.threads),
-            qkv: vec![0.0; rows * config.most(|layer| layer.attention().qkv_width())],
-            attended: vec![0.0; rows * query_width],
+            qkv: vec![0.0; rows * config.most(|layer| layer.mixer.projected_width())],
+            attended: vec![0.0; rows * output_width],
             hidden: vec![0.0; (rows * rank.max(router_rows)).max(2 * ffn_size)],
             scores: vec![0.0; rows * ffn_size],
             sketchers: plan.layout.layers.iter().map(sketcher).collect(),

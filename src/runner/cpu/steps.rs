@@ -1,8 +1,9 @@
 //! Each step of the forward pass, as the CPU runs it.
 
+use super::cache::MixerCache;
 use super::state::{Run, State, part};
-use crate::cpu::{Write, add_to_each, attend, normalise_heads};
-use crate::model::{Activation, NormSpec};
+use crate::cpu::{DeltaNet, Write, add_to_each, attend, normalise_heads};
+use crate::model::{Activation, AttentionSpec, DeltaNetSpec, NormSpec};
 use crate::plan::{Choice, HeadLayout, LayerLayout, MoeLayout, PredictorLayout, Vector};
 use crate::runner::batch::Segment;
 use crate::runner::forward::Steps;
@@ -12,8 +13,8 @@ impl Steps for Run<'_, '_> {
         self.state.input.set_normalised(self.pass.residual, self.state.hidden_size, &weights.values, norm);
     }
 
-    fn attend(&mut self, index: usize, layer: &LayerLayout) {
-        let (state, pass, spec) = (&mut *self.state, &self.pass, layer.spec.attention());
+    fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
+        let (state, pass) = (&mut *self.state, &self.pass);
         let (tokens, width) = (pass.rows.len(), spec.query_width());
         let pitch = self.weights.multiply(&layer.qkv, &state.input, &mut state.qkv, Write::Store);
         let (qkv, attended) = (&mut state.qkv[..tokens * pitch], &mut state.attended[..tokens * width]);
@@ -23,13 +24,35 @@ impl Steps for Run<'_, '_> {
         if let Some(norms) = &layer.vectors.head_norms {
             normalise_heads(qkv, &norms.values, spec, layer.spec.norm.epsilon);
         }
-        let (cache, pairs) = (&mut state.caches[index], pass.rotations.len() / tokens);
+        let MixerCache::Pages(cache) = &mut state.caches[index] else { unreachable!("attention has pages") };
+        let pairs = pass.rotations.len() / tokens;
         for Segment { rows, position, page_tables, .. } in pass.segments {
             let page_table = page_tables[pass.plan.cache.layers[index].pool];
             let (qkv, attended) = (&mut qkv[part(rows, pitch)], &mut attended[part(rows, width)]);
             attend(pass.pool, cache, page_table, qkv, &pass.rotations[part(rows, pairs)], *position, attended);
         }
         state.passing_input.set(attended, width, width);
+    }
+
+    fn delta_net(&mut self, index: usize, layer: &LayerLayout, spec: DeltaNetSpec) {
+        let (state, pass, width) = (&mut *self.state, &self.pass, spec.value_width());
+        let (MixerCache::States(states), Some(vectors)) = (&mut state.caches[index], &layer.vectors.delta_net) else {
+            unreachable!("the delta rule has states and vectors");
+        };
+        let delta_net = DeltaNet {
+            spec,
+            convolution: &vectors.convolution.values,
+            decay: &vectors.decay.values,
+            norm: &vectors.norm.values,
+            epsilon: layer.spec.norm.epsilon,
+        };
+        let pitch = self.weights.multiply(&layer.qkv, &state.input, &mut state.qkv, Write::Store);
+        for Segment { rows, position, state: page, .. } in pass.segments {
+            let own = states.page(page.expect("each sequence of a recurrent model has a state"));
+            let (projected, out) = (&mut state.qkv[part(rows, pitch)], &mut state.attended[part(rows, width)]);
+            delta_net.run(pass.pool, own, projected, *position, out);
+        }
+        state.passing_input.set(&state.attended[..pass.rows.len() * width], width, width);
     }
 
     fn add_attended(&mut self, layer: &LayerLayout) {

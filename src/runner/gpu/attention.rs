@@ -3,7 +3,7 @@
 use super::recorder::{Needs, Recorder};
 use crate::gpu::kernels::{Attention, Epilogue};
 use crate::model::AttentionSpec;
-use crate::plan::{BufferId, GEMV_TOKENS, InputSlot, LayerLayout, MAX_SPLITS, Workspace, WorkspaceShape};
+use crate::plan::{BufferId, GEMV_TOKENS, InputSlot, LayerLayout, MAX_SPLITS, STATE_POOL, Workspace, WorkspaceShape};
 
 pub(super) fn declare_activations(needs: &mut Needs, spec: AttentionSpec, has_head_norms: bool) {
     needs.floats(BufferId::Queries, spec.query_width());
@@ -17,20 +17,19 @@ pub(super) fn declare_activations(needs: &mut Needs, spec: AttentionSpec, has_he
         needs.floats(BufferId::NoRotations, spec.head_size);
     }
     if has_head_norms {
-        needs.hidden(spec.qkv_width());
+        needs.hidden(spec.projected_width());
     }
 }
 
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, segments, .. }: &WorkspaceShape) {
-    for (index, layer) in cache.layers.iter().enumerate() {
-        workspace.need(BufferId::Cache(index), cache.layer_bytes(index));
+    for layer in cache.layers.iter().filter(|layer| layer.pool != STATE_POOL) {
         workspace.need(BufferId::PageTable(layer.pool), 4 * segments * cache.table_length());
     }
 }
 
 impl Recorder<'_> {
-    pub(super) fn record_attention(&mut self, index: usize, layer: &LayerLayout) {
-        let (spec, cache) = (layer.spec.attention(), &self.plan.cache);
+    pub(super) fn record_attention(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
+        let cache = &self.plan.cache;
         let pool = cache.layers[index].pool;
         let attention = Attention {
             spec,
@@ -40,6 +39,7 @@ impl Recorder<'_> {
             cache: self.buffers.get(BufferId::Cache(index)),
             pool,
             page_tables: self.buffers.get(BufferId::PageTable(pool)),
+            gates: spec.has_gate.then(|| self.hidden(spec.projected_width())),
             attended: self.per_token(BufferId::Attended, 4 * spec.query_width()),
             split_weights: self.buffers.get(BufferId::SplitWeights),
         };
@@ -47,7 +47,7 @@ impl Recorder<'_> {
         let (rotations, bias) = (self.per_token(rotations, 4 * spec.head_size), layer.vectors.qkv_bias.as_ref());
         if let Some(norms) = &layer.vectors.head_norms {
             // An epilogue sees two values at a time, and a norm needs its whole head.
-            let (heads, epsilon) = (self.hidden(spec.qkv_width()), layer.spec.norm.epsilon);
+            let (heads, epsilon) = (self.hidden(spec.projected_width()), layer.spec.norm.epsilon);
             self.multiply("qkv", &layer.qkv, bias, InputSlot::Stream, Epilogue::Store(&heads));
             self.graph.push(self.kernels.head_norms(&heads, &self.vector(norms), epsilon, &attention, &rotations));
         } else {

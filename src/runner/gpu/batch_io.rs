@@ -57,6 +57,7 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
             page_table: (index * table_length) as u32,
             threshold: row.threshold,
             ignores_sketch: u32::from(!row.is_sketched),
+            state: segment.state.unwrap_or(0),
             ..RowRecord::default()
         }));
     }

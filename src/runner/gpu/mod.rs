@@ -7,6 +7,7 @@ mod backend;
 mod batch_io;
 mod batching;
 mod buffers;
+mod delta_net;
 mod executor;
 mod expert_upload;
 mod ffn;

@@ -1,4 +1,4 @@
-//! Moves pages of the KV cache within VRAM, and between VRAM and RAM.
+//! Moves pages of the KV cache, and recurrent states, within VRAM, and between VRAM and RAM.
 
 use super::buffers::Buffers;
 use crate::Result;
@@ -12,7 +12,8 @@ const MOST_UPLOAD_BYTES: usize = 8 << 20;
 
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, slot_bytes, .. }: &WorkspaceShape) {
     workspace.need(BufferId::PageUpload, cache.page_bytes().min(slot_bytes).min(MOST_UPLOAD_BYTES));
-    for layer in &cache.layers {
+    for (index, layer) in cache.layers.iter().enumerate() {
+        workspace.need(BufferId::Cache(index), cache.layer_bytes(index));
         workspace.need(BufferId::PageUpload, layer.page_bytes);
         workspace.need(BufferId::PageCopy, layer.page_bytes);
     }
@@ -20,7 +21,7 @@ pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, slot_b
 
 pub(super) struct PageMover {
     cache: CacheLayout,
-    /// It holds a page of any pool, and is made when the first one leaves VRAM.
+    /// It is made when the first page leaves VRAM.
     read_back: Option<MappedBuffer>,
 }
 
@@ -40,17 +41,22 @@ impl PageMover {
     pub(super) fn read(&mut self, gpu: &Gpu, parts: &[Binding], bytes: &mut Vec<u8>, threads: &Pool) -> Result<()> {
         let read_back = match &self.read_back {
             Some(read_back) => read_back,
-            None => self.read_back.insert(MappedBuffer::for_download(gpu, self.cache.page_bytes())?),
+            None => self.read_back.insert(MappedBuffer::for_download(gpu, self.cache.read_back_bytes())?),
         };
-        let places = side_by_side(read_back, parts);
-        read_back.claim(gpu.submit([gpu.encode_copies(parts.iter().zip(&places))])?);
-        gpu.finish()?;
         let length = parts.iter().map(|part| part.bytes).sum();
         if bytes.len() != length {
             // Unlike `resize`, this leaves the first touch of the memory to the threads.
             *bytes = vec![0; length];
         }
-        read_back.read(gpu, |all| copy_in_parallel(threads, bytes, &all[..length]))
+        let mut rest = &mut bytes[..];
+        for parts in groups_for(read_back, parts) {
+            read_back.claim(gpu.submit([gpu.encode_copies(parts.iter().zip(&side_by_side(read_back, parts)))])?);
+            gpu.finish()?;
+            let length: usize = parts.iter().map(|part| part.bytes).sum();
+            let own = rest.split_off_mut(..length).expect("the bytes have room for every part");
+            read_back.read(gpu, |all| copy_in_parallel(threads, own, &all[..length]))?;
+        }
+        Ok(())
     }
 }
 
@@ -64,14 +70,19 @@ pub(super) fn copy(gpu: &Gpu, buffers: &Buffers, from: &[Binding], to: &[Binding
 
 pub(super) fn write(gpu: &Gpu, buffers: &Buffers, parts: &[Binding], mut bytes: &[u8], threads: &Pool) -> Result<()> {
     let upload = buffers.mapped_buffer(BufferId::PageUpload);
-    let largest = parts.iter().map(|part| part.bytes).max().unwrap_or(1);
-    for parts in parts.chunks(upload.binding().bytes / largest) {
+    for parts in groups_for(upload, parts) {
         let length: usize = parts.iter().map(|part| part.bytes).sum();
         let own = bytes.split_off(..length).expect("the bytes are those of a page of this pool");
         upload.write(gpu, |out| stage(threads, out, own, &mut || ()))?;
         upload.claim(gpu.submit([gpu.encode_copies(side_by_side(upload, parts).iter().zip(parts))])?);
     }
     Ok(())
+}
+
+/// Cuts `parts` into groups that each fit in a buffer.
+fn groups_for<'a>(buffer: &MappedBuffer, parts: &'a [Binding]) -> std::slice::Chunks<'a, Binding> {
+    let largest = parts.iter().map(|part| part.bytes).max().unwrap_or(1);
+    parts.chunks(buffer.binding().bytes / largest)
 }
 
 /// A place for each of the `parts`, from the start of a buffer.

@@ -5,7 +5,7 @@ use super::graph::Graph;
 use super::recorder::Recorder;
 use super::tap::Tapped;
 use crate::gpu::kernels::Tokens;
-use crate::model::NormSpec;
+use crate::model::{AttentionSpec, DeltaNetSpec, NormSpec};
 use crate::plan::{BufferId, HeadLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, PredictorLayout, Units, Vector};
 use crate::runner::forward::{Steps, forward};
 
@@ -54,8 +54,12 @@ impl Steps for Recorder<'_> {
         }
     }
 
-    fn attend(&mut self, index: usize, layer: &LayerLayout) {
-        self.record_attention(index, layer);
+    fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
+        self.record_attention(index, layer, spec);
+    }
+
+    fn delta_net(&mut self, index: usize, layer: &LayerLayout, spec: DeltaNetSpec) {
+        self.record_delta_net(index, layer, spec);
     }
 
     fn add_attended(&mut self, layer: &LayerLayout) {

@@ -2,8 +2,8 @@
 
 use super::batching::most_gemv_rows;
 use super::recorder::Needs;
-use super::{attention, batch_io, ffn, head, listed, moe, pages, posting, results, selectors};
-use crate::model::Weights;
+use super::{attention, batch_io, delta_net, ffn, head, listed, moe, pages, posting, results, selectors};
+use crate::model::{Mixer, Weights};
 use crate::plan::{
     ALIGNMENT, BufferId, Lane, SLOTS, STAGING_RING, Tier, Vector, Workspace, WorkspaceRules, WorkspaceShape,
 };
@@ -15,7 +15,12 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
     batch_io::declare_activations(&mut needs, &weights.config);
     head::declare_activations(&mut needs, &weights.config);
     for (spec, layer) in weights.config.layers.iter().zip(&weights.layers) {
-        attention::declare_activations(&mut needs, spec.attention(), layer.vectors.head_norms.is_some());
+        match spec.mixer {
+            Mixer::Attention(spec) => {
+                attention::declare_activations(&mut needs, spec, layer.vectors.head_norms.is_some())
+            }
+            Mixer::DeltaNet(spec) => delta_net::declare_activations(&mut needs, spec),
+        }
         if let Some(dense) = spec.ffn.dense() {
             selectors::declare_activations(&mut needs, dense, layer.predictor(), weights.sketches.is_some());
             ffn::declare_activations(&mut needs, dense);

@@ -31,7 +31,7 @@ struct Fates<'a> {
 impl<'a> Fates<'a> {
     fn of(layer: &'a LayerWeights) -> Self {
         // Every field is named, so that a new one cannot keep the neurons' old order unnoticed.
-        let LayerWeights { vectors: _, query, key, value, attention_output, dense: _, moe: _ } = layer;
+        let LayerWeights { vectors: _, query, key, value, mixer_gates, attention_output, dense: _, moe: _ } = layer;
         let dense @ DenseWeights {
             gate: _,
             gate_bias,
@@ -42,7 +42,7 @@ impl<'a> Fates<'a> {
         } = dense_block(layer);
         let predictor = predictor.iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         Self {
-            kept: vec![query, key, value, attention_output],
+            kept: [query, key, value, attention_output].into_iter().chain(mixer_gates).collect(),
             reordered: gate_bias.iter().collect(),
             replaced: input_rows(dense).into_iter().flatten().chain([down]).chain(predictor).collect(),
         }

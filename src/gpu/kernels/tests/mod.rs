@@ -119,13 +119,21 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 (bench.matrix(Format::Q4_K, 2, 256)?, bench.input(2, 256)?, bench.source(&[vec![0.0]])?);
             let [queries, cache, page_tables, attended, split_weights] = [(); 5].map(|()| bench.zeros(4).unwrap());
             let attention = Attention {
-                spec: AttentionSpec { heads: 2, kv_heads: 1, head_size: 128, window: Some(4), has_rope: true },
+                spec: AttentionSpec {
+                    heads: 2,
+                    kv_heads: 1,
+                    head_size: 128,
+                    window: Some(4),
+                    has_rope: true,
+                    has_gate: false,
+                },
                 context: 9,
                 cache_type: CacheType::Q8_0,
                 queries,
                 cache,
                 pool: 0,
                 page_tables,
+                gates: None,
                 attended,
                 split_weights,
             };

@@ -146,6 +146,8 @@ impl Bench {
         let (prompt, rest) = tokens.split_at(PROMPT.min(tokens.len() / 2));
         self.evaluator.rewind(0);
         outputs(&mut self.evaluator, prompt, &self.exact)?;
+        // This saves any recurrent state, which `kl` comes back to.
+        self.evaluator.rewind(prompt.len());
         Ok(self.head.log_probabilities(&outputs(&mut self.evaluator, rest, &self.exact)?))
     }
 

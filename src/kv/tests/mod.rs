@@ -1,20 +1,25 @@
 //! The cache over pages that hold a fingerprint of the text up to each position, in place of keys and values.
+//! A recurrent state is the fingerprint of a whole text.
+
+mod states;
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
 use super::*;
-use crate::plan::{PAGE_TOKENS, POOLS, PoolSize};
+use crate::plan::{CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL};
 
 type Page = [u64; PAGE_TOKENS];
 
 struct Memory {
-    sizes: [PoolSize; POOLS],
+    sizes: CacheSizes,
     cache: KvCache,
-    pages: [Vec<Page>; POOLS],
-    swap: [Vec<Page>; POOLS],
-    swapped_in: usize,
-    copied: usize,
+    /// A page of `STATE_POOL` has its state first.
+    pages: [Vec<Page>; STATE_POOL + 1],
+    swap: [Vec<Page>; STATE_POOL + 1],
+    /// How many pages of each pool have moved.
+    swapped_in: [usize; STATE_POOL + 1],
+    copied: [usize; STATE_POOL + 1],
 }
 
 /// The plain list that an open sequence must agree with.
@@ -40,15 +45,27 @@ fn pool(pages: usize, swap_slots: usize, window: Option<usize>) -> PoolSize {
     PoolSize { pages, swap_slots, window }
 }
 
+fn each_pool(CacheSizes { pools: [full, windowed], states }: CacheSizes) -> [PoolSize; STATE_POOL + 1] {
+    [full, windowed, states]
+}
+
+fn stateless(pools: [PoolSize; POOLS]) -> CacheSizes {
+    CacheSizes { pools, states: PoolSize::default() }
+}
+
 impl Memory {
-    fn new(sizes: [PoolSize; POOLS]) -> Self {
+    fn new(pools: [PoolSize; POOLS]) -> Self {
+        Self::of(stateless(pools))
+    }
+
+    fn of(sizes: CacheSizes) -> Self {
         Self {
             sizes,
             cache: KvCache::new(sizes),
-            pages: sizes.map(|size| vec![[0; PAGE_TOKENS]; size.pages]),
-            swap: sizes.map(|size| vec![[0; PAGE_TOKENS]; size.swap_slots]),
-            swapped_in: 0,
-            copied: 0,
+            pages: each_pool(sizes).map(|size| vec![[0; PAGE_TOKENS]; size.pages]),
+            swap: each_pool(sizes).map(|size| vec![[0; PAGE_TOKENS]; size.swap_slots]),
+            swapped_in: Default::default(),
+            copied: Default::default(),
         }
     }
 
@@ -57,27 +74,27 @@ impl Memory {
             match transfer {
                 Transfer::Copy { pool, from, to } => {
                     self.pages[pool][to as usize] = self.pages[pool][from as usize];
-                    self.copied += 1;
+                    self.copied[pool] += 1;
                 }
                 Transfer::SwapOut { pool, page, slot } => {
                     self.swap[pool][slot as usize] = self.pages[pool][page as usize]
                 }
                 Transfer::SwapIn { pool, slot, page } => {
                     self.pages[pool][page as usize] = self.swap[pool][slot as usize];
-                    self.swapped_in += 1;
+                    self.swapped_in[pool] += 1;
                 }
             }
         }
     }
 
     /// Takes new pages, which hold nothing, and keeps as much of the swap space as the new `sizes` have.
-    fn resize(&mut self, sizes: [PoolSize; POOLS]) {
+    fn resize(&mut self, sizes: CacheSizes) {
         self.cache.vacate(sizes);
         self.transfer();
         self.cache.resize(sizes);
         self.sizes = sizes;
-        self.pages = sizes.map(|size| vec![[0; PAGE_TOKENS]; size.pages]);
-        for (swap, size) in self.swap.iter_mut().zip(sizes) {
+        self.pages = each_pool(sizes).map(|size| vec![[0; PAGE_TOKENS]; size.pages]);
+        for (swap, size) in self.swap.iter_mut().zip(each_pool(sizes)) {
             swap.resize(size.swap_slots, [0; PAGE_TOKENS]);
         }
     }
@@ -101,9 +118,17 @@ impl Memory {
                 pages[table[position / PAGE_TOKENS] as usize][position % PAGE_TOKENS] = fingerprint;
             }
         }
+        if let Some(page) = text.open.state() {
+            self.pages[STATE_POOL][page as usize][0] = all[all.len() - 1];
+        }
         self.cache.commit(&mut text.open, &more[..kept]);
         text.tokens.extend(&more[..kept]);
         true
+    }
+
+    fn checkpoint(&mut self, text: &Text, length: usize) {
+        self.cache.checkpoint(&text.open, length);
+        self.transfer();
     }
 
     /// Caches a whole text, and returns how many of its tokens were found.
@@ -123,10 +148,14 @@ impl Memory {
     fn check(&self, text: &Text) {
         assert_eq!(text.open.length(), text.tokens.len());
         let expected = fingerprints(text.scope, &text.tokens);
+        assert_eq!(text.open.state().is_some(), self.sizes.states.pages > 0);
+        if let Some((page, &expected)) = text.open.state().zip(expected.last()) {
+            assert_eq!(self.pages[STATE_POOL][page as usize][0], expected, "the state");
+        }
         for (pool, table) in
-            text.open.page_tables().into_iter().enumerate().filter(|(pool, _)| self.sizes[*pool].pages > 0)
+            text.open.page_tables().into_iter().enumerate().filter(|(pool, _)| self.sizes.pools[*pool].pages > 0)
         {
-            let first = expected.len().saturating_sub(self.sizes[pool].window.unwrap_or(usize::MAX));
+            let first = expected.len().saturating_sub(self.sizes.pools[pool].window.unwrap_or(usize::MAX));
             for (position, &expected) in expected.iter().enumerate().skip(first) {
                 let found = self.pages[pool][table[position / PAGE_TOKENS] as usize][position % PAGE_TOKENS];
                 assert_eq!(found, expected, "position {position} of pool {pool}");
@@ -144,9 +173,15 @@ fn every_open_sequence_agrees_with_a_plain_list_whatever_is_done() {
         [pool(10, 30, None), pool(5, 2, Some(70))],
         [none, pool(6, 6, Some(11))],
     ];
+    do_anything(&shapes.map(stateless), 40, 0..POOLS);
+}
+
+/// Checks every open text after each of many random actions, and that the pages of the `watched` pools did move.
+fn do_anything(shapes: &[CacheSizes], seeds: u64, watched: std::ops::Range<usize>) {
     let (mut reused, mut refused, mut swapped_in, mut copied) = (0, 0, 0, 0);
-    for (seed, sizes) in (0..40).zip(shapes.into_iter().cycle()) {
-        let (mut rng, mut memory) = (Pcg64::seed_from_u64(seed), Memory::new(sizes));
+    for (seed, &sizes) in (0..seeds).zip(shapes.iter().cycle()) {
+        let (mut rng, mut memory) = (Pcg64::seed_from_u64(seed), Memory::of(sizes));
+        let is_recurrent = memory.cache.is_recurrent();
         let (mut texts, mut seen) = (Vec::<Text>::new(), vec![Vec::new()]);
         for _ in 0..500 {
             let (action, chosen) = (rng.random_range(0..10), rng.random_range(0..texts.len().max(1)));
@@ -162,13 +197,23 @@ fn every_open_sequence_agrees_with_a_plain_list_whatever_is_done() {
                 let token = |_| Token { id: rng.random_range(0..2), is_sketched: rng.random_bool(0.1) };
                 let more: Vec<_> = (0..length).map(token).collect();
                 let kept = rng.random_range(0..=4 * length).min(length);
-                refused += usize::from(!memory.append(&mut texts[chosen], &more, kept));
+                let kept = if is_recurrent && rng.random_bool(0.7) { length } else { kept };
+                let is_written = memory.append(&mut texts[chosen], &more, kept);
+                refused += usize::from(!is_written);
                 seen.push(texts[chosen].tokens.clone());
+                if is_recurrent && is_written && kept < length {
+                    memory.cache.abandon(texts.swap_remove(chosen).open);
+                } else if is_recurrent && rng.random_bool(0.6) {
+                    let held = texts[chosen].tokens.len();
+                    memory
+                        .checkpoint(&texts[chosen], if rng.random_bool(0.8) { held } else { rng.random_range(0..400) });
+                }
             } else if action == 7 {
                 let Text { scope, mut tokens, open } = texts.swap_remove(chosen);
                 let length = rng.random_range(0..=tokens.len());
                 if let Some(open) = memory.cache.truncate(open, length) {
-                    assert!(open.length() == length || (open.length() < length && sizes[1].pages > 0));
+                    let may_fall_short = is_recurrent || sizes.pools[1].pages > 0;
+                    assert!(open.length() == length || (open.length() < length && may_fall_short));
                     tokens.truncate(open.length());
                     texts.push(Text { scope, tokens, open });
                 }
@@ -181,9 +226,9 @@ fn every_open_sequence_agrees_with_a_plain_list_whatever_is_done() {
                     memory.cache.forget(text.scope);
                 }
                 if texts.is_empty() && rng.random_bool(0.3) {
-                    let vary =
+                    let mut vary =
                         |size: PoolSize| PoolSize { swap_slots: rng.random_range(0..=2 * size.swap_slots), ..size };
-                    memory.resize(sizes.map(vary));
+                    memory.resize(CacheSizes { pools: sizes.pools.map(&mut vary), states: vary(sizes.states) });
                 }
             }
             for text in &texts {
@@ -193,11 +238,13 @@ fn every_open_sequence_agrees_with_a_plain_list_whatever_is_done() {
         for text in texts {
             memory.cache.close(text.open);
         }
-        // No page has leaked: one text can have them all.
-        let pages = sizes.iter().map(|size| size.pages).filter(|&pages| pages > 0).min().unwrap();
+        // No state has leaked, and no page: one text can have them all.
+        let pages = sizes.pools.iter().map(|size| size.pages).filter(|&pages| pages > 0).min().unwrap_or(1);
         let mut text = memory.open(Scope::Common, &[], 0).unwrap();
+        assert!((1..sizes.states.pages).all(|_| memory.open(Scope::Common, &[], 0).is_some()));
         assert!(memory.append(&mut text, &numbered(0..(pages * PAGE_TOKENS) as u32), 0));
-        (swapped_in, copied) = (swapped_in + memory.swapped_in, copied + memory.copied);
+        swapped_in += memory.swapped_in[watched.clone()].iter().sum::<usize>();
+        copied += memory.copied[watched.clone()].iter().sum::<usize>();
     }
     assert!(
         reused > 10_000 && refused > 100 && swapped_in > 50 && copied > 50,
@@ -239,7 +286,7 @@ fn texts_outlast_a_change_of_pages_as_far_as_the_swap_space_holds_them() {
         let mut memory = Memory::new([pool(4, 8, None), PoolSize::default()]);
         memory.request(Scope::Common, &older, 0);
         memory.request(Scope::Common, &newer, 0);
-        memory.resize([pool(9, swap_slots, None), PoolSize::default()]);
+        memory.resize(stateless([pool(9, swap_slots, None), PoolSize::default()]));
         assert_eq!([&newer, &older].map(|text| memory.request(Scope::Common, text, 0)), expected);
         memory.request(Scope::Common, &numbered(2000..2000 + 9 * PAGE_TOKENS as u32), 0);
     }

@@ -1,0 +1,157 @@
+//! The published sizes of Qwen's hybrids, for tests. They can be planned, and have no weights to load.
+
+use super::{Weights, from_gguf};
+use crate::format::block::Format;
+use crate::format::file::ModelFile;
+use crate::format::gguf::testing::Writer;
+use crate::format::tensor::{Tensor, Tensors};
+
+pub(crate) struct Published {
+    pub name: &'static str,
+    architecture: &'static str,
+    layers: usize,
+    width: usize,
+    /// Those of attention's queries, of its keys and values, and of the delta rule's values.
+    heads: [usize; 3],
+    /// Of the dense block, or of each expert.
+    ffn_size: usize,
+    /// How many a layer has, and how many a token uses.
+    experts: Option<(usize, usize)>,
+    vocabulary: usize,
+}
+
+pub(crate) const HYBRIDS: [Published; 3] = [
+    Published {
+        name: "27B",
+        architecture: "qwen35",
+        layers: 64,
+        width: 5120,
+        heads: [24, 4, 48],
+        ffn_size: 17408,
+        experts: None,
+        vocabulary: 248_320,
+    },
+    Published {
+        name: "35B-A3B",
+        architecture: "qwen35moe",
+        layers: 40,
+        width: 2048,
+        heads: [16, 2, 32],
+        ffn_size: 512,
+        experts: Some((256, 8)),
+        vocabulary: 248_320,
+    },
+    Published {
+        name: "Next 80B",
+        architecture: "qwen3next",
+        layers: 48,
+        width: 2048,
+        heads: [16, 2, 32],
+        ffn_size: 512,
+        experts: Some((512, 10)),
+        vocabulary: 151_936,
+    },
+];
+
+const HEAD_SIZE: usize = 256;
+const DELTA_HEAD_SIZE: usize = 128;
+const KEY_HEADS: usize = 16;
+
+impl Published {
+    /// As a Q4_K file's header would give it. Every tensor starts the same small file, which holds only the vectors.
+    pub(crate) fn weights(&self) -> Weights {
+        let file = ModelFile::in_memory(memmap2::MmapMut::map_anon(1 << 20).unwrap());
+        let mut shapes = vec![("output_norm.weight".to_owned(), vec![self.width])];
+        shapes.extend(
+            ["token_embd.weight", "output.weight"].map(|name| (name.into(), vec![self.vocabulary, self.width])),
+        );
+        for layer in 0..self.layers {
+            let own = self.mixer_shapes(layer).into_iter().chain(self.ffn_shapes());
+            shapes.extend(own.map(|(name, shape)| (format!("blk.{layer}.{name}"), shape)));
+        }
+        let tensor = |(name, shape): (String, Vec<usize>)| {
+            let is_float = shape.len() == 1 || name.contains("conv1d") || name.contains("gate_inp");
+            let format = Ok(if is_float { Format::F32 } else { Format::Q4_K });
+            (name, Tensor { shape, format, file: file.clone(), offset: 0, row_stride: None })
+        };
+        let tensors: Tensors = shapes.into_iter().map(tensor).collect();
+        from_gguf::assemble(&self.keys().open().metadata, false, tensors).unwrap()
+    }
+
+    fn keys(&self) -> Writer {
+        let [heads, kv_heads, value_heads] = self.heads;
+        let mut sizes = vec![
+            ("block_count", self.layers),
+            ("context_length", 262_144),
+            ("embedding_length", self.width),
+            ("attention.head_count", heads),
+            ("attention.head_count_kv", kv_heads),
+            ("attention.key_length", HEAD_SIZE),
+            ("rope.dimension_count", 64),
+            ("ssm.conv_kernel", 4),
+            ("ssm.state_size", DELTA_HEAD_SIZE),
+            ("ssm.group_count", KEY_HEADS),
+            ("ssm.time_step_rank", value_heads),
+        ];
+        match self.experts {
+            None => sizes.push(("feed_forward_length", self.ffn_size)),
+            Some((experts, used)) => sizes.extend([
+                ("expert_count", experts),
+                ("expert_used_count", used),
+                ("expert_feed_forward_length", self.ffn_size),
+                ("expert_shared_feed_forward_length", self.ffn_size),
+            ]),
+        }
+        let key = |name| format!("{}.{name}", self.architecture);
+        let writer = Writer::new().string("general.architecture", self.architecture);
+        let writer = writer.float(&key("attention.layer_norm_rms_epsilon"), 1e-6);
+        sizes.into_iter().fold(writer, |writer, (name, size)| writer.integer(&key(name), size as u64))
+    }
+
+    fn mixer_shapes(&self, layer: usize) -> Vec<(&'static str, Vec<usize>)> {
+        let (width, [heads, kv_heads, value_heads]) = (self.width, self.heads);
+        let mut shapes = vec![("attn_norm.weight", vec![width]), ("post_attention_norm.weight", vec![width])];
+        if layer % 4 == 3 {
+            shapes.extend([
+                ("attn_q.weight", vec![2 * heads * HEAD_SIZE, width]),
+                ("attn_k.weight", vec![kv_heads * HEAD_SIZE, width]),
+                ("attn_v.weight", vec![kv_heads * HEAD_SIZE, width]),
+                ("attn_q_norm.weight", vec![HEAD_SIZE]),
+                ("attn_k_norm.weight", vec![HEAD_SIZE]),
+                ("attn_output.weight", vec![width, heads * HEAD_SIZE]),
+            ]);
+            return shapes;
+        }
+        let (values, channels) = (value_heads * DELTA_HEAD_SIZE, (2 * KEY_HEADS + value_heads) * DELTA_HEAD_SIZE);
+        let beta_alpha = if self.architecture == "qwen3next" { "ssm_ba.weight" } else { "ssm_beta_alpha.weight" };
+        shapes.extend([
+            ("attn_qkv.weight", vec![channels, width]),
+            ("attn_gate.weight", vec![values, width]),
+            (beta_alpha, vec![2 * value_heads, width]),
+            ("ssm_conv1d.weight", vec![channels, 4]),
+            ("ssm_a", vec![value_heads]),
+            ("ssm_dt.bias", vec![value_heads]),
+            ("ssm_norm.weight", vec![DELTA_HEAD_SIZE]),
+            ("ssm_out.weight", vec![width, values]),
+        ]);
+        shapes
+    }
+
+    fn ffn_shapes(&self) -> Vec<(&'static str, Vec<usize>)> {
+        let (wide, narrow) = (vec![self.ffn_size, self.width], vec![self.width, self.ffn_size]);
+        let Some((experts, _)) = self.experts else {
+            return vec![("ffn_gate.weight", wide.clone()), ("ffn_up.weight", wide), ("ffn_down.weight", narrow)];
+        };
+        let of_each = |shape: &[usize]| [&[experts], shape].concat();
+        vec![
+            ("ffn_gate_inp.weight", vec![experts, self.width]),
+            ("ffn_gate_exps.weight", of_each(&wide)),
+            ("ffn_up_exps.weight", of_each(&wide)),
+            ("ffn_down_exps.weight", of_each(&narrow)),
+            ("ffn_gate_inp_shexp.weight", vec![self.width]),
+            ("ffn_gate_shexp.weight", wide.clone()),
+            ("ffn_up_shexp.weight", wide),
+            ("ffn_down_shexp.weight", narrow),
+        ]
+    }
+}
