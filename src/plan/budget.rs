@@ -9,8 +9,8 @@ use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::{
-    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
-    Options, Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
+    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GpuMemory, HandOver, Lane, Layout, Machine, Options, Pace,
+    Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
 };
 use crate::error::Size;
 use crate::model::Weights;
@@ -360,8 +360,7 @@ impl Planner<'_> {
         Ok(Self { rules, pace, states, ..*self })
     }
 
-    /// Gives a prompt's chunk a sixteenth of the budget. Room for more sequences than a GEMV takes may cost a quarter as
-    /// much again.
+    /// Gives a prompt's chunk a sixteenth of the budget. Room for several sequences may cost a quarter as much again.
     fn pace_within(&self, pace: Pace, budget: usize, binding_limit: usize) -> Pace {
         let bytes = |chunk: usize, segments: usize| {
             let activations =
@@ -370,11 +369,11 @@ impl Planner<'_> {
             if sizes().all(|bytes| bytes <= binding_limit) { sizes().sum() } else { usize::MAX }
         };
         let mut chunk = 1 << pace.chunk.ilog2();
-        while chunk > 1 && (bytes(chunk, 1) > budget / 16 || bytes(chunk, GEMV_TOKENS) == usize::MAX) {
+        while chunk > 1 && bytes(chunk, 1) > budget / 16 {
             chunk /= 2;
         }
         let mut segments = pace.segments;
-        while segments > GEMV_TOKENS && bytes(chunk, segments) > budget / 16 + budget / 64 {
+        while segments > 1 && bytes(chunk, segments) > budget / 16 + budget / 64 {
             segments /= 2;
         }
         let chunk = chunk.min(self.context);
