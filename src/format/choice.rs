@@ -20,6 +20,9 @@ const OPTIONAL_FILES: [&str; 6] = [
     "additional_chat_templates/tool_use.jinja",
 ];
 
+/// The file that lists a folder's rotated weights. It is fetched so that such a model is refused.
+pub(crate) const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
+
 /// What llama.cpp and Ollama take when no quant is named.
 const USUAL_QUANT: &str = "Q4_K_M";
 
@@ -91,7 +94,7 @@ pub(super) fn gather(
     if let Some(file) = required.iter().find(|file| !has(file)) {
         return Err(lacks(&format!("{file}: use a GGUF conversion of the model")));
     }
-    for file in required.into_iter().chain(OPTIONAL_FILES).filter(|file| has(file)) {
+    for file in required.into_iter().chain(OPTIONAL_FILES).chain([HADAMARD_MANIFEST]).filter(|file| has(file)) {
         obtain(file)?;
     }
     if needs == Needs::Everything {

@@ -5,7 +5,7 @@ mod allocations;
 #[cfg(feature = "cli")]
 pub(crate) mod at_hand;
 pub(crate) mod block;
-mod choice;
+pub(crate) mod choice;
 pub(crate) mod file;
 pub(crate) mod gguf;
 #[cfg(feature = "hub")]

@@ -10,12 +10,11 @@ use super::families::{Family, Role, SAFETENSORS_FAMILIES};
 use super::rope::Rope;
 use super::source::TensorSource;
 use super::{Config, Quantisation, Weights, neutral, tensor_names};
+use crate::format::choice::HADAMARD_MANIFEST;
 use crate::format::safetensors;
 use crate::format::tensor::Tensors;
 use crate::{Error, Result};
 
-/// The file that lists a folder's rotated weights.
-const HADAMARD_MANIFEST: &str = "hadamard_packing.json";
 /// The values of `model_type` whose language model runs without the rest of the model.
 const MULTIMODAL_TYPES: [&str; 2] = ["qwen3_5", "qwen3_5_moe"];
 

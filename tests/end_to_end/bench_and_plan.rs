@@ -32,7 +32,7 @@ fn a_test_of_no_tokens_is_skipped() {
 fn the_context_grows_and_the_text_repeats_to_fit() {
     let call = on_cpu(&format!("bench {DENSE} -c 8 --depth 20 --prompt-tokens 6 -n 10 -r 2"));
     let (_, stderr) = call.flag("--text", file("one two").path()).exits(0);
-    assert!(stderr.contains("context 30"), "{stderr}");
+    assert!(stderr.contains("context of 30 "), "{stderr}");
 }
 
 #[test]

@@ -23,7 +23,7 @@ fn the_server_grows_for_a_reply_or_a_prompt_and_keeps_its_conversations() {
         let reply: Value = server.post(TEXT_PATH, &request(tokens)).json(200);
         assert_eq!(reply["choices"][0]["text"], TEXT_OF_SCRIPT);
         assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
-        assert!(server.logged("the context has grown").ends_with(&format!("context {context}")));
+        assert!(server.logged("the context has grown").contains(&format!("context of {context} ")));
     }
     server.post(TEXT_PATH, &request(TRAINED_CONTEXT + 1)).fails(400, "8193 tokens > 8192 maximum");
     start("-c 4096").post(TEXT_PATH, &request(4097)).fails(400, "a larger -c");
@@ -70,7 +70,7 @@ fn run_starts_with_room_for_its_prompt() {
         |flags| emberline(&format!("run --device cpu --temp 0 {flags}")).arg(model.path()).flag("-f", prompt.path());
     let (stdout, stderr) = run("").exits(0);
     assert!(
-        stdout.contains(TEXT_OF_SCRIPT) && stderr.contains("context 5120") && !stderr.contains("grown"),
+        stdout.contains(TEXT_OF_SCRIPT) && stderr.contains("context of 5120 ") && !stderr.contains("grown"),
         "{stderr}"
     );
     run("-c 4096").fails(1, "do not fit in a context of 4096");

@@ -19,7 +19,7 @@ fn prompt_of(call: Call) -> Vec<u32> {
 fn the_reply_goes_to_standard_output_and_all_else_to_standard_error() {
     let (stdout, stderr) = greedy(DENSE, COMPLETION_TOKENS).exits(0);
     assert_eq!(stdout, format!("{COMPLETION}\n"));
-    assert!(stderr.contains("context 4096") && stderr.contains("reply: 7 tokens at"), "{stderr}");
+    assert!(stderr.contains("context of 4096 ") && stderr.contains("reply: 7 tokens at"), "{stderr}");
     assert!(!stderr.contains(['\r', '\x1b']), "a progress bar was drawn into a pipe: {stderr:?}");
 }
 

@@ -50,6 +50,13 @@ fn a_folder_is_refused_by_its_config_with_no_request_for_weights() {
 }
 
 #[test]
+fn a_folder_of_rotated_weights_is_refused_before_they_come() {
+    let setup = serving([folder(json!({})), vec![(choice::HADAMARD_MANIFEST, b"{}".to_vec())]].concat());
+    assert!(setup.refusal("org/repo", &[]).contains("Hadamard"));
+    assert!(!setup.snapshot().join("model.safetensors").exists());
+}
+
+#[test]
 fn a_folder_is_refused_by_the_header_of_its_weights() {
     let setup = serving(folder(json!({ "model_type": "qwen3", "architectures": null, "head_dim": 16 })));
     assert!(setup.refusal("org/repo", &[]).contains("tensor \"model.layers.0."));
