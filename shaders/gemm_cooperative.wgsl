@@ -109,6 +109,9 @@ fn main(
         return;
     }
 #endif
+#if HOLDS_CODEBOOK
+    hold_codebook(id);
+#endif
 
     var sums: array<Sums, 8>;
     var loads = load_step(id, first, 0u);

@@ -49,6 +49,9 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
         return;
     }
 #endif
+#if HOLDS_CODEBOOK
+    hold_codebook(id);
+#endif
 
     var sums: array<vec4<f32>, 4>;
     for (var step = 0u; step < params.input_pitch / 32u; step++) {

@@ -108,6 +108,9 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #else
     let block = workgroup.x;
 #endif
+#if HOLDS_CODEBOOK
+    hold_codebook(id);
+#endif
     let pairs = pair_count();
     // The grid is fixed, though a list's length varies and a matrix may exceed any grid.
     for (var start = block * TEAMS * TEAM_PAIRS; start < pairs; start += grid.x * TEAMS * TEAM_PAIRS) {

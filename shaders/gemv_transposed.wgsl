@@ -25,6 +25,9 @@ fn main(
     @builtin(workgroup_id) workgroup: vec3<u32>,
     @builtin(num_workgroups) grid: vec3<u32>,
 ) {
+#if HOLDS_CODEBOOK
+    hold_codebook(id);
+#endif
     let token = take_list(workgroup.y);
     let column = id % WORKGROUP_GROUPS;
     let hand = id / WORKGROUP_GROUPS;

@@ -28,6 +28,9 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
     if workgroup.x >= entries {
         return;
     }
+#if HOLDS_CODEBOOK
+    hold_codebook(id);
+#endif
     var inputs: array<Input, OWN_GROUPS>;
 #unroll own OWN_GROUPS
     inputs[own] = load_input(token, min(own * THREADS + id, GROUPS - 1u));

@@ -1,7 +1,8 @@
 // Packed weight rows (see src/format/block/mod.rs). Addresses count 16-byte chunks.
 //
 // A format provides `fetch`, which only loads one group of 32 weights, and `floats`, which decodes
-// it. They are apart so that a kernel can work while the loads are in flight.
+// it. They are apart so that a kernel can work while the loads are in flight. A kernel that
+// HOLDS_CODEBOOK calls `hold_codebook` first.
 
 #import halves
 

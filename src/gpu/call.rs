@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Binding;
 use super::extent::{Amount, Height};
 use super::shader::{Define, Variant};
+use crate::format::block::Codebook;
 
 #[derive(Clone)]
 pub(crate) enum Command {
@@ -25,6 +26,8 @@ pub(crate) struct Call {
     pub(super) variant: Variant,
     pub(super) bindings: BTreeMap<&'static str, Binding>,
     pub(super) params: BTreeMap<&'static str, u32>,
+    /// The codebook of the weights, which the device binds when the call is linked.
+    pub(super) codebook: Option<Codebook>,
     pub(super) grid: (usize, Height),
     /// The workgroups along the grid's z.
     pub(super) depth: usize,
@@ -42,6 +45,7 @@ impl Call {
             variant: Variant { kernel, defines: BTreeMap::new() },
             bindings: BTreeMap::new(),
             params: BTreeMap::new(),
+            codebook: None,
             grid: (1, Height::Fixed(1)),
             depth: 1,
             runs_beside_next: false,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use super::codebooks::CODEBOOK;
 use super::counter::{CountingEncoder, Receipt};
 use super::extent::Height;
 use super::memory::copy;
@@ -52,7 +53,10 @@ impl Gpu {
                     Command::Copy { from, to, amount } => steps.push(Step::Copy { from, to, amount }),
                     Command::Clear(binding) => steps.push(Step::Clear(binding)),
                     Command::ReportCount => steps.push(Step::ReportCount),
-                    Command::Call(call) => {
+                    Command::Call(mut call) => {
+                        if let Some(codebook) = call.codebook {
+                            call = call.bind(CODEBOOK, &self.codebook(codebook)?);
+                        }
                         let dispatch = linker.bind(&call, pipelines.next().expect("each call has a pipeline"));
                         match steps.last_mut() {
                             Some(Step::Pass(pass))

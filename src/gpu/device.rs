@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use wgpu::{Adapter, AdapterInfo, DeviceType, Features};
 
+use super::codebooks::Codebooks;
 use super::counter::Counter;
 use super::memory::Ledger;
 use super::native::Heaps;
@@ -31,6 +32,7 @@ pub(crate) struct Gpu {
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pipelines: Pipelines,
+    pub(super) codebooks: Codebooks,
     pub(super) ledger: Arc<Ledger>,
     /// The counter of commands that have run, if the tuning asks for one.
     pub(super) counter: Option<Counter>,
@@ -130,6 +132,7 @@ impl Gpu {
             device,
             queue,
             pipelines,
+            codebooks: Codebooks::default(),
             ledger: Arc::default(),
             counter: None,
             uploads_from_ram: heaps.is_some_and(|heaps| heaps.has_small_bar),

@@ -4,6 +4,7 @@ mod adapter;
 mod borrowed;
 mod call;
 pub(crate) mod check;
+mod codebooks;
 mod command_list;
 mod counter;
 mod device;

@@ -7,9 +7,9 @@ use std::sync::{LazyLock, Mutex};
 
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use naga::{Block, Expression, Handle, Module, Statement, TypeInner};
+use naga::{AddressSpace, Block, Expression, Handle, Module, Statement, TypeInner};
 
-use super::shader::{Access, ShaderSource, Variant};
+use super::shader::{Access, Define, ShaderSource, Variant};
 
 static DONE: LazyLock<Mutex<HashSet<Variant>>> = LazyLock::new(Mutex::default);
 
@@ -25,6 +25,12 @@ pub(super) fn check(variant: &Variant, source: &ShaderSource) {
 
     let storage = source.buffers.iter().filter(|(_, access)| *access != Access::Uniform).count();
     assert!(storage as u32 <= wgpu::Limits::default().max_storage_buffers_per_shader_stage, "{variant:?}");
+    // Rust counts a kernel's workgroup memory, to see whether a codebook fits beside it.
+    if let Some(&Define::Number(counted)) = variant.defines.get("WORKGROUP_BYTES") {
+        let shared = module.global_variables.iter().filter(|(_, it)| it.space == AddressSpace::WorkGroup);
+        let declared: u32 = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx())).sum();
+        assert!(declared <= counted, "{declared} bytes of workgroup memory in {variant:?}");
+    }
     // NVIDIA's driver 580 gives wrong values for an array of `bool` in workgroup memory.
     assert!(!wgsl.lines().any(|line| line.starts_with("var<workgroup>") && line.contains("bool")), "{variant:?}");
 

@@ -79,7 +79,7 @@ fn each_kind_of_bad_file_has_its_own_message() {
         (dense_patched("tokenizer.ggml.tokens", 8, &huge), "past the end of the file"),
         (dense_patched(tensor, 24, &huge), "truncated or damaged"),
         (dense_patched("llama.feed_forward_length", 4, &[32, 0]), "but the model needs"),
-        (dense_patched(tensor, 20, &[16]), "IQ2_XXS of tensor \"blk.0.attn_q.weight\" (supported: "),
+        (dense_patched(tensor, 20, &[35]), "TQ2_0 of tensor \"blk.0.attn_q.weight\" (supported: "),
         (dense_patched("general.architecture", 12, b"mamba"), "mamba"),
     ] {
         on_cpu("run -p Hi").arg(file(bytes).path()).fails(1, cause);

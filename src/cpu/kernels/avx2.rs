@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Kernels;
-use super::decode::{Table, constant};
+use super::groups::{Table, constant};
 use super::vector::{Vector, inlined, kernels, read};
 
 pub(super) fn detect() -> Option<Kernels> {
@@ -28,7 +28,7 @@ pub(super) fn spread_indices(field_bytes: usize) -> &'static Table {
     }
 }
 
-struct Avx2;
+pub(super) struct Avx2;
 
 inlined! {
     /// Loads 1, 2, 4 or 8 bytes, and fills the rest with zeros.
@@ -51,6 +51,7 @@ impl Vector for Avx2 {
     const TOKENS: usize = 2;
     // Two products of full bytes would overflow 16 bits.
     const UNSIGNED_DOT: bool = false;
+    const MOVES_SIGNS: bool = true;
 
     type Ints = __m256i;
     type Floats = __m256;
@@ -80,6 +81,14 @@ impl Vector for Avx2 {
                 _mm256_permutevar8x32_epi32(words, constant::<Self>(&SECONDS)),
             ]
         }
+        fn gather_words(from: [[*const u8; 4]; 4]) -> __m256i {
+            let [[a, b, c, d], [e, f, g, h], ..] = from;
+            _mm256_setr_epi32(read(a), read(b), read(c), read(d), read(e), read(f), read(g), read(h))
+        }
+        fn gather_pairs(from: [[*const u8; 2]; 4]) -> __m256i {
+            let [[a, b], [c, d], ..] = from;
+            _mm256_setr_epi64x(read(a), read(b), read(c), read(d))
+        }
         fn spread_f16(from: *const u8, groups: usize) -> __m256 {
             let halves = first_bytes(from, 2 * groups);
             _mm256_cvtph_ps(_mm_shuffle_epi8(halves, read(SPREAD_F16.as_ptr().cast())))
@@ -101,9 +110,14 @@ impl Vector for Avx2 {
 
         fn splat_int(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn sub_ints(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn sub_bytes(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi8(a, b) }
+        fn negate_bytes(bytes: __m256i, signs: __m256i) -> __m256i {
+            // A sign of zero would clear its byte.
+            _mm256_sign_epi8(bytes, _mm256_or_si256(signs, _mm256_set1_epi8(1)))
+        }
         fn shift_left(words: __m256i, bits: __m256i) -> __m256i { _mm256_sllv_epi32(words, bits) }
         fn shift_right(words: __m256i, bits: __m256i) -> __m256i { _mm256_srlv_epi32(words, bits) }
         fn shuffle(bytes: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(bytes, indices) }

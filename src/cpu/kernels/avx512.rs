@@ -3,8 +3,8 @@
 use std::arch::x86_64::*;
 
 use super::Kernels;
-use super::avx2::{FIRSTS, SECONDS, SPREAD_F16, spread_indices};
-use super::decode::constant;
+use super::avx2::{Avx2, FIRSTS, SECONDS, SPREAD_F16, spread_indices};
+use super::groups::constant;
 use super::vector::{Vector, inlined, kernels, read};
 
 pub(super) fn detect() -> Option<Kernels> {
@@ -20,6 +20,7 @@ struct Avx512;
 inlined! {
     /// Tells the compiler the range of a shift, which it would otherwise guard with a mask in every step.
     fn below_32(bits: __m512i) -> __m512i { _mm512_and_si512(bits, _mm512_set1_epi32(31)) }
+    fn joined(low: __m256i, high: __m256i) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
     /// Loads 1 to 16 bytes, and fills the rest with zeros. A masked load cannot fault on the bytes that it leaves out.
     fn first_bytes(from: *const u8, count: usize) -> __m128i {
         match count {
@@ -68,6 +69,12 @@ impl Vector for Avx512 {
                 _mm512_permutexvar_epi32(constant::<Self>(&SECONDS), words),
             ]
         }
+        fn gather_words(from: [[*const u8; 4]; 4]) -> __m512i {
+            joined(Avx2::gather_words(from), Avx2::gather_words([from[2], from[3], from[2], from[3]]))
+        }
+        fn gather_pairs(from: [[*const u8; 2]; 4]) -> __m512i {
+            joined(Avx2::gather_pairs(from), Avx2::gather_pairs([from[2], from[3], from[2], from[3]]))
+        }
         fn spread_f16(from: *const u8, groups: usize) -> __m512 {
             let halves = _mm256_broadcastq_epi64(first_bytes(from, 2 * groups));
             _mm512_cvtph_ps(_mm256_shuffle_epi8(halves, read(SPREAD_F16.as_ptr().cast())))
@@ -91,9 +98,13 @@ impl Vector for Avx512 {
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn sub_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn sub_bytes(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi8(a, b) }
+        fn negate_bytes(bytes: __m512i, signs: __m512i) -> __m512i {
+            _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), bytes)
+        }
         fn shift_left(words: __m512i, bits: __m512i) -> __m512i { _mm512_sllv_epi32(words, below_32(bits)) }
         fn shift_right(words: __m512i, bits: __m512i) -> __m512i { _mm512_srlv_epi32(words, below_32(bits)) }
         fn shuffle(bytes: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(bytes, indices) }

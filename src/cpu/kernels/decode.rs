@@ -1,19 +1,17 @@
-//! From packed rows to vectors: the one SIMD decoder of each format.
+//! From packed rows to vectors: the one SIMD decoder of each format. Those with a codebook are in `codebooks`.
 
+use super::codebooks;
+use super::groups::{FROM_TOP_BYTE, Groups, Table, constant, format_of, offset, repeated};
 use super::vector::{Vector, inlined, read};
 use crate::cpu::memory::CACHE_LINE;
 use crate::format::block::{FP4_LEVELS, Format, IQ4_LEVELS};
-
-/// A format as a constant parameter, which only integers can be.
-pub(super) const fn format_of(index: usize) -> Format {
-    Format::ALL[index]
-}
 
 /// Evaluates `$body` with `$index` as the constant for `$format`.
 macro_rules! with_format {
     ($format:expr, $index:ident => $body:expr) => {
         $crate::cpu::kernels::decode::with_format!(
             $format, $index, $body, F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4
+            IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M Q2_0
         )
     };
     ($format:expr, $index:ident, $body:expr, $($name:ident)*) => {{
@@ -28,59 +26,6 @@ macro_rules! with_format {
     }};
 }
 pub(super) use with_format;
-
-/// Decoded weights, a group in each lane. Weight `j` of half `h` is `scale (quants[h][j] - offset) - min`.
-pub(super) struct Groups<V: Vector> {
-    /// The quants of each half, a byte each. They are unsigned, unless the format [`is_signed`].
-    pub quants: [V::Ints; 2],
-    /// The group's scale, in every word of the lane, or if the format [`is_split`], in two words for each half.
-    pub scale: V::Floats,
-    /// The group's minimum, laid out as `scale` is. It is zero unless the format [`has_min`].
-    pub min: V::Floats,
-}
-
-/// Whether each half of a group has a scale of its own.
-pub(super) const fn is_split(format: Format) -> bool {
-    matches!(format, Format::Q2_K | Format::Q3_K | Format::Q6_K)
-}
-
-/// What is subtracted from each quant: zero, or a power of two.
-pub(super) const fn offset<V: Vector>(format: Format) -> u8 {
-    match format {
-        Format::Q4_0 => 8,
-        Format::Q5_0 | Format::Q3_K | Format::MXFP4 => 16,
-        Format::Q6_K => 32,
-        Format::IQ4_NL | Format::IQ4_XS if V::UNSIGNED_DOT => 128,
-        _ => 0,
-    }
-}
-
-pub(super) const fn is_signed<V: Vector>(format: Format) -> bool {
-    matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS) && offset::<V>(format) == 0
-}
-
-pub(super) const fn has_min(format: Format) -> bool {
-    matches!(format, Format::Q4_1 | Format::Q5_1 | Format::Q2_K | Format::Q4_K | Format::Q5_K)
-}
-
-/// The factor that undoes reading a byte at the top of a word.
-pub(super) const FROM_TOP_BYTE: f32 = 1.0 / 16_777_216.0;
-
-/// A word with `byte` in each place.
-pub(super) const fn repeated(byte: u8) -> i32 {
-    i32::from_ne_bytes([byte; 4])
-}
-
-/// A constant vector, of which narrower vectors take the first lanes.
-pub(super) type Table = [[i32; 4]; 4];
-
-/// # Safety
-/// The instruction set is present.
-#[inline(always)]
-pub(super) unsafe fn constant<V: Vector>(table: &Table) -> V::Ints {
-    // SAFETY: a table is as long as the widest vector.
-    unsafe { read(table.as_ptr().cast()) }
-}
 
 /// A shuffle's source that turns nibbles into their levels, plus an offset.
 const fn level_table(levels: [i8; 16], offset: u8) -> Table {
@@ -112,8 +57,8 @@ const fn half_fields(bits: usize) -> [Table; 2] {
 /// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`.
 ///
 /// # Safety
-/// The instruction set is present, and the groups are in the row. Where a block has several groups,
-/// `count` is `V::GROUPS` and divides `first`, so the groups lie in one block.
+/// The instruction set is present, and the groups are in the row. `V::GROUPS` divides `first`. Where a block has
+/// eight groups, `count` is `V::GROUPS`, so the groups lie in one block.
 #[inline(always)]
 pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
     row: *const u8,
@@ -121,6 +66,10 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
     first: usize,
     count: usize,
 ) -> Groups<V> {
+    if const { format_of(FORMAT).codebook().is_some() } {
+        // SAFETY: the same conditions.
+        return unsafe { codebooks::decode::<V, FORMAT>(row, groups, first) };
+    }
     // Wrapping, because a debug build would otherwise spend most of its time on overflow checks.
     let at = |plane: usize, size: usize, index: usize| {
         row.wrapping_add(plane.wrapping_mul(groups)).wrapping_add(size.wrapping_mul(index))
@@ -130,7 +79,8 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
     unsafe {
         let mut quants = match const { format_of(FORMAT) } {
             Format::Q8_0 => V::load_halves(at(0, 32, first), count),
-            Format::Q2_K => {
+            // A last lone block of Q2_0 may be read with the 16 bytes after it, which the scales and padding fill.
+            Format::Q2_K | Format::Q2_0 => {
                 let (bytes, mask) = (crumb_bytes::<V>(at(0, 16, first / 2), first), V::splat_int(repeated(3)));
                 [V::and(bytes, mask), V::and(V::shift_right(bytes, V::splat_int(2)), mask)]
             }
@@ -211,9 +161,10 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
                 let exponents = V::shift_left(V::spread(at(16, 1, first), 1, count), V::splat_int(23));
                 V::mul(V::from_bits(exponents), V::splat(0.5))
             }
-            Format::F32 | Format::F16 | Format::BF16 => unreachable!("floats have no groups"),
+            Format::Q2_0 => shared_f16::<V>(at(8, 2, first / 2), count),
+            _ => unreachable!("floats have no groups, and codebooks have their own decoder"),
         };
-        Groups { quants, scale, min }
+        Groups { quants, signs: [V::splat_int(0); 2], scale, min }
     }
 }
 
@@ -230,6 +181,16 @@ inlined! {
             _ => constant::<V>(&[[0; 4], [4; 4], [0; 4], [4; 4]]),
         };
         V::shift_right(V::load_shared(from), shifts)
+    }
+
+    /// An f16 for each two of `count` groups, in every word of their lanes. Any other lanes are zero.
+    fn shared_f16<V>(from: *const u8, count: usize) -> V::Floats {
+        if V::GROUPS <= 2 {
+            return V::splat_f16(from);
+        }
+        let halves = if count > 2 { read::<u32>(from) } else { read::<u16>(from).into() };
+        let fields = [halves as u16, halves as u16, (halves >> 16) as u16, (halves >> 16) as u16];
+        V::spread_f16(fields.as_ptr().cast(), V::GROUPS)
     }
 
     fn with_fifth_bits<V>(nibbles: [V::Ints; 2], tops: *const u8, count: usize) -> [V::Ints; 2] {

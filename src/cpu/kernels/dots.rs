@@ -5,13 +5,14 @@
 use std::mem::offset_of;
 
 use super::Write;
-use super::decode::{Groups, decode, floats, format_of, has_min, is_signed, is_split, lines, offset, repeated};
+use super::decode::{decode, floats, lines};
+use super::groups::{Groups, format_of, has_min, has_signs_apart, is_signed, is_split, offset, repeated};
 use super::vector::{Vector, unrolled};
 use crate::cpu::activations::{ActivationsView, FEW_TOKENS, Quad};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::rows::RowList;
-use crate::format::block::GROUP;
+use crate::format::block::{Format, GROUP};
 
 /// # Safety
 /// The instruction set is present, and `FORMAT` is that of the rows.
@@ -61,8 +62,14 @@ impl Job<'_, '_> {
                     }
                 }
                 for token in tiled_tokens..tokens {
-                    for row in (first_row..first_row + sweep_rows).step_by(4) {
-                        self.tile::<V, FORMAT, 4, 1>(row, token);
+                    if const { format_of(FORMAT).codebook().is_some() } {
+                        for row in first_row..first_row + sweep_rows {
+                            self.tile::<V, FORMAT, 1, 1>(row, token);
+                        }
+                    } else {
+                        for row in (first_row..first_row + sweep_rows).step_by(4) {
+                            self.tile::<V, FORMAT, 4, 1>(row, token);
+                        }
                     }
                 }
             }
@@ -101,13 +108,16 @@ impl Job<'_, '_> {
             let mut sums = [[V::splat(0.0); 4]; TOKENS];
             if const { format_of(FORMAT).is_quantised() } {
                 unrolled!(token < TOKENS => tokens[token] = self.input.quads(first_token + token).as_ptr().cast());
-                for step in 0..groups / V::GROUPS {
-                    self.prefetch::<FORMAT, ROWS>(step, V::GROUPS * GROUP);
-                    let first = step.wrapping_mul(V::GROUPS);
-                    add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, first, V::GROUPS);
+                let vectors = const { step_vectors::<V>(format_of(FORMAT), ROWS) };
+                for step in 0..groups / (vectors * V::GROUPS) {
+                    self.prefetch::<FORMAT, ROWS>(step, vectors * V::GROUPS * GROUP);
+                    unrolled!(vector < const { step_vectors::<V>(format_of(FORMAT), ROWS) } => {
+                        let first = step.wrapping_mul(vectors).wrapping_add(vector).wrapping_mul(V::GROUPS);
+                        add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, first, V::GROUPS);
+                    });
                 }
                 let left = groups % V::GROUPS;
-                if const { format_of(FORMAT).block_weights() == GROUP } && left > 0 {
+                if const { format_of(FORMAT).block_weights() < V::GROUPS * GROUP } && left > 0 {
                     self.prefetch::<FORMAT, ROWS>(groups / V::GROUPS, V::GROUPS * GROUP);
                     add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, groups - left, left);
                 }
@@ -131,6 +141,18 @@ impl Job<'_, '_> {
                 unrolled!(row < ROWS => self.write.apply(&mut out[row], totals[row]));
             });
         }
+    }
+}
+
+/// The vectors that one step of a tile takes from each of its `rows`.
+///
+/// Look-ups in a codebook leave no registers for several rows. So for one token such rows go singly, and a step takes
+/// up to a whole block, whose scale is then read once.
+const fn step_vectors<V: Vector>(format: Format, rows: usize) -> usize {
+    match (format.codebook(), rows, V::GROUPS) {
+        (Some(_), 1, 4) => 2,
+        (Some(_), 1, _) => 4,
+        _ => 1,
     }
 }
 
@@ -172,9 +194,10 @@ unsafe fn add_product<V: Vector, const FORMAT: usize>(
         let scale = V::load_f32(lanes.wrapping_add(offset_of!(Quad, scales)));
         let mut value_sums = V::load(lanes.wrapping_add(offset_of!(Quad, sums)), V::GROUPS);
         let (zero, mut quants, mut values) = (V::splat_int(0), weights.quants, [low, high]);
+        let mut signs = weights.signs;
         if const { is_split(format_of(FORMAT)) } {
             // Each word then sums within one half, as its scale needs.
-            (quants, values) = (V::zip_halves(quants), V::zip_halves(values));
+            (quants, signs, values) = (V::zip_halves(quants), V::zip_halves(signs), V::zip_halves(values));
             value_sums = V::dot_pair(zero, [V::splat_int(repeated(1)); 2], values);
         }
         if const { has_min(format_of(FORMAT)) } {
@@ -185,13 +208,15 @@ unsafe fn add_product<V: Vector, const FORMAT: usize>(
                 sum,
             );
         }
-        let products = if const { !is_signed::<V>(format_of(FORMAT)) } {
+        let products = if const { has_signs_apart::<V>(format_of(FORMAT)) } {
+            V::dot_pair(zero, quants, [V::negate_bytes(values[0], signs[0]), V::negate_bytes(values[1], signs[1])])
+        } else if const { !is_signed::<V>(format_of(FORMAT)) } {
             V::dot_pair(times_minus::<V>(value_sums, const { offset::<V>(format_of(FORMAT)) }), quants, values)
         } else if V::UNSIGNED_DOT {
             let sign = V::splat_int(repeated(0x80));
             V::dot_pair(times_minus::<V>(value_sums, 128), [V::xor(quants[0], sign), V::xor(quants[1], sign)], values)
         } else {
-            V::dot_signed(V::dot_signed(zero, quants[0], low), quants[1], high)
+            V::dot_signed(V::dot_signed(zero, quants[0], values[0]), quants[1], values[1])
         };
         V::mul_add(V::to_floats(products), V::mul(weights.scale, scale), sum)
     }

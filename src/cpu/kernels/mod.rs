@@ -10,10 +10,12 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod codebooks;
 mod decode;
 mod delta;
 mod dots;
 mod elementwise;
+mod groups;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod scalar;

@@ -63,6 +63,11 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
         fn spread_pairs(from: *const u8) -> [int32x4_t; 2] {
             [Self::spread(from, 4, 1), Self::spread(from.wrapping_add(4), 4, 1)]
         }
+        fn gather_words(from: [[*const u8; 4]; 4]) -> int32x4_t {
+            let [a, b, c, d] = from[0];
+            std::mem::transmute::<[i32; 4], int32x4_t>([read(a), read(b), read(c), read(d)])
+        }
+        fn gather_pairs(from: [[*const u8; 2]; 4]) -> int32x4_t { vcombine_s32(read(from[0][0]), read(from[0][1])) }
         fn spread_f16(from: *const u8, _: usize) -> float32x4_t { Self::splat_f16(from) }
         fn spread_f16_pairs(from: *const u8, _: usize) -> [float32x4_t; 2] {
             [Self::splat_f16(from), Self::splat_f16(from.wrapping_add(2))]
@@ -77,10 +82,15 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
 
         fn splat_int(value: i32) -> int32x4_t { vdupq_n_s32(value) }
         fn and(a: int32x4_t, b: int32x4_t) -> int32x4_t { vandq_s32(a, b) }
+        fn or(a: int32x4_t, b: int32x4_t) -> int32x4_t { vorrq_s32(a, b) }
         fn xor(a: int32x4_t, b: int32x4_t) -> int32x4_t { veorq_s32(a, b) }
         fn sub_ints(a: int32x4_t, b: int32x4_t) -> int32x4_t { vsubq_s32(a, b) }
         fn sub_bytes(a: int32x4_t, b: int32x4_t) -> int32x4_t {
             vreinterpretq_s32_s8(vsubq_s8(vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b)))
+        }
+        fn negate_bytes(bytes: int32x4_t, signs: int32x4_t) -> int32x4_t {
+            let masks = vreinterpretq_s32_u8(vcltzq_s8(vreinterpretq_s8_s32(signs)));
+            Self::sub_bytes(veorq_s32(bytes, masks), masks)
         }
         fn shift_left(words: int32x4_t, bits: int32x4_t) -> int32x4_t { vshlq_s32(words, bits) }
         fn shift_right(words: int32x4_t, bits: int32x4_t) -> int32x4_t {

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::decode::{
-    FROM_TOP_BYTE, Table, bytes, constant, decode, floats, format_of, has_min, is_split, lines, offset, repeated,
-};
+use super::decode::{bytes, decode, floats, lines};
+use super::groups::{FROM_TOP_BYTE, Table, constant, format_of, has_min, has_signs_apart, is_split, offset, repeated};
 use super::vector::{Vector, unrolled};
 use super::{Factors, Write};
 use crate::cpu::disjoint::Tile;
@@ -77,7 +76,7 @@ impl<'a> Job<'a, '_> {
             for step in wanted.start / V::GROUPS..wanted.end.div_ceil(V::GROUPS) {
                 let first = step * V::GROUPS;
                 // SAFETY: the groups are in the rows, and only wanted ones are written. Formats with blocks of
-                // several groups never have fewer left than a vector holds.
+                // eight groups never have fewer left than a vector holds.
                 unsafe {
                     if wanted.start <= first && first + V::GROUPS <= wanted.end {
                         let sums = group_sums::<V, FORMAT>(rows, factors, first, V::GROUPS, self.upcoming);
@@ -176,7 +175,11 @@ unsafe fn group_sums<V: Vector, const FORMAT: usize>(
                 mins = V::mul_add(weights.min, V::splat(-factor), mins);
             }
             unrolled!(half < 2 => {
-                let quants = V::sub_bytes(weights.quants[half], offsets);
+                let quants = if const { has_signs_apart::<V>(format_of(FORMAT)) } {
+                    V::negate_bytes(weights.quants[half], weights.signs[half])
+                } else {
+                    V::sub_bytes(weights.quants[half], offsets)
+                };
                 let scale = of_half::<V, FORMAT>(V::mul(weights.scale, V::splat(factor)), half);
                 unrolled!(quarter < 4 => {
                     let values = V::to_floats(V::shuffle(quants, constant::<V>(&QUARTERS[quarter])));

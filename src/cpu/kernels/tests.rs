@@ -20,6 +20,7 @@ fn awkward_columns(format: Format) -> &'static [usize] {
     match format.block_weights() {
         1 => &[7, 32, 65, 96, 203],
         32 => &[32, 64, 96, 128, 288, 960],
+        64 => &[64, 128, 192, 576],
         _ => &[256, 768],
     }
 }
@@ -83,7 +84,11 @@ fn every_variant_matches_its_twin_for_every_format() {
 fn the_largest_quants_do_not_saturate() {
     for format in Format::ALL.into_iter().filter(|format| format.is_quantised()) {
         // As scales, each of these bytes leaves the sums finite.
-        let bytes = if format == Format::MXFP4 { [0x77, 0x7f, 0x87, 0x9f] } else { [0x80, 0x7b, 0xbf, 0xfb] };
+        let bytes = match format {
+            Format::MXFP4 => [0x77, 0x7f, 0x87, 0x9f],
+            Format::IQ1_M => [0x80, 0x7b, 0xbf, 0xef],
+            _ => [0x80, 0x7b, 0xbf, 0xfb],
+        };
         let matrix = Matrix::from_file_rows(format, 256, bytes.map(|byte| vec![byte; format.file_bytes(256)]));
         for (kernels, value) in variants().flat_map(|kernels| [(kernels, 1.0), (kernels, -1.0)]) {
             let found = dots_by(kernels, matrix.rows().all(), &activations(&[value; 256], 256), Write::Store);

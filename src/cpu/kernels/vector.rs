@@ -18,6 +18,8 @@ pub(super) trait Vector {
     const TOKENS: usize;
     /// Whether the weights of `dot` may be any unsigned bytes. If not, signed ones go to `dot_signed`.
     const UNSIGNED_DOT: bool;
+    /// Whether `dot_signed` works by moving the weights' signs to the values, so that signs are best kept apart.
+    const MOVES_SIGNS: bool = false;
 
     type Ints: Copy;
     type Floats: Copy;
@@ -34,6 +36,10 @@ pub(super) trait Vector {
     unsafe fn spread(from: *const u8, field_bytes: usize, groups: usize) -> Self::Ints;
     /// Loads two words for each group: the first in every word of its lane, and likewise the second.
     unsafe fn spread_pairs(from: *const u8) -> [Self::Ints; 2];
+    /// Loads each word of each lane from its own address.
+    unsafe fn gather_words(from: [[*const u8; 4]; 4]) -> Self::Ints;
+    /// Loads each two words of each lane from their own address.
+    unsafe fn gather_pairs(from: [[*const u8; 2]; 4]) -> Self::Ints;
     /// Loads an f16 for each group, into every word of its lane.
     unsafe fn spread_f16(from: *const u8, groups: usize) -> Self::Floats;
     /// Loads two f16s for each group: the first in every word of its lane, and likewise the second.
@@ -47,9 +53,12 @@ pub(super) trait Vector {
 
     unsafe fn splat_int(value: i32) -> Self::Ints;
     unsafe fn and(a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    unsafe fn or(a: Self::Ints, b: Self::Ints) -> Self::Ints;
     unsafe fn xor(a: Self::Ints, b: Self::Ints) -> Self::Ints;
     unsafe fn sub_ints(a: Self::Ints, b: Self::Ints) -> Self::Ints;
     unsafe fn sub_bytes(a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Negates each byte whose byte in `signs` has its top bit set.
+    unsafe fn negate_bytes(bytes: Self::Ints, signs: Self::Ints) -> Self::Ints;
     /// Shifts each word left, by less than 32 bits.
     unsafe fn shift_left(words: Self::Ints, bits: Self::Ints) -> Self::Ints;
     /// Shifts each word right, by less than 32 bits, and fills with zeros.

@@ -13,6 +13,7 @@ mod pages;
 mod reference;
 mod sketches;
 mod skipping;
+mod small_types;
 
 use super::{Engine, Evaluator};
 use crate::Error;

@@ -21,6 +21,14 @@
 //! | IQ4_NL | `G` × 16 nibble bytes; `G` f16 `d` | `d IQ4_LEVELS[q]` |
 //! | IQ4_XS | `G` × 16 nibble bytes; `G / 8` headers of 8 bytes | `d (scale - 32) IQ4_LEVELS[q]` |
 //! | MXFP4 | `G` × 16 nibble bytes; `G` u8 `e` | `2^(e - 128) FP4_LEVELS[q]` |
+//! | Q2_0 | `G / 2` × 16 crumb bytes; `G / 2` f16 `d` | `d (q - 1)` |
+//! | IQ3_S | `G` × 8 low bytes of indices; `G` u32 signs; `G` bytes of ninth bits; `G` nibbles `scale`; `G / 8` f16 `d` | `± d (2 scale + 1) level` |
+//! | IQ3_XXS | `G` × 8 indices; `G` u32 even signs below `scale`; `G / 8` f16 `d` | `± d (2 scale + 1) level / 4` |
+//! | IQ2_S | `G` u32 indices; `G` u32 signs; `G` u8 rests; `2 G` nibbles `scale`; `G / 8` f16 `d` | `± d (2 scale + 1) level / 8` |
+//! | IQ2_XS | `G` u32 indices; `G` u32 even signs below rests; `2 G` nibbles `scale`; `G / 8` f16 `d` | The same |
+//! | IQ2_XXS | `G` u32 indices; `G` u32 even signs below `scale`; `G / 8` f16 `d` | The same |
+//! | IQ1_S | `G` u32 indices; `G` u16 rests below a 3-bit `scale` and a shift; `G / 8` f16 `d` | `d (2 scale + 1) (level ± 1) / 8` |
+//! | IQ1_M | `G` u32 indices; `G` u16 rests below four shifts; `G / 8` × 16 3-bit `scale` and f16 `d` | The same |
 //!
 //! So before its padding, a packed row is exactly as long as the file's.
 //!
@@ -28,14 +36,22 @@
 //! - A *crumb* is two bits. From the lowest, crumb byte `j` holds the low crumbs of weights `j` and
 //!   `j + 16` of an even group, then those of the next group.
 //! - The top bit of weight `4 k + b` is bit `8 b + k`, so one shift and one mask serve four weights.
-//! - In Q2_K, Q3_K and Q6_K, each half of a group has its own `scale`. Those of Q3_K lie end to end,
-//!   from the lowest bit.
+//! - In Q2_K, Q3_K, Q6_K, IQ2_S, IQ2_XS and IQ1_M, each half of a group has its own `scale`. Those that are
+//!   not bytes lie end to end, from the lowest bit.
 //! - Q6_K: each half has a u32, where the top crumb of its weight `4 k + b` starts at bit `8 b + 2 k`.
 //! - A Q4_K header is f16 `d`, f16 `dmin`, a byte for each of its eight groups (`scale` in the low
 //!   six bits, the low two bits of `min` above), and a u32 whose nibble `j` is `min >> 2` of group `j`.
 //! - An IQ4_XS header is the file's: f16 `d`, a u16 of each `scale`'s top crumb, a u32 of their low nibbles.
+//! - An index picks the `level`s of four or eight weights from a [`Codebook`]. In IQ1 and IQ2 a group's four
+//!   indices lie end to end, and their *rest* is what its u32 has no room for.
+//! - A *run* is eight weights. The sign of weight `4 k + b` of run `r` is bit `8 b + 4 k + r`, and is set for minus.
+//!   So is a *shift*, which gives the `± 1` of a group, or in IQ1_M of a run.
+//! - *Even signs* have an even number of minuses in each run, so 28 bits hold them. Each nibble is stored as its XOR
+//!   with all below it. So the signs are those bits XOR the same moved up by four, with no parity to count.
 
+mod codebook;
 mod pack;
+mod planes;
 mod quantise;
 mod random;
 #[cfg(test)]
@@ -44,6 +60,7 @@ mod unpack;
 
 use std::fmt;
 
+pub(crate) use codebook::Codebook;
 pub(crate) use pack::pack;
 pub(crate) use quantise::{largest_magnitude, quantise};
 pub(crate) use random::{random_row, subnormal_row};
@@ -77,10 +94,18 @@ pub(crate) enum Format {
     IQ4_NL,
     IQ4_XS,
     MXFP4,
+    IQ3_S,
+    IQ3_XXS,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ1_S,
+    IQ1_M,
+    Q2_0,
 }
 
 impl Format {
-    pub(crate) const ALL: [Self; 16] = [
+    pub(crate) const ALL: [Self; 24] = [
         Self::F32,
         Self::F16,
         Self::BF16,
@@ -97,6 +122,14 @@ impl Format {
         Self::IQ4_NL,
         Self::IQ4_XS,
         Self::MXFP4,
+        Self::IQ3_S,
+        Self::IQ3_XXS,
+        Self::IQ2_S,
+        Self::IQ2_XS,
+        Self::IQ2_XXS,
+        Self::IQ1_S,
+        Self::IQ1_M,
+        Self::Q2_0,
     ];
 
     /// The id in GGUF, the weights in a block, and a block's bytes in a file.
@@ -118,6 +151,14 @@ impl Format {
             Self::IQ4_NL => (20, 32, 18),
             Self::IQ4_XS => (23, 256, 136),
             Self::MXFP4 => (39, 32, 17),
+            Self::IQ3_S => (21, 256, 110),
+            Self::IQ3_XXS => (18, 256, 98),
+            Self::IQ2_S => (22, 256, 82),
+            Self::IQ2_XS => (17, 256, 74),
+            Self::IQ2_XXS => (16, 256, 66),
+            Self::IQ1_S => (19, 256, 50),
+            Self::IQ1_M => (29, 256, 56),
+            Self::Q2_0 => (42, 64, 18),
         }
     }
 

@@ -3,6 +3,8 @@
 use std::array::from_fn;
 
 use super::Format;
+use super::codebook::pack::{pack_iq1_m, pack_iq1_s, pack_iq2_s, pack_iq2_xs, pack_iq2_xxs, pack_iq3_s, pack_iq3_xxs};
+use super::planes::{next_plane, word};
 
 const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
 const LOW_CRUMBS: u32 = 0x0303_0303;
@@ -25,18 +27,16 @@ pub(crate) fn pack(format: Format, file_bytes: &[u8], out: &mut [u8]) {
         Format::Q6_K => pack_q6_k(file_bytes.as_chunks().0, planes),
         Format::IQ4_XS => pack_scale_and_quants::<136, 128>(file_bytes.as_chunks().0, planes),
         Format::MXFP4 => pack_scale_and_quants::<17, 16>(file_bytes.as_chunks().0, planes),
+        Format::IQ3_S => pack_iq3_s(file_bytes.as_chunks().0, planes),
+        Format::IQ3_XXS => pack_iq3_xxs(file_bytes.as_chunks().0, planes),
+        Format::IQ2_S => pack_iq2_s(file_bytes.as_chunks().0, planes),
+        Format::IQ2_XS => pack_iq2_xs(file_bytes.as_chunks().0, planes),
+        Format::IQ2_XXS => pack_iq2_xxs(file_bytes.as_chunks().0, planes),
+        Format::IQ1_S => pack_iq1_s(file_bytes.as_chunks().0, planes),
+        Format::IQ1_M => pack_iq1_m(file_bytes.as_chunks().0, planes),
+        Format::Q2_0 => pack_q2_0(file_bytes.as_chunks().0, planes),
     }
     padding.fill(0);
-}
-
-/// Cuts a plane of `N` bytes for each of `blocks` off the front of `planes`.
-fn next_plane<'a, const N: usize>(planes: &mut &'a mut [u8], blocks: usize) -> &'a mut [[u8; N]] {
-    planes.split_off_mut(..N * blocks).expect("planes are as long as their blocks").as_chunks_mut().0
-}
-
-/// Four bytes at once, so that bits move for four weights in one step.
-fn word(bytes: &[u8], index: usize) -> u32 {
-    u32::from_le_bytes(bytes.as_chunks().0[index])
 }
 
 /// Writes a group's 16 nibble bytes, given the nibbles at `shift` of 32 bytes, one for each weight.
@@ -92,6 +92,23 @@ fn every_fourth_bit(bits: u32) -> u8 {
     let twos = (ones | ones >> 3) & 0x0303_0303;
     let fours = (twos | twos >> 6) & 0x000f_000f;
     (fours | fours >> 12) as u8
+}
+
+/// A block is f16 `d`, then 64 crumbs in the order of their weights.
+fn pack_q2_0(blocks: &[[u8; 18]], mut planes: &mut [u8]) {
+    let crumbs = next_plane::<16>(&mut planes, blocks.len());
+    let scales = next_plane::<2>(&mut planes, blocks.len());
+    for ((block, crumbs), scale) in blocks.iter().zip(crumbs).zip(scales) {
+        scale.copy_from_slice(&block[..2]);
+        for (k, out) in crumbs.as_chunks_mut().0.iter_mut().enumerate() {
+            // Four weights from each half of the two groups, as a square of crumbs that is then transposed.
+            let square = u32::from_le_bytes(from_fn(|half| block[2 + 4 * half + k]));
+            let near = (square ^ square >> 6) & 0x00cc_00cc;
+            let square = square ^ near ^ near << 6;
+            let far = (square ^ square >> 12) & 0x0000_f0f0;
+            *out = (square ^ far ^ far << 12).to_le_bytes();
+        }
+    }
 }
 
 /// A block is 16 bytes of scales and minimums, 64 bytes of crumbs, and f16 `d` and `dmin`.

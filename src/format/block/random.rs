@@ -42,6 +42,13 @@ fn row_of_size(format: Format, columns: usize, subnormal: bool, rng: &mut Pcg64)
         Format::IQ4_NL => &[(0, 7.2e-4)],
         Format::IQ4_XS => &[(0, 3.9e-5)],
         Format::MXFP4 => &[],
+        Format::IQ3_S => &[(0, 3.5e-4)],
+        Format::IQ3_XXS => &[(0, 3.4e-4)],
+        Format::IQ2_S | Format::IQ2_XS | Format::IQ2_XXS => &[(0, 9.5e-4)],
+        Format::IQ1_S => &[(0, 6.8e-3)],
+        // Its `d` is the top nibbles of the four u16 from there on.
+        Format::IQ1_M => &[(48, 6.8e-3)],
+        Format::Q2_0 => &[(0, 4e-2)],
     };
     let largest = scales.iter().map(|(_, size)| size.abs()).fold(0.0, f32::max);
     let shrink = if subnormal { SUBNORMAL / largest } else { 1.0 };
@@ -53,7 +60,13 @@ fn row_of_size(format: Format, columns: usize, subnormal: bool, rng: &mut Pcg64)
         let sign = if rng.random() { 1.0 } else { -1.0 };
         for &(offset, size) in scales {
             let scale = f16::from_f32(sign * shrink * size * rng.random_range(0.6..1.4));
-            block[offset..offset + 2].copy_from_slice(&scale.to_le_bytes());
+            if format == Format::IQ1_M {
+                for (nibble, field) in block[offset..].chunks_exact_mut(2).enumerate() {
+                    field[1] = field[1] & 15 | ((scale.to_bits() >> (4 * nibble)) as u8) << 4;
+                }
+            } else {
+                block[offset..offset + 2].copy_from_slice(&scale.to_le_bytes());
+            }
         }
     }
     row

@@ -27,6 +27,19 @@ fn every_format_decodes_bit_for_bit_as_the_gguf_package_for_python_does() {
 }
 
 #[test]
+fn every_codebook_has_the_entries_of_the_gguf_package_for_python() {
+    let file = Gguf::open(Path::new("tests/blocks/blocks.gguf")).unwrap();
+    for format in Format::ALL {
+        let checksum = format.codebook().map(|codebook| {
+            let weights = 0..codebook.width * codebook.entries.len();
+            let digits = weights.map(|at| codebook.digit(at / codebook.width, at % codebook.width) as u32);
+            u64::from(digits.fold(0u32, |sum, digit| sum.wrapping_mul(31).wrapping_add(digit)))
+        });
+        assert_eq!(checksum, file.metadata.integer(&format!("{format}.codebook")).unwrap(), "{format}");
+    }
+}
+
+#[test]
 fn a_packed_row_holds_the_weights_of_its_blocks_then_zeros() {
     let mut rng = Pcg64::seed_from_u64(1);
     for format in Format::ALL {

@@ -4,7 +4,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{FP4_LEVELS, Format, GROUP, IQ4_LEVELS, pack};
+use super::planes::bytes_at;
+use super::{FP4_LEVELS, Format, GROUP, IQ4_LEVELS, codebook, pack};
 
 /// One group of a quantised row: weight `j` is `scales[j / 16] * quants[j] - mins[j / 16]`.
 pub(crate) struct QuantisedGroup {
@@ -80,16 +81,23 @@ impl QuantisedGroup {
                 let bits = if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 };
                 plain(levels(FP4_LEVELS), f32::from_bits(bits))
             }
+            Format::Q2_0 => plain(crumbs().map(|q| q - 1), half_at(8 * groups + 2 * (group / 2))),
+            Format::IQ3_S
+            | Format::IQ3_XXS
+            | Format::IQ2_S
+            | Format::IQ2_XS
+            | Format::IQ2_XXS
+            | Format::IQ1_S
+            | Format::IQ1_M => {
+                let (quants, scales) = codebook::unpack::decode(format, row, groups, group);
+                Self { quants, scales, mins: [0.0; 2] }
+            }
         }
     }
 
     pub(crate) fn weights(&self) -> [f32; GROUP] {
         from_fn(|j| self.scales[j / 16] * f32::from(self.quants[j]) - self.mins[j / 16])
     }
-}
-
-fn bytes_at<const N: usize>(row: &[u8], offset: usize) -> [u8; N] {
-    *row[offset..].first_chunk().expect("the row holds all its planes")
 }
 
 /// Decodes a packed row of `out.len()` columns.

@@ -79,8 +79,8 @@ fn the_magic_marks_powerinfer_files() {
 #[test]
 fn an_unsupported_tensor_type_is_listed_by_name() {
     let mut writer = sample();
-    writer.tensors.get_mut("second").unwrap().type_id = 21;
-    assert_eq!(writer.open().tensors["second"].format, Err("IQ3_S".into()));
+    writer.tensors.get_mut("second").unwrap().type_id = 34;
+    assert_eq!(writer.open().tensors["second"].format, Err("TQ1_0".into()));
 }
 
 #[test]

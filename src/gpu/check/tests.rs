@@ -69,6 +69,7 @@ fn products_and_attention_on_matrix_units() {
     for only in [
         "row dots, Q4_K, many",
         "row dots, Q5_0, narrow",
+        "row dots, IQ2_S, narrow",
         "row sums, Q4_0",
         "attention, heads of 128, 67",
         "attention, a window of 3, 67",

@@ -24,11 +24,7 @@ pub(super) fn transposed(rows: &[Vec<f32>]) -> Table {
 
 /// An odd number of blocks, or for floats no whole group.
 pub(super) fn awkward_columns(format: Format) -> usize {
-    if format.is_quantised() {
-        format.block_weights() * if format.block_weights() == GROUP { 37 } else { 5 }
-    } else {
-        203
-    }
+    if format.is_quantised() { format.block_weights() * if format.block_weights() < 256 { 37 } else { 5 } } else { 203 }
 }
 
 pub(super) fn gemv(bench: &Bench, format: Format, tokens: usize) -> Result<Measure> {

@@ -111,7 +111,7 @@ impl Kernels<'_> {
         let steps = groups.div_ceil(team);
         let threads = team.max(tuning.dot_threads);
         let workgroups = outputs.div_ceil(threads / team * team_rows).min(most_workgroups);
-        self.call("gemv", threads)
+        self.decoding(self.call("gemv", threads), format, 16 * threads)
             .flag("INTEGER_DOT", self.uses_integers(rows))
             .number("GROUPS", groups)
             .number("TEAM", team)
@@ -129,12 +129,15 @@ impl Kernels<'_> {
         let (side, threads) = (self.tuning.matrix_side, SUBGROUPS * self.tuning.subgroup_width);
         if side == 0 {
             let call = self.call("gemm_tiled", PLAIN_TILE * PLAIN_TILE / 16).param("groups", rows.groups());
+            let call = self.decoding(call, rows.layout.format, 2 * PLAIN_TILE * GROUP * size_of::<f32>());
             return call.grid(outputs.div_ceil(PLAIN_TILE), Height::PerTokens(PLAIN_TILE));
         }
         // A narrow tile has a quarter of the matrices, so four subgroups share each, and a step is twice as long.
         let (tile, inner, inner_parts) =
             if self.tokens.most() <= NARROW_TOKENS { (4 * side, 2 * PITCH, 4) } else { (8 * side, PITCH, 1) };
-        self.cooperative("gemm_cooperative", threads)
+        // Two tiles of f16 with eight spare in each row, and a matrix of f32 for each subgroup.
+        let own_bytes = 2 * (2 * tile * inner + 8 * tile + 8 * tile.max(inner)) + 4 * SUBGROUPS * side * side;
+        self.decoding(self.cooperative("gemm_cooperative", threads), rows.layout.format, own_bytes)
             .flag("QUANTISED", rows.layout.format.is_quantised())
             .flag("PASSES_END", inner > PITCH)
             .number("TILE", tile)

@@ -27,6 +27,7 @@ pub(crate) use sketch::Sketching;
 
 use super::extent::Height;
 use super::{Binding, Call, Tuning};
+use crate::format::block::Format;
 use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, TOP_K_CAPACITY};
 use crate::text::TOP_K_LOGITS;
 
@@ -81,6 +82,11 @@ impl Kernels<'_> {
             .number("MAX_ROWS", MAX_CHUNK)
             .number("MAX_SEGMENTS", MAX_SEGMENTS)
             .bind("batch", &self.batch)
+    }
+
+    /// Readies a `call` to decode this `format`, given the bytes of workgroup memory that its kernel declares.
+    fn decoding(&self, call: Call, format: Format, own_bytes: usize) -> Call {
+        call.with_codebook(format.codebook(), own_bytes, self.tuning.workgroup_bytes)
     }
 
     /// Lists each segment's highest logits, as `top_k.wgsl` lays them out.

@@ -91,6 +91,7 @@ impl Kernels<'_> {
         let (epilogue, relu) = (Epilogue::Gated(hidden, work.activation, None), work.activation.is_relu());
         let groups = self.tuning.sum_groups;
         let sums = self.call("gemv_transposed", FULL_WORKGROUP).grid(down.groups().div_ceil(groups), Height::Fixed(1));
+        let sums = self.decoding(sums, down.layout.format, 4 * 16 * FULL_WORKGROUP);
         let sums = work.bind(sums, down).number("WORKGROUP_GROUPS", groups);
         let sums = sums.bind("hidden", &hidden.rows).param("hidden_pitch", hidden.pitch);
         [
@@ -116,6 +117,7 @@ impl Kernels<'_> {
         let (threads, chunks) =
             (gate.groups().next_power_of_two().clamp(64, FULL_WORKGROUP), gate.layout.row_bytes() / 16);
         let call = work.bias.add_to(with_activation(self.call("neurons", threads), work.activation));
+        let call = self.decoding(call, gate.layout.format, 16 * ((1 + later_rows) * chunks + threads));
         work.input
             .bind(work.bind(call, gate), gate.layout.columns)
             .flag("INTEGER_DOT", self.uses_integers(gate))

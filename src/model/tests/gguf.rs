@@ -93,7 +93,7 @@ fn what_would_give_wrong_output_is_refused() {
             sound().string("general.architecture", "mamba"),
             "architecture \"mamba\" (supported: llama, qwen2, qwen3, qwen2moe, qwen3moe, qwen3next, qwen35,",
         ),
-        (with_type(16), "type IQ2_XXS of tensor \"blk.1.ffn_up.weight\""),
+        (with_type(35), "type TQ2_0 of tensor \"blk.1.ffn_up.weight\""),
         (with_type(99), "type number 99 of tensor \"blk.1.ffn_up.weight\""),
         (sound().string("llama.rope.scaling.type", "longrope"), "RoPE scaling of the type \"longrope\""),
         (sound().float("llama.rope.scaling.attn_factor", 1.2), "attn_factor = 1.2"),

@@ -80,6 +80,22 @@ fn each_neuron_keeps_its_rows_and_its_predictor_bit_for_bit() {
 }
 
 #[test]
+fn rows_with_a_codebook_are_kept_bit_for_bit_and_down_becomes_q4_0() {
+    let shape = RandomModel { width: 256, neurons: 256, layers: 1, head_size: 64, ..RandomModel::default() };
+    let model = RandomModel { format: Format::IQ2_XXS, down_format: Some(Format::IQ3_S), ..shape };
+    let (folder, original, bytes) = random_model(&model);
+    let found = open_bytes(&folder, &bytes).unwrap();
+    let [before, after] = [&original, &found].map(|weights| {
+        let dense = weights.layers[0].dense();
+        let mut neurons: Vec<_> = packed(&dense.gate).into_iter().zip(packed(dense.up.as_ref().unwrap())).collect();
+        neurons.sort();
+        neurons
+    });
+    assert!(before == after);
+    assert!(matches!(&found.layers[0].dense().down, Down::ByNeuron(down) if down.format == Format::Q4_0));
+}
+
+#[test]
 fn a_file_with_fused_attention_and_spare_tensors_is_prepared_as_the_plain_one_is() {
     let (folder, _, plain) = random_model(&RandomModel::default());
     let path = folder.path().join("fused.gguf");

@@ -20,7 +20,7 @@ pub(super) fn large() -> Writer {
 }
 
 fn with_unknown_type(mut writer: Writer) -> Writer {
-    writer.tensors.get_mut("blk.1.ffn_up.weight").unwrap().type_id = 16;
+    writer.tensors.get_mut("blk.1.ffn_up.weight").unwrap().type_id = 35;
     writer
 }
 
@@ -70,7 +70,7 @@ fn a_gguf_is_refused_by_its_header() {
             large().string("general.architecture", "mamba"),
             "org/repo/m.gguf: Emberline does not support the architecture",
         ),
-        (with_unknown_type(large()), "IQ2_XXS"),
+        (with_unknown_type(large()), "type TQ2_0"),
         (large().float("llama.logit_scale", 8.0), "logit_scale"),
         (large().string("tokenizer.ggml.model", "bert"), "bert"),
     ] {
@@ -88,7 +88,7 @@ fn a_split_gguf_is_refused_by_the_header_of_any_part() {
         vec![("Q/m-00001-of-00002.gguf", bytes(first, 0)), ("Q/m-00002-of-00002.gguf", bytes(second, 1))]
     };
     let setup = serving(parts(with_unknown_type(large())));
-    assert!(setup.refusal("org/repo", &[]).contains("IQ2_XXS"));
+    assert!(setup.refusal("org/repo", &[]).contains("type TQ2_0"));
     assert!(!setup.repository().exists());
     serving(parts(large())).fetch("org/repo").unwrap();
 }
