@@ -4,6 +4,12 @@
 A case is a type, which `llama-quantize` gives to every matrix whose rows it fits, the embedding and the output head
 too; or one of llama.cpp's mixtures; or `split`, a mixture that `llama-gguf-split` has cut into parts.
 
+The IQ1, IQ2 and IQ3 types are made with an importance matrix, which has nothing on the embedding. So where
+llama.cpp insists on one, the embedding stays Q8_0.
+
+Q2_0 runs only when it is named. Few builds of llama.cpp have it, so they are given the same weights as Q4_0. It needs
+a `gguf` that has the type, such as `gguf-py` in llama.cpp's source.
+
 Needs the `gguf` package and llama.cpp's programs. Files and reference values are kept in --folder.
 Prints a Markdown table, and exits with 1 on any mismatch.
 """
@@ -19,13 +25,20 @@ from collections import Counter
 from pathlib import Path
 
 import gguf
+import numpy as np
+from numpy.typing import NDArray
 from yardstick import DEFAULT_TEXT, ROOT, print_cells
 
 TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+NEED_IMPORTANCE = ("IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M")
+CODEBOOK_TYPES = ("IQ3_S", *NEED_IMPORTANCE)
+BELOW_4_BITS = {"Q2_K", "Q3_K", "Q2_0", *CODEBOOK_TYPES}
 # Each with the type that most of its matrices have.
-MIXTURES = {"Q3_K_M": "Q3_K", "Q5_K_M": "Q5_K"}
-CASES = (*TYPES, *MIXTURES, "split")
+MIXTURES = {"Q3_K_M": "Q3_K", "Q5_K_M": "Q5_K", "IQ3_M": "IQ3_S", "IQ2_M": "IQ2_S"}
+CASES = (*TYPES, *CODEBOOK_TYPES, *MIXTURES, "split")
 SPLIT_MIXTURE = "Q3_K_M"
+
+Bytes = NDArray[np.uint8]
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
@@ -48,6 +61,24 @@ def matrices(path: Path) -> dict[str, tuple[int, str]]:
     }
 
 
+def two_bit_levels(weights: NDArray[np.float32]) -> tuple[Bytes, NDArray[np.int8]]:
+    """For each 64 weights, the bytes of an f16 scale, and levels from -1 to 2."""
+    blocks = weights.reshape(-1, 64)
+    scales = (1.2 * blocks.std(axis=1, keepdims=True)).astype(np.float16)
+    levels = np.rint(blocks / np.where(scales == 0, 1, scales)).clip(-1, 2)
+    return scales.view(np.uint8), levels.astype(np.int8)
+
+
+def q2_0_blocks(scales: Bytes, levels: NDArray[np.int8]) -> tuple[Bytes, gguf.GGMLQuantizationType]:
+    codes = (levels + 1).reshape(-1, 16, 4) @ np.array([1, 4, 16, 64])
+    return np.hstack([scales, codes.astype(np.uint8)]), gguf.GGMLQuantizationType["Q2_0"]
+
+
+def q4_0_blocks(scales: Bytes, levels: NDArray[np.int8]) -> tuple[Bytes, gguf.GGMLQuantizationType]:
+    halves = (levels + 8).astype(np.uint8).reshape(-1, 2, 16)
+    return np.hstack([scales.repeat(2, axis=0), halves[:, 0] | halves[:, 1] << 4]), gguf.GGMLQuantizationType.Q4_0
+
+
 class Checker:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
@@ -56,10 +87,19 @@ class Checker:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.span = ["-f", options.text, "-c", options.context]
 
+    def importance(self) -> Path:
+        path = self.folder / "importance.gguf"
+        if not path.exists():
+            flags = ["-t", self.options.threads, "--chunks", self.options.chunks, "--process-output", "-o", path]
+            run(self.options.llama / "llama-imatrix", "-m", self.options.model, *self.span, *flags)
+        return path
+
     def quantised(self, name: str, preset: str, flags: list[str]) -> Path:
         path = self.folder / f"{name}.gguf"
         if not path.exists():
             program, unfinished = self.options.llama / "llama-quantize", path.with_suffix(".partial")
+            if name.startswith(("IQ1", "IQ2", "IQ3")):
+                flags = [*flags, "--imatrix", str(self.importance())]
             run(program, "--allow-requantize", *flags, self.options.model, unfinished, preset, self.options.threads)
             unfinished.rename(path)
         return path
@@ -68,6 +108,8 @@ class Checker:
         """A preset falls back to other types without failing, so the type is forced, and then looked for."""
         block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
         fitting = [name for name, (length, _) in self.source.items() if length % block == 0]
+        if kind in NEED_IMPORTANCE:
+            fitting = [name for name in fitting if name != "token_embd.weight"]
         own_flags = {"token_embd.weight": "--token-embedding-type", "output.weight": "--output-tensor-type"}
         flags = []
         for name in fitting:
@@ -77,6 +119,27 @@ class Checker:
         if not fitting or any(held[name][1] != kind for name in fitting):
             sys.exit(f"{path} does not hold {kind} in every matrix that it fits")
         return path, Counter(kind for _, kind in held.values())
+
+    def q2_0(self) -> tuple[Path, Path]:
+        """The model in Q2_0, and one in Q4_0 that has exactly its weights."""
+        reader = gguf.GGUFReader(self.options.model)
+        paths = self.folder / "Q2_0.gguf", self.folder / "Q2_0-as-Q4_0.gguf"
+        for path, encode in zip(paths, (q2_0_blocks, q4_0_blocks), strict=True):
+            writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+            for key, field in reader.fields.items():
+                if not key.startswith("GGUF.") and key != "general.architecture":
+                    writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+            for tensor in reader.tensors:
+                blocks, kind = tensor.data, tensor.tensor_type
+                if len(tensor.shape) > 1 and tensor.shape[0] % 64 == 0:
+                    blocks, kind = encode(*two_bit_levels(gguf.dequantize(blocks, kind)))
+                    blocks = blocks.reshape(*tensor.data.shape[:-1], -1)
+                writer.add_tensor(tensor.name, blocks, raw_dtype=kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+        return paths
 
     def mixture(self, preset: str) -> tuple[Path, Counter[str]]:
         path = self.quantised(preset, preset, [])
@@ -112,15 +175,20 @@ class Checker:
         return float(remembered.read_text())
 
     def passes(self, case: str) -> bool:
-        model, held = (
-            self.split() if case == "split" else self.mixture(case) if case in MIXTURES else self.of_type(case)
-        )
-        expected = self.llama_perplexity(model)
+        if case == "Q2_0":
+            model, twin = self.q2_0()
+            held = Counter(kind for _, kind in matrices(model).values())
+        else:
+            model, held = (
+                self.split() if case == "split" else self.mixture(case) if case in MIXTURES else self.of_type(case)
+            )
+            twin = model
+        expected = self.llama_perplexity(twin)
         flags = ["--chunks", self.options.chunks, "--json", *self.options.flags]
         result = run(self.options.emberline, "eval", "perplexity", model, *self.span, *flags)
         found: float = json.loads(result.stdout)["perplexity"]
         error = found / expected - 1
-        passed = abs(error) <= (0.02 if held.keys() & {"Q2_K", "Q3_K"} else 0.01)
+        passed = abs(error) <= (0.02 if held.keys() & BELOW_4_BITS else 0.01)
         types = ", ".join(f"{count} {kind}" for kind, count in held.most_common())
         print_cells(
             [case, types, f"{found:.4f}", f"{expected:.4f}", f"{error:+.2%}", "passed" if passed else "**failed**"]
@@ -142,7 +210,7 @@ def parse_options() -> argparse.Namespace:
     add("--context", type=int, default=256)
     add("--chunks", type=int, default=4)
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
+    if unknown := set(options.cases) - {*CASES, "Q2_0"}:
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     return options
 
