@@ -9,8 +9,8 @@ use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::summary::{Totals, summarise};
 use super::{
-    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GpuMemory, HandOver, Lane, Layout, Machine, Options, Pace,
-    Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
+    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
+    Options, Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
 };
 use crate::error::Size;
 use crate::model::Weights;
@@ -361,6 +361,7 @@ impl Planner<'_> {
     }
 
     /// Gives a prompt's chunk a sixteenth of the budget. Room for several sequences may cost a quarter as much again.
+    /// There is always room for a GEMV's rows, since a short chunk runs as one.
     fn pace_within(&self, pace: Pace, budget: usize, binding_limit: usize) -> Pace {
         let bytes = |chunk: usize, segments: usize| {
             let activations =
@@ -368,12 +369,13 @@ impl Planner<'_> {
             let sizes = || activations.buffers().map(|(_, bytes)| bytes);
             if sizes().all(|bytes| bytes <= binding_limit) { sizes().sum() } else { usize::MAX }
         };
+        let (for_chunk, for_all) = (budget / 16, budget / 16 + budget / 64);
         let mut chunk = 1 << pace.chunk.ilog2();
-        while chunk > 1 && bytes(chunk, 1) > budget / 16 {
+        while chunk > 1 && (bytes(chunk, 1) > for_chunk || bytes(chunk, GEMV_TOKENS) > for_all) {
             chunk /= 2;
         }
         let mut segments = pace.segments;
-        while segments > 1 && bytes(chunk, segments) > budget / 16 + budget / 64 {
+        while segments > GEMV_TOKENS && bytes(chunk, segments) > for_all {
             segments /= 2;
         }
         let chunk = chunk.min(self.context);
