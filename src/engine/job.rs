@@ -102,12 +102,17 @@ impl Job {
     }
 
     /// Whether an `older` job is about to compute tokens that this one, which has not started, could then reuse.
-    pub(super) fn gains_from(&self, older: &Self) -> bool {
+    pub(super) fn gains_from(&self, older: &Self, is_recurrent: bool) -> bool {
         if self.cached.is_some() || !older.is_reading_prompt || older.sequence.scope != self.sequence.scope {
             return false;
         }
         let theirs = &older.sequence.tokens;
         let common = theirs.iter().zip(&self.sequence.tokens).take_while(|(theirs, own)| theirs == own).count();
+        if is_recurrent {
+            // A state is saved as the older job goes on from a checkpoint.
+            let ahead = older.sequence.computed()..=common;
+            return older.sequence.checkpoints.iter().any(|checkpoint| ahead.contains(checkpoint));
+        }
         let reusable = if common == theirs.len() { common } else { common / PAGE_TOKENS * PAGE_TOKENS };
         older.sequence.computed() < reusable
     }

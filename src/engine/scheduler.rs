@@ -131,8 +131,9 @@ impl Scheduler {
 
     /// A job waits for an older one that is computing the same start, so that a shared prompt is computed once.
     fn is_ready(&self, index: usize) -> bool {
-        let job = &self.jobs[index];
-        job.is_wanted() && !self.jobs[..index].iter().any(|older| job.gains_from(older) && older.is_wanted())
+        let (job, is_recurrent) = (&self.jobs[index], self.engine.cache.is_recurrent());
+        job.is_wanted()
+            && !self.jobs[..index].iter().any(|older| job.gains_from(older, is_recurrent) && older.is_wanted())
     }
 
     /// Returns false if the job must wait for a later batch, or for older jobs to give up their pages.

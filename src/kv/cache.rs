@@ -69,7 +69,7 @@ impl KvCache {
     pub(crate) fn open(&mut self, prefix: Prefix) -> Option<OpenSequence> {
         let (mut best_path, mut best_length) = (Vec::new(), 0);
         self.tree.for_each_match(prefix.scope, prefix.tokens, |path, common| {
-            // States are saved only at a few points of a text, which reveal no more than its end does.
+            // States are saved only at a few points of a text, so a guess must be right up to one of those.
             let revealed =
                 if self.is_recurrent() { common } else { self.revealed_length(path, common, prefix.trusted) };
             let length = self.resumable_length(path, revealed.min(prefix.most));

@@ -65,6 +65,28 @@ fn a_chat_computes_only_from_where_its_prompt_parts_from_an_earlier_one() {
 }
 
 #[test]
+fn chats_that_start_together_compute_their_system_message_once() {
+    let folder = with_template();
+    let model = load(folder.path());
+    let mut sessions = [(); 3].map(|()| model.session().unwrap());
+    let start = std::sync::Barrier::new(sessions.len());
+    let ask = |session: &mut Session, question: &str| {
+        let messages = [Message::system("x".repeat(400)), Message::user(question)];
+        let reply = session.chat(&messages, &options(2)).unwrap();
+        start.wait();
+        finish(reply).1.cached_tokens
+    };
+    let mut cached: Vec<_> = std::thread::scope(|scope| {
+        let chats = sessions.iter_mut().zip(["One?", "Two?", "Six?"]);
+        let threads: Vec<_> = chats.map(|(session, question)| scope.spawn(|| ask(session, question))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    cached.sort();
+    let shared = "system\n".len() + 400 + 1;
+    assert_eq!(cached, [0, shared, shared]);
+}
+
+#[test]
 fn more_replies_than_there_are_states_take_turns_and_are_what_they_are_alone() {
     let model = load(GGUF);
     // Some are the same, as the choices of one request are.

@@ -24,6 +24,10 @@ use crate::{Error, Result};
 const MAGIC: [u8; 4] = *b"GGUF";
 const POWERINFER_MAGIC: [u8; 4] = *b"PWRI";
 const DEFAULT_ALIGNMENT: u64 = 32;
+
+/// Why the tensors of a file with Q2_0 may not fit. Prism's files give that number to a shorter type.
+const OTHER_Q2_0: &str = "its tensors do not fit in it. Either it is Prism's Q2_0 with groups of 128, which is not \
+                          supported, so use the Q2_g64 file; or it is truncated or damaged, so download it again";
 const MAX_DIMENSIONS: u32 = 4;
 /// The bytes of memory that a key or a tensor takes, beside its name and its value.
 const ENTRY_COST: u64 = 512;
@@ -71,6 +75,8 @@ impl Gguf {
             return Err(cursor.damaged(format_args!("general.alignment is {alignment}, not a power of two")));
         }
         let data_start = (cursor.position() as u64).next_multiple_of(alignment);
+        let has_q2_0 = entries.iter().any(|entry| entry.type_id == Format::Q2_0.gguf_id());
+        let misfit = |error| if has_q2_0 { Error::invalid_model(path, OTHER_Q2_0) } else { error };
         let mut tensors = Tensors::new();
         for entry in entries {
             if !entry.offset.is_multiple_of(alignment) {
@@ -79,11 +85,11 @@ impl Gguf {
             if tensors.contains_key(&entry.name) {
                 return Err(cursor.damaged(format_args!("tensor {:?} appears twice", entry.name)));
             }
-            let tensor = entry.locate(file, data_start).map_err(|reason| Error::invalid_model(path, reason))?;
+            let tensor = entry.locate(file, data_start).map_err(|reason| misfit(Error::invalid_model(path, reason)))?;
             tensors.insert(entry.name, tensor);
         }
         if let Some([first, second]) = find_overlap(&tensors) {
-            return Err(cursor.damaged(format_args!("tensor {first:?} runs into tensor {second:?}")));
+            return Err(misfit(cursor.damaged(format_args!("tensor {first:?} runs into tensor {second:?}"))));
         }
         Ok(Self { metadata, powerinfer, tensors })
     }

@@ -140,3 +140,9 @@ fn tensors_that_overlap_are_refused() {
     let message = refusal(&sample().tensor("first", &[17], Format::F16, vec![1; 32]).to_bytes());
     assert!(message.contains("\"first\" runs into tensor \"second\""), "{message}");
 }
+
+#[test]
+fn q2_0_with_groups_of_128_is_named() {
+    let message = refusal(&sample().tensor("first", &[4096], Format::Q2_0, vec![1; 4096 / 128 * 34]).to_bytes());
+    assert!(message.contains("groups of 128"), "{message}");
+}
