@@ -19,7 +19,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,8 @@ class Workload:
     trial_shape: str = "small"
     # By llama.cpp, where the tokens that pad the vocabulary take enough probability to matter.
     padded_perplexity: float | None = None
+    # A shape with that padding and few layers. The padding's share differs from one passage to the next.
+    padded_shape: str | None = None
 
 
 DENSE_7B = Workload("dense-7b", "dense.Q4_0.gguf", "llama2-7b", 7.022)
@@ -59,7 +61,9 @@ RELU_70B = Workload("relu-70b", "relu.Q4_0.powerinfer.gguf", "llama2-70b", 4.149
 FALCON_40B = Workload("falcon-40b", "falcon/falcon.Q4_0.powerinfer.gguf", "falcon-40b", 52.35, 54.09, "small-falcon")
 PLAIN_FALCON_40B = Workload("plain-falcon-40b", "falcon/falcon.Q4_0.gguf", "falcon-40b", 54.19, None, "small-falcon")
 OPT_66B = Workload("opt-66b", "opt/opt.Q4_0.powerinfer.gguf", "opt-66b", 68.87, 69.43, "small-opt")
-MOE_30B = Workload("moe-30b", "moe.Q4_0.gguf", "qwen3-30b-a3b", 9.248, None, "small-moe", 9.693)
+MOE_30B = Workload(
+    "moe-30b", "moe.Q4_0.gguf", "qwen3-30b-a3b", 9.248, None, "small-moe", 9.693, "qwen3-30b-a3b-4-layers"
+)
 
 
 @dataclass(frozen=True)
@@ -331,13 +335,18 @@ class Runner:
         return self.perplexities[key]
 
     def expected_perplexity(self, row: Row, sequences: int) -> float:
-        known = row.workload.exact_perplexity if row.exact else row.workload.perplexity
-        padded = None if self.options.shape else row.workload.padded_perplexity
-        padding = padded / row.workload.perplexity if padded else 1
+        workload = row.workload
+        known = workload.exact_perplexity if row.exact else workload.perplexity
+        padded_shape = None if self.options.shape else workload.padded_shape
         if known and sequences == 1 and hashlib.sha256(self.text.read_bytes()).hexdigest() == GSM8K_TEXT_SHA256:
-            return known * padding
+            return workload.padded_perplexity if padded_shape and workload.padded_perplexity else known
         flags = ["--device", "cpu", *(["--exact"] if row.exact else [])]
-        return self.perplexity(MODELS / row.workload.small_model, flags, sequences) * padding
+        if not padded_shape:
+            return self.perplexity(MODELS / workload.small_model, flags, sequences)
+        padded = replace(workload, shape=padded_shape)
+        perplexity = self.perplexity(self.grow(padded), flags, sequences)
+        shutil.rmtree(self.folder(padded))
+        return perplexity
 
     def prepare(self, model: Path, flags: list[str], line: Line) -> Path:
         prepared, start = model.with_suffix(".prepared.gguf"), time.monotonic()
