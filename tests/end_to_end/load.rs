@@ -24,6 +24,7 @@ pub fn status(process: u32, field: &str) -> usize {
 #[test]
 fn a_client_that_leaves_frees_the_model_and_its_place_in_the_queue() {
     let server = Server::start(serve("-c 4096 --parallel 1 --max-queue 1"));
+    server.logged("a context of 4096 tokens");
     let mut first = server.post(TEXT_PATH, &endless(true)).chunks();
     first.next().unwrap();
     let waiting = server.post(TEXT_PATH, &endless(true));
@@ -43,6 +44,7 @@ fn a_client_that_leaves_frees_the_model_and_its_place_in_the_queue() {
 #[test]
 fn a_client_that_leaves_before_a_whole_reply_stops_it_too() {
     let server = Server::start(serve("-c 4096 --parallel 1 --max-queue 0"));
+    server.logged("a context of 4096 tokens");
     // Each quick request gets in only until the endless one has.
     let quick = json!({"prompt": "a", "max_tokens": 0});
     let leaver = loop {
