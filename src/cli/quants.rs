@@ -46,7 +46,11 @@ pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
 
     let hub = Hub::from_environment(&crate::Cancel::new());
     let Ok(Name::Hub(model)) = interpret(name) else { return Vec::new() };
-    if model.quant.is_some() || matches!(hub.find_cached(&model), Some(Location::Folder(_))) {
+    if model.quant.is_some() {
+        return Vec::new();
+    }
+    let cached = hub.find_cached(&model);
+    if matches!(cached, Some(Location::Folder(_))) {
         return Vec::new();
     }
     let found = hub.look_at_quants(&model, &|preview| Weights::preview(&preview, load.quant)).unwrap_or_default();
@@ -54,7 +58,7 @@ pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
         return Vec::new();
     }
     let mut quants = Vec::new();
-    let is_local = hub.find_cached(&model).is_some() || matches!(resolve(name), Ok(Name::Local(_)));
+    let is_local = cached.is_some() || matches!(resolve(name), Ok(Name::Local(_)));
     for quant in found {
         let (file, weights) = (quant.file, quant.read);
         // A prepared file's plan follows from its tensors too.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::progress::{OnProgress, on_download};
 use super::{preview, thresholds};
-use crate::format::locate::{Location, Needs, locate};
+use crate::format::locate::{Location, Needs, locate, repository_of_folder};
 use crate::model::{Quantisation, Weights};
 use crate::text::TextModel;
 use crate::{Cancel, Result};
@@ -35,7 +35,7 @@ impl ModelFiles {
 /// A file's or a folder's own name. A folder in the hub's cache is named for a commit, so it goes by its repository.
 fn short_name(location: &Location) -> String {
     let mut names = location.path().iter().rev().map(|name| name.to_string_lossy());
-    let repository = names.clone().find_map(|name| Some(name.strip_prefix("models--")?.replacen("--", "/", 1)));
+    let repository = names.clone().find_map(|name| repository_of_folder(&name));
     repository
         .filter(|_| matches!(location, Location::Folder(_)))
         .or_else(|| names.next().map(Into::into))

@@ -238,6 +238,11 @@ fn in_folder(folder: &Path) -> Result<Location> {
     }
 }
 
+/// The `org/repo` that a folder of this `name` holds in the hub's cache.
+pub(crate) fn repository_of_folder(name: &str) -> Option<String> {
+    Some(name.strip_prefix("models--")?.replacen("--", "/", 1))
+}
+
 /// Short names, and their repositories.
 pub(crate) fn catalogue() -> BTreeMap<&'static str, &'static str> {
     serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue maps names to names")

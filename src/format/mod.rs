@@ -16,6 +16,7 @@ pub(crate) mod locate;
 pub(crate) mod mutation;
 mod ollama;
 pub(crate) mod prepared;
+pub(crate) mod replacement;
 pub(crate) mod safetensors;
 pub(crate) mod session;
 mod stores;

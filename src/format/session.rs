@@ -1,12 +1,12 @@
 //! The file of a saved session. docs/library.md describes it.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
+use super::replacement::Replacement;
 use crate::{Error, Result};
 
 const MAGIC: &[u8; 8] = b"EMBERSES";
@@ -29,18 +29,15 @@ pub(crate) struct Header {
 }
 
 pub(crate) struct Writer {
-    file: BufWriter<NamedTempFile>,
+    file: Replacement,
     path: PathBuf,
 }
 
 impl Writer {
     /// Nothing is at `path` until `finish`.
     pub(crate) fn create(path: &Path, header: &Header) -> Result<Self> {
-        // A link goes on pointing at the file.
-        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file = BufWriter::new(NamedTempFile::new_in(folder).map_err(|error| Error::io(path, error))?);
-        file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat()).map_err(|error| Error::io(path, error))?;
+        let mut file = Replacement::create(path).map_err(|error| Error::io(path, error))?;
+        file.append(&[&MAGIC[..], &VERSION.to_le_bytes()].concat()).map_err(|error| Error::io(path, error))?;
         let mut writer = Self { file, path: path.into() };
         writer.block(&serde_json::to_vec(header).expect("a header is numbers and text"))?;
         Ok(writer)
@@ -48,17 +45,11 @@ impl Writer {
 
     pub(crate) fn block(&mut self, bytes: &[u8]) -> Result<()> {
         let parts = [&(bytes.len() as u64).to_le_bytes()[..], &crc32fast::hash(bytes).to_le_bytes(), bytes];
-        parts.iter().try_for_each(|part| self.file.write_all(part)).map_err(|error| Error::io(&self.path, error))
+        parts.iter().try_for_each(|part| self.file.append(part)).map_err(|error| Error::io(&self.path, error))
     }
 
     pub(crate) fn finish(self) -> Result<()> {
-        let persist = || -> io::Result<()> {
-            let file = self.file.into_inner()?;
-            file.as_file().sync_all()?;
-            file.persist(&self.path)?;
-            Ok(())
-        };
-        persist().map_err(|error| Error::io(&self.path, error))
+        self.file.finish().map_err(|error| Error::io(&self.path, error))
     }
 }
 

@@ -1,7 +1,8 @@
 //! Small files that save time at the next launch. Losing one, or failing to write it, does no harm.
 
-use std::io::Write;
 use std::path::PathBuf;
+
+use crate::format::replacement::replace;
 
 /// The environment variable that names a folder to use instead of the system's usual one for caches.
 const FOLDER_VARIABLE: &str = "EMBERLINE_CACHE";
@@ -27,15 +28,7 @@ impl CacheFile {
     /// Replaces the file atomically: another process sees the old file or the new one, never a part.
     pub(crate) fn write(&self, bytes: &[u8]) {
         let Some((path, folder)) = self.0.as_ref().and_then(|path| Some((path, path.parent()?))) else { return };
-        let write = || -> std::io::Result<()> {
-            std::fs::create_dir_all(folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(bytes)?;
-            file.as_file().sync_data()?;
-            file.persist(path)?;
-            Ok(())
-        };
-        if let Err(error) = write() {
+        if let Err(error) = std::fs::create_dir_all(folder).and_then(|()| replace(path, bytes)) {
             log::warn!("{} cannot be written: {error}", path.display());
         }
     }

@@ -1,13 +1,12 @@
 //! The file of a saved conversation: JSON with a version and the messages.
 
-use std::io::Write;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
 use super::conversation::Conversation;
 use crate::cli::{Failure, Outcome, input};
+use crate::format::replacement::replace;
 use crate::server::read_messages;
 
 const VERSION: u32 = 1;
@@ -18,7 +17,8 @@ fn to_json(conversation: &Conversation) -> Value {
 
 /// Whether a file holds just what [`save`] would write for some conversation.
 fn is_own(path: &Path) -> bool {
-    matches!((read(path), load(path)), (Ok(found), Ok(conversation)) if found == to_json(&conversation))
+    let Ok(found) = read(path) else { return false };
+    from_json(found.clone(), path).is_ok_and(|conversation| found == to_json(&conversation))
 }
 
 /// It replaces only a file that it could have written, and that one whole or not at all.
@@ -26,22 +26,16 @@ pub(super) fn save(conversation: &Conversation, path: &Path) -> Outcome {
     if path.exists() && !is_own(path) {
         return Err(Failure::in_file(path, "this is not a saved conversation, so it is left alone: give another name"));
     }
-    let write = || -> std::io::Result<()> {
-        // A link goes on pointing at the file.
-        let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file = NamedTempFile::new_in(folder)?;
-        file.write_all(&serde_json::to_vec_pretty(&to_json(conversation))?)?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        Ok(())
-    };
-    write().map_err(|error| Failure::in_file(path, error))
+    let json = format!("{:#}", to_json(conversation));
+    replace(path, json.as_bytes()).map_err(|error| Failure::in_file(path, error))
+}
+
+pub(super) fn load(path: &Path) -> Outcome<Conversation> {
+    from_json(read(path)?, path)
 }
 
 /// A file that another program wrote has no version, and may be a plain list of messages.
-pub(super) fn load(path: &Path) -> Outcome<Conversation> {
-    let mut saved = read(path)?;
+fn from_json(mut saved: Value, path: &Path) -> Outcome<Conversation> {
     if saved.is_array() {
         saved = json!({"messages": saved});
     }

@@ -126,7 +126,7 @@ impl Hub {
         let folders = fs::read_dir(&self.cache).into_iter().flatten().flatten();
         let mut folders: Vec<_> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();
         folders.sort();
-        let ids = folders.into_iter().filter_map(|it| Some(it.strip_prefix("models--")?.replacen("--", "/", 1)));
+        let ids = folders.into_iter().filter_map(|folder| super::locate::repository_of_folder(&folder));
         ids.filter_map(|id| HubModel::parse(&id)).flat_map(|repository| self.names_in(&repository))
     }
 
