@@ -5,7 +5,7 @@ use crate::Result;
 
 /// One matrix of each role in a layer, since a fine-tune may change any of them and leave the rest alone.
 fn matrices(layer: &LayerWeights) -> Vec<&Matrix> {
-    let mut matrices = vec![&layer.query, &layer.key, &layer.value, &layer.attention_output];
+    let mut matrices: Vec<_> = layer.projections().chain([&layer.attention_output]).collect();
     if let Some(dense) = &layer.dense {
         let (Down::ByOutput(down) | Down::ByNeuron(down)) = &dense.down;
         matrices.push(&dense.gate);
