@@ -95,7 +95,7 @@ impl TextSource {
         self.prompt.is_some()
     }
 
-    /// With a `prompt` that was given in another way than by `-p`.
+    /// This source, with `prompt` as its `-p` text if one is given.
     pub(super) fn after(&self, prompt: Option<String>) -> Self {
         Self { prompt: prompt.or_else(|| self.prompt.clone()), file: self.file.clone() }
     }

@@ -151,7 +151,8 @@ impl Opened {
     }
 }
 
-/// With no template, or if it is `raw`, a lone message of the user's is continued.
+/// Renders `messages` through the model's template. If there is none, or `raw` is set, the prompt is the text of a
+/// single user message.
 pub(super) fn make_prompt(
     text: &TextModel,
     messages: &[Message],

@@ -139,7 +139,7 @@ impl ModelBuilder {
         self
     }
 
-    /// For a prepared SwiGLU model, sets the cold bytes that a token reads, as a share of an exact run's.
+    /// Sets the share of an exact run's cold bytes that each token of a prepared SwiGLU model reads.
     ///
     /// The default is the least that adds a KL divergence under 0.05.
     pub fn fetch(mut self, share: f64) -> Self {

@@ -11,11 +11,11 @@ pub(crate) struct Published {
     architecture: &'static str,
     layers: usize,
     width: usize,
-    /// Those of attention's queries, of its keys and values, and of the delta rule's values.
+    /// The numbers of attention's query heads, of its key and value heads, and of the delta rule's value heads.
     heads: [usize; 3],
-    /// Of the dense block, or of each expert.
+    /// The number of neurons in the dense block, or in each expert.
     ffn_size: usize,
-    /// How many a layer has, and how many a token uses.
+    /// How many experts a layer has, and how many a token uses.
     experts: Option<(usize, usize)>,
     vocabulary: usize,
 }

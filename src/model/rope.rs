@@ -18,7 +18,7 @@ impl Rope {
         Self { spec: RopeSpec { rotated: 2 * frequencies.len(), frequencies, scale: 1.0 }, context: 0 }
     }
 
-    /// For frequencies that were made for only the first `rotated` values of a head.
+    /// Records that RoPE turns only the first `rotated` values of a head. The frequencies must have been made for those.
     pub(super) fn over(self, rotated: usize) -> Self {
         Self { spec: RopeSpec { rotated, ..self.spec }, ..self }
     }

@@ -33,7 +33,7 @@ fn compute(engine: &mut Engine, sequences: &mut [&mut Sequence]) -> crate::Resul
     Ok(computed)
 }
 
-/// With a checkpoint before its last token.
+/// A sequence of these `tokens`, with a checkpoint before the last one.
 fn prompt(tokens: &[Token]) -> Sequence {
     let mut sequence = Sequence::new(tokens.to_vec(), Scope::Common, 0);
     sequence.checkpoints.push(tokens.len() - 1);

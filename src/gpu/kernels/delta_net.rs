@@ -19,7 +19,7 @@ pub(crate) fn convolved_width(spec: DeltaNetSpec) -> usize {
 pub(crate) struct DeltaNet {
     pub spec: DeltaNetSpec,
     pub vectors: DeltaNetVectors<Binding>,
-    /// Of the norm over each head of the output.
+    /// The epsilon of the RMS norm over each head of the output.
     pub epsilon: f32,
     pub projected: FloatRows,
     /// Scratch.

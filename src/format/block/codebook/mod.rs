@@ -44,7 +44,7 @@ impl Codebook {
         self.levels[self.digit(index, weight)]
     }
 
-    /// For entries of four: a word for each low byte of an index, with a byte for each weight.
+    /// The table of a codebook whose entries have four weights. An index's low byte picks a word, with a byte for each weight.
     /// IQ3_S has a ninth bit, which picks the low nibbles or the high ones.
     pub(crate) const fn words(&self) -> [u32; 256] {
         let mut words = [0; 256];
