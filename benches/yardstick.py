@@ -32,7 +32,6 @@ MODELS = ROOT / "models/yardstick"
 DEFAULT_TEXT = ROOT / "src/tools/bench.txt"
 GSM8K_TEXT_SHA256 = "395217081c12c1bb1ee07505ba788778e990275857748152adae8de73ccaaf9d"
 TOLERANCE = 0.02
-PROMPT_TOKENS = 512
 PREPARE_SECONDS = 3600
 MIB = 1 << 20
 GIB = 1 << 30
@@ -64,6 +63,8 @@ OPT_66B = Workload("opt-66b", "opt/opt.Q4_0.powerinfer.gguf", "opt-66b", 68.87, 
 MOE_30B = Workload(
     "moe-30b", "moe.Q4_0.gguf", "qwen3-30b-a3b", 9.248, None, "small-moe", 9.693, "qwen3-30b-a3b-4-layers"
 )
+HYBRID_27B = Workload("hybrid-27b", "hybrid.Q4_K_M.gguf", "qwen35-27b", 14.93, None, "small-hybrid")
+HYBRID_35B = Workload("hybrid-35b", "hybrid-moe.Q4_K_M.gguf", "qwen35-35b-a3b", 15.57, None, "small-hybrid-moe")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Row:
     context: int | None = None
     depth: int = 0
     tokens: int = 128
+    prompt_tokens: int = 512
     repeats: int = 1
     # Each way to give llama.cpp the same VRAM.
     peers: tuple[str, ...] = ()
@@ -117,6 +119,11 @@ IN_22_GIB = ("-ngl 46", r"-ngl 99 -lm none -ot 'blk\.([0-9]|[1-3][0-9]|4[0-2])\.
 EXPERT_CACHE = "--moe-cache-mib"
 CACHED_EXPERTS = f"-ngl 99 -lm none -cmoe {EXPERT_CACHE} 5700"
 IN_8000_MIB = ("-ngl 99 -lm none -ncmoe 30", CACHED_EXPERTS, f"{CACHED_EXPERTS} --moe-cache-cpu-share 0.5")
+# llama.cpp reads a long prompt quickest in one pass, which takes VRAM from the weights.
+ONE_PASS = "-ub 2048"
+HYBRID_IN_VRAM = (f"-ngl 99 {ONE_PASS}",)
+HYBRID_IN_11_GIB = ("-ngl 38 -lm none -ub 1024",)
+HYBRID_IN_7_GIB = (f"-ngl 99 -lm none -ncmoe 34 {ONE_PASS}", f"-ngl 99 -lm none -cmoe {EXPERT_CACHE} 4400")
 ROWS = [
     Row("dense-7b", DENSE_7B, repeats=5, peers=ALL_LAYERS, parallel=(4, 32)),
     Row("dense-7b-32k", DENSE_7B, context=32768, depth=32256, tokens=64),
@@ -138,6 +145,10 @@ ROWS = [
     Row("moe-30b", MOE_30B, repeats=3, peers=ALL_LAYERS),
     Row("moe-30b-8", MOE_30B, 8000 / 1024, tokens=512, peers=IN_8000_MIB, samples=True, parallel=(8,)),
     Row("moe-30b-disk", MOE_30B, 4, ram_gib=4),
+    Row("hybrid-27b", HYBRID_27B, prompt_tokens=2048, repeats=2, peers=HYBRID_IN_VRAM),
+    Row("hybrid-27b-11", HYBRID_27B, 11, tokens=32, prompt_tokens=2048, repeats=2, peers=HYBRID_IN_11_GIB),
+    Row("hybrid-35b", HYBRID_35B, prompt_tokens=2048, repeats=3, peers=HYBRID_IN_VRAM),
+    Row("hybrid-35b-7", HYBRID_35B, 7, tokens=512, prompt_tokens=2048, peers=HYBRID_IN_7_GIB, samples=True),
 ]
 
 
@@ -168,7 +179,8 @@ class Line:
             "Device": self.device,
             "Sequences": str(self.sequences),
             "Decode, tokens/s": number(self.decode, ",.2f"),
-            f"Prompt of {PROMPT_TOKENS}, tokens/s": number(self.prompt, ",.0f"),
+            "Prompt, tokens": number(self.row.prompt_tokens if self.prompt else None, ","),
+            "Prompt, tokens/s": number(self.prompt, ",.0f"),
             "Load, s": number(self.bench.get("load_seconds"), ".1f"),
             "Peak VRAM, MiB": number(self.sampled_vram_mib, ",.0f"),
             "Check": "; ".join(filter(None, [self.check, *(f"**failed: {it}**" for it in self.problems)])),
@@ -363,7 +375,7 @@ class Runner:
     def bench(self, program: Path, model: Path, flags: list[str], line: Line) -> None:
         row = line.row
         # A prompt of the same text would warm the cache of what is on disk.
-        prompt = 0 if row.sizing or row.ram_gib or line.sequences > 1 else PROMPT_TOKENS
+        prompt = 0 if row.sizing or row.ram_gib or line.sequences > 1 else row.prompt_tokens
         sizes = ["--prompt-tokens", prompt, "-n", row.tokens, "--depth", row.depth, "-r", row.repeats]
         sizes += parallel_flags(line.sequences)
         command = [program, "bench", model, "--text", self.text, *sizes, "--json", *flags]
@@ -408,7 +420,7 @@ class Runner:
         row = line.row
         flags = shlex.split(f"{placement} {self.options.llama_flags}")
         line.engine += f" `{shlex.join(flags)}`"
-        sizes = ["-p", PROMPT_TOKENS, "-n", row.tokens, "-d", row.depth, "-r", row.repeats]
+        sizes = ["-p", row.prompt_tokens, "-n", row.tokens, "-d", row.depth, "-r", row.repeats]
         # A build folder that was moved finds its libraries only this way.
         libraries = os.pathsep.join(filter(None, [str(program.parent), os.environ.get("LD_LIBRARY_PATH")]))
         env = os.environ | {"LD_LIBRARY_PATH": libraries}
