@@ -1,6 +1,7 @@
 // Causal attention for up to four QUERIES that share a key/value head, with a running softmax.
 // In a BATCH they are neighbouring tokens of one head. In decoding they are heads of one token, the
-// context is split over the grid's z, and `gemv_input` merges the splits.
+// context is split over the grid's z, and `gemv_input` merges the splits. Sparse attention takes a prompt in the
+// way of decoding too, since each token sees other positions, but UNSPLIT.
 
 #import batch
 #import cache
@@ -52,7 +53,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let end = positions.w + 1u;
     let outputs = tokens * HEADS + heads;
 #else
-    let row = batch.rows[workgroup.y];
+    let row = attending_row(workgroup.y);
     let heads = workgroup.x * QUERIES + vec4(0u, 1u, 2u, 3u);
     let tokens = vec4(workgroup.y);
     let positions = vec4(row.position);
@@ -133,6 +134,9 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 #if BATCH
         out[outputs[query] * 2u * CHUNKS + id] = total / weight_sums[query];
 #else
+#if UNSPLIT
+        total /= weight_sums[query];
+#endif
         out[outputs[query] * 2u * CHUNKS + id] = total;
         if id == 0u {
             split_weights[outputs[query]] = vec2(top[query], weight_sums[query]);

@@ -1,4 +1,5 @@
-// Takes the RMS norm of each head of the delta rule's output, and multiplies it by SiLU of its gate.
+// Takes the RMS norm of each head of the delta rule's output, and multiplies it by SiLU of its gate, or with
+// SIGMOID_GATE by its sigmoid.
 // A workgroup has one head of one token, and a thread four of its values.
 
 #import delta_net
@@ -23,6 +24,11 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let squares = reduce(thread, vec4(dot(values, values)), THREADS, SUM).x;
     if id < HEAD_CHUNKS {
         let gates = projected[(workgroup.y * params.projected_pitch + QKV_WIDTH) / 4u + chunk];
-        out[at] = values * inverseSqrt(squares / f32(HEAD_SIZE) + params.epsilon) * norm_weights[id] * gates * sigmoid(gates);
+        let normalised = values * inverseSqrt(squares / f32(HEAD_SIZE) + params.epsilon) * norm_weights[id];
+#if SIGMOID_GATE
+        out[at] = normalised * sigmoid(gates);
+#else
+        out[at] = normalised * gates * sigmoid(gates);
+#endif
     }
 }

@@ -4,14 +4,8 @@
 // The values come from a row of floats or, with MERGE, from the splits of attention.
 
 #import batch
+#import store_input
 #import threads
-
-#buffer write input: array<vec4<f32>> // [token][input_pitch / 4]
-#buffer write input_planes: array<vec4<f32>> // [token][8][groups]
-#buffer write input_quants: array<u32> // [token][2][groups][4]
-#buffer write input_scales: array<vec2<f32>> // [token][groups] of (scale, sum of the rounded values)
-#param groups
-#param input_pitch
 
 #if MERGE
 #import splits
@@ -23,7 +17,7 @@
 #buffer read split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
 
 fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
-    let position = batch.rows[token].position;
+    let position = attending_row(token).position;
     let splits = (visible_length(position) + split_span(position) - 1u) / split_span(position);
     let first = (token * HEADS + chunk / (HEAD_SIZE / 4u)) * SPLITS;
     var top = -3e38;
@@ -81,23 +75,5 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let chunk = workgroup.x * THREADS + thread_id(thread);
     let token = workgroup.y;
     let values = values_of(thread, token, min(chunk, 8u * params.groups - 1u));
-
-    let sizes = abs(values);
-    let own_largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-    // `max` and rounding both drop a NaN, so the scale is made to carry it.
-    let broken = any((bitcast<vec4<u32>>(sizes)) >= vec4(0x7f800000u));
-    let found = reduce(thread, vec4(own_largest, f32(broken), 0.0, 0.0), 8u, MAX);
-    let rounded = round(values * select(0.0, 127.0 / found.x, found.x > 1e-30));
-    let sum = reduce(thread, vec4(dot(rounded, vec4(1.0))), 8u, SUM).x;
-
-    let group = chunk / 8u;
-    if group < params.groups {
-        input[token * params.input_pitch / 4u + chunk] = values;
-        input_planes[(token * 8u + chunk % 8u) * params.groups + group] = values;
-        input_quants[((token * 2u + chunk / 4u % 2u) * params.groups + group) * 4u + chunk % 4u] = pack4xI8(vec4<i32>(rounded));
-        if chunk % 8u == 0u {
-            let scale = bitcast<f32>(select(bitcast<u32>(found.x / 127.0), 0x7fc00000u, found.y > 0.0));
-            input_scales[token * params.groups + group] = vec2(scale, scale * sum);
-        }
-    }
+    store_input(thread, token, chunk, values);
 }

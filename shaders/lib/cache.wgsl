@@ -6,6 +6,19 @@
 
 #buffer read page_tables: array<u32> // [segment][position / PAGE_TOKENS]
 
+#if TOP_BLOCKS
+// In sparse attention, `page_tables` holds the lists of lib/sparse.wgsl, and a position is an index in one of them.
+struct Tile { start: u32, last: u32 }
+
+fn tile_at(table: u32, start: u32, last: u32) -> Tile {
+    return Tile(table + start, table + last);
+}
+
+fn head_in(tile: Tile, head: u32, offset: u32) -> u32 {
+    let slot = page_tables[min(tile.start + offset, tile.last)];
+    return cache_index(slot / PAGE_TOKENS, head, slot);
+}
+#else
 // A run of at most PAGE_TOKENS positions, and the one or two pages that hold it.
 struct Tile { start: u32, last: u32, pages: vec2<u32> }
 
@@ -25,6 +38,7 @@ fn head_in(tile: Tile, head: u32, offset: u32) -> u32 {
     let page = select(tile.pages.x, tile.pages.y, position / PAGE_TOKENS > tile.start / PAGE_TOKENS);
     return cache_index(page, head, position);
 }
+#endif
 
 const CHUNKS = HEAD_SIZE / 8u;
 

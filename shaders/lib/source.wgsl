@@ -1,6 +1,9 @@
-// Rows of activations on their way into a matrix product, with an optional norm, ReLU or gate.
+// Rows of activations on their way into a matrix product, with an optional norm, activation or gate.
 
 #import threads
+#if SILU
+#import sigmoid
+#endif
 #if OUTPUT_GATE
 #import output_gate
 #endif
@@ -25,7 +28,11 @@ fn load_source(token: u32, chunk: u32) -> vec4<f32> {
 #if RELU
     kept &= !(values <= vec4(0.0));
 #endif
+#if SILU
+    return select(vec4(0.0), values * sigmoid(values), kept);
+#else
     return select(vec4(0.0), values, kept);
+#endif
 }
 
 #if LAYER_NORM

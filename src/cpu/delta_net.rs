@@ -4,20 +4,24 @@ use std::ops::Range;
 
 use super::kernels::{DeltaStep, Kernels};
 use super::memory::Aligned;
-use super::norms::normalise;
+use super::norms::{normalise, sigmoid};
 use super::stages::Stage;
 use super::{Disjoint, Pool};
 use crate::model::{Activation, DeltaNetSpec, MAX_HEAD_SIZE, Norm};
 
-/// One layer's part of every recurrent state.
+/// One layer's part of every recurrent state, or of any other pages of floats.
 pub(crate) struct LayerStates {
     floats: Aligned<f32>,
     state_floats: usize,
 }
 
 impl LayerStates {
-    pub(crate) fn new(spec: DeltaNetSpec, pages: usize) -> Self {
-        Self { floats: Aligned::new(pages * spec.state_floats()), state_floats: spec.state_floats() }
+    pub(crate) fn new(state_floats: usize, pages: usize) -> Self {
+        Self { floats: Aligned::new(pages * state_floats), state_floats }
+    }
+
+    pub(super) fn read_page(&self, page: u32) -> &[f32] {
+        &self.floats[part(page as usize, self.state_floats)]
     }
 
     /// One sequence's state.
@@ -121,13 +125,19 @@ impl DeltaNet<'_> {
             key: &row[part(key_heads + key_head, head_size)],
             value: &row[part(2 * key_heads + head, head_size)],
             decay: (rate * softplus(alpha + bias)).exp(),
-            beta: (1.0 + (-beta).exp()).recip(),
+            beta: sigmoid(beta),
         };
         let recalled = &mut [0.0; MAX_HEAD_SIZE][..head_size];
         (kernels.delta_rule)(matrix, &step, recalled);
         normalise(recalled, Norm::Rms, self.norm, self.epsilon);
         out.copy_from_slice(&row[spec.qkv_width()..][part(head, head_size)]);
-        (kernels.activate)(Activation::Silu, out, recalled);
+        if spec.has_sigmoid_gate {
+            for (gate, recalled) in out.iter_mut().zip(recalled) {
+                *gate = *recalled * sigmoid(*gate);
+            }
+        } else {
+            (kernels.activate)(Activation::Silu, out, recalled);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Norms and biases, in place.
+//! Norms, biases and gates.
 
 use crate::model::{AttentionSpec, Norm};
 
@@ -30,6 +30,10 @@ pub(super) fn normalise(values: &mut [f32], norm: Norm, weights: &[f32], epsilon
     if norm == Norm::Layer {
         add_to_each(values, &weights[values.len()..]);
     }
+}
+
+pub(super) fn sigmoid(value: f32) -> f32 {
+    (1.0 + (-value).exp()).recip()
 }
 
 /// In f64, where no f32's square overflows: an infinite sum would turn the whole token into zeros.

@@ -1,5 +1,6 @@
 //! What a batch can still take.
 
+use crate::model::{IndexerSpec, LayerSpec};
 use crate::plan::Pace;
 use crate::runner::{BatchLimits, Runner, Sharing};
 
@@ -10,6 +11,8 @@ pub(super) struct BatchRoom {
     limits: BatchLimits,
     pace: Pace,
     query_width: usize,
+    /// There is one if attention is sparse.
+    indexer: Option<IndexerSpec>,
     /// The rows of a chunk that are left free for decoded rows.
     kept_rows: usize,
     taken: Taken,
@@ -34,6 +37,7 @@ impl BatchRoom {
             limits,
             pace,
             query_width: runner.config().most(|layer| layer.attention().map_or(1, |attention| attention.query_width())),
+            indexer: runner.config().layers.iter().find_map(LayerSpec::indexer),
             kept_rows: if is_counted { decoding.min(limits.segments - 1).min(pace.chunk / 2) } else { 0 },
             taken: Taken::default(),
         }
@@ -47,7 +51,7 @@ impl BatchRoom {
     /// The most rows of a segment that starts at `position`. Chunks shrink as the context grows, so that no submission
     /// trips the driver's watchdog.
     pub(super) fn longest_chunk(&self, position: usize) -> usize {
-        self.pace.chunk_at(position, self.query_width).min(self.pace.chunk - self.kept_rows)
+        self.pace.chunk_at(self.attended(position), self.query_width).min(self.pace.chunk - self.kept_rows)
     }
 
     /// Whether a segment of so many `rows` from `position` on fits. An empty batch takes any chunk.
@@ -68,8 +72,13 @@ impl BatchRoom {
         self.taken = self.with(position, rows);
     }
 
+    /// What a token's attention over so many `positions` costs, in positions of dense attention.
+    fn attended(&self, positions: usize) -> usize {
+        self.indexer.map_or(positions, |indexer| indexer.as_dense(positions, self.query_width))
+    }
+
     fn with(&self, position: usize, rows: usize) -> Taken {
-        let work = rows.next_multiple_of(ATTENTION_TILE) * (position + rows) * self.query_width;
+        let work = rows.next_multiple_of(ATTENTION_TILE) * self.attended(position + rows) * self.query_width;
         Taken {
             segments: self.taken.segments + 1,
             rows: self.taken.rows + rows,

@@ -260,6 +260,7 @@ impl Engine {
             segments.push(Segment {
                 rows: first_row..self.rows.len(),
                 position: sequence.chunk.start,
+                text: &sequence.tokens,
                 page_tables: pages.page_tables(),
                 state: pages.state(),
                 top_k_suffices: sequence.top_k_suffices || sequence.chunk.end < sequence.tokens.len(),

@@ -30,6 +30,8 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "delta_convolve" "delta_gate" "delta_rule" "lib/delta_net" "lib/output_gate" "lib/sigmoid"
     "lib/format/iq3_s" "lib/format/iq3_xxs" "lib/format/iq2_s" "lib/format/iq2_xs" "lib/format/iq2_xxs"
     "lib/format/iq1_s" "lib/format/iq1_m" "lib/format/q2_0" "lib/codebook"
+    "stream_mix" "stream_norms" "lib/streams" "lib/store_input" "ngram_convolve" "ngram_gate"
+    "indexer_append" "indexer_scores" "indexer_select" "lib/block_keys" "lib/slots" "lib/sparse"
     "pick" "sketch_input" "sketch_scores" "lib/sketch"
     "group" "combine" "move_experts" "route" "lib/experts" "lib/ranks" "lib/routed" "lib/shards" "lib/tile_tokens"
     "gather_common" "lib/look_up" "lib/segment_tiles" "lib/weight_halves" "lib/rows/listed" "lib/rows/strided"

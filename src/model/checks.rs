@@ -82,6 +82,9 @@ fn layer(path: &Path, hidden_size: usize, spec: &LayerSpec) -> Result<()> {
         Mixer::Attention(AttentionSpec { heads, kv_heads, .. }) if !heads.is_multiple_of(kv_heads) => {
             return invalid(format!("{heads} heads cannot share {kv_heads} key and value heads evenly"));
         }
+        Mixer::Attention(AttentionSpec { window: Some(_), indexer: Some(_), .. }) => {
+            return Err(unsupported(path, "sparse attention within a sliding window"));
+        }
         Mixer::Attention(_) => "a query",
         Mixer::DeltaNet(mixer) => {
             delta_net(path, mixer, spec.ffn.activation())?;

@@ -6,6 +6,10 @@ use super::Activation;
 pub(crate) const MAX_EXPERTS: usize = 512;
 /// The largest head of any mixer.
 pub(crate) const MAX_HEAD_SIZE: usize = 256;
+/// The most query heads of an indexer. A GPU holds a token's in the memory of one workgroup.
+pub(crate) const MAX_INDEXER_HEADS: usize = 16;
+/// The most values in a row of an n-gram table, which is read into a buffer on the stack.
+pub(crate) const MAX_NGRAM_ROW: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
@@ -19,6 +23,37 @@ pub(crate) struct Config {
     /// There is at least one.
     pub layers: Vec<LayerSpec>,
     pub output_norm: NormSpec,
+    /// `None` for the usual single residual stream.
+    pub streams: Option<StreamsSpec>,
+    /// Only a model with several `streams` has any.
+    pub ngrams: Option<NgramSpec>,
+}
+
+/// Several residual streams, joined by hyper-connections (Zhu et al., 2024). They start as copies of the embedding. Each
+/// block reads a gated mean of their norms, and its output joins each stream by a gain from 0 to 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamsSpec {
+    /// At least 2.
+    pub count: usize,
+    /// The rank of the product that gives the gates.
+    pub rank: usize,
+}
+
+/// Embeddings of the n-grams that end at a token, which join the streams before one layer. They are also called
+/// per-layer embeddings, or PLE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NgramSpec {
+    pub layer: usize,
+    /// The tokens in the longest n-gram; at least 2. The taps of the convolution are as many positions apart.
+    pub longest: usize,
+    /// How many rows of the table a token reads for each length of n-gram.
+    pub heads_per_length: usize,
+    /// At most [`MAX_NGRAM_ROW`].
+    pub row_width: usize,
+    /// How many tokens the convolution sees, its own included; at least 2.
+    pub taps: usize,
+    /// No n-gram reaches back past this token, and it stands in for those that are missing.
+    pub end_token: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +86,24 @@ pub(crate) struct AttentionSpec {
     pub has_rope: bool,
     /// Whether the result is multiplied by the sigmoid of a gate, whose rows follow V's. It needs norms over heads.
     pub has_gate: bool,
+    /// What chooses the positions that a token sees, if attention is sparse. There is then no `window`.
+    pub indexer: Option<IndexerSpec>,
+}
+
+/// Block-sparse attention. A token sees the whole blocks of positions that score highest, and its own unfinished block.
+///
+/// A block's key is the norm of the mean of its tokens' keys, rotated to its first position. Its score is the sum, over the
+/// token's query heads, of the ReLU of their product with that key. Of blocks with equal scores, the earlier is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct IndexerSpec {
+    /// The query heads, which share one key.
+    pub heads: usize,
+    /// A multiple of 8, at most 256, and no less than the values that RoPE turns.
+    pub head_size: usize,
+    /// The positions in a block; at most 64.
+    pub block_tokens: usize,
+    /// How many whole blocks a token sees.
+    pub top_blocks: usize,
 }
 
 /// The gated delta rule (Yang et al., 2024). A sequence has a recurrent state of fixed size, and no keys or values.
@@ -68,6 +121,8 @@ pub(crate) struct DeltaNetSpec {
     pub taps: usize,
     /// Whether value heads take the key heads in turn. Otherwise neighbours share one.
     pub cycles_key_heads: bool,
+    /// Whether the output is multiplied by the sigmoid of z, and not by its SiLU.
+    pub has_sigmoid_gate: bool,
 }
 
 /// The feed-forward block.
@@ -133,7 +188,12 @@ impl Config {
         self.layers.iter().filter_map(|layer| layer.ffn.moe())
     }
 
-    /// Whether any layer keeps a recurrent state.
+    /// The floats of a token's residual streams together.
+    pub(crate) fn streams_width(&self) -> usize {
+        self.streams.map_or(1, |streams| streams.count) * self.hidden_size
+    }
+
+    /// Whether any layer has the delta rule.
     pub(crate) fn is_recurrent(&self) -> bool {
         self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
     }
@@ -150,6 +210,10 @@ impl LayerSpec {
             Mixer::Attention(attention) => Some(attention),
             Mixer::DeltaNet(_) => None,
         }
+    }
+
+    pub(crate) fn indexer(&self) -> Option<IndexerSpec> {
+        self.attention()?.indexer
     }
 }
 
@@ -188,6 +252,55 @@ impl AttentionSpec {
     /// The rows of Q, K, V and any gate.
     pub(crate) fn projected_width(&self) -> usize {
         self.qkv_width() + if self.has_gate { self.query_width() } else { 0 }
+    }
+}
+
+impl IndexerSpec {
+    /// The rows of the queries and then the key.
+    pub(crate) fn projected_width(&self) -> usize {
+        (self.heads + 1) * self.head_size
+    }
+
+    /// The floats that a sequence keeps of its unfinished block: the sum of its keys, and its first position's rotations.
+    pub(crate) fn state_floats(&self) -> usize {
+        2 * self.head_size
+    }
+
+    /// The most positions that a token sees. Up to so many, attention is dense.
+    pub(crate) fn most_visible(&self) -> usize {
+        (self.top_blocks + 1) * self.block_tokens - 1
+    }
+
+    /// How many positions dense attention of this `query_width` would see in the time that a token takes to choose
+    /// among so many `positions`, and to attend to its choice.
+    pub(crate) fn as_dense(&self, positions: usize, query_width: usize) -> usize {
+        let scoring = positions / self.block_tokens * self.heads * self.head_size;
+        positions.min(self.most_visible()) + scoring / query_width
+    }
+}
+
+impl NgramSpec {
+    /// The least size of a stream's score whose square root is taken.
+    pub(crate) const LEAST_SCORE: f32 = 1e-6;
+
+    /// The rows of the table that a token reads.
+    pub(crate) fn heads(&self) -> usize {
+        (self.longest - 1) * self.heads_per_length
+    }
+
+    /// The values of a token's rows, end to end.
+    pub(crate) fn width(&self) -> usize {
+        self.heads() * self.row_width
+    }
+
+    /// The floats from one token's rows to the next one's.
+    pub(crate) fn pitch(&self) -> usize {
+        self.width().next_multiple_of(4)
+    }
+
+    /// How many positions back the convolution reaches. A sequence keeps its inputs at so many.
+    pub(crate) fn history(&self) -> usize {
+        (self.taps - 1) * self.longest
     }
 }
 

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 pub(super) const FULL_LAYER: &str = "full_attention";
 pub(super) const SLIDING_LAYER: &str = "sliding_attention";
 pub(super) const LINEAR_LAYER: &str = "linear_attention";
+/// What transformers calls a layer of full attention when it saves a model whose attention is sparse.
+pub(super) const INDEXED_LAYER: &str = "indexed_attention";
 
 /// An object in config.json.
 pub(super) struct ConfigJson<'a> {

@@ -11,11 +11,13 @@ pub(crate) struct Contents {
     pub parameters: u64,
     /// The bytes that the tensors of each type take, by the type's name.
     pub type_bytes: BTreeMap<String, u64>,
+    /// What the user should know of these files.
+    pub note: Option<String>,
 }
 
 impl Contents {
     pub(super) fn of(source: &TensorSource) -> Self {
-        let mut contents = Self { family: source.family.architecture, parameters: 0, type_bytes: BTreeMap::new() };
+        let mut contents = Self { family: source.family.architecture, ..Self::default() };
         for tensor in source.tensors.values() {
             if let Ok(format) = &tensor.format {
                 let values = tensor.shape.iter().product();

@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::checks::{self, unsupported};
-use super::config_json::{ConfigJson, FULL_LAYER, LINEAR_LAYER, SLIDING_LAYER};
+use super::config_json::{ConfigJson, FULL_LAYER, INDEXED_LAYER, LINEAR_LAYER, SLIDING_LAYER};
 use super::families::{Family, Role, SAFETENSORS_FAMILIES};
 use super::rope::Rope;
 use super::source::TensorSource;
-use super::{Config, Quantisation, Weights, neutral, tensor_names};
+use super::{Config, Quantisation, Weights, neutral, ngram_reader, streams_reader, tensor_names};
 use crate::format::choice::HADAMARD_MANIFEST;
 use crate::format::safetensors;
 use crate::format::tensor::Tensors;
 use crate::{Error, Result};
 
 /// The values of `model_type` whose language model runs without the rest of the model.
-const MULTIMODAL_TYPES: [&str; 2] = ["qwen3_5", "qwen3_5_moe"];
+const MULTIMODAL_TYPES: [&str; 4] = ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_moe"];
 
 pub(super) fn open(folder: &Path, quantisation: Quantisation) -> Result<Weights> {
     let (path, values) = read_config(folder)?;
@@ -64,7 +64,8 @@ pub(super) fn assemble(
         source.tensors.retain(|name, _| !name.starts_with("score."));
     }
     let tied = json.required("tie_word_embeddings", Some(family.ties_embeddings))?;
-    Weights::assemble(config, source, tied, quantisation)
+    let ngram_hash = config.ngrams.map(|spec| ngram_reader::folder_hash(&mut source, spec)).transpose()?;
+    Weights::assemble(config, source, tied, ngram_hash, quantisation)
 }
 
 /// Falcon and its early fine-tunes came with code of their own, which had other names for the same things.
@@ -111,7 +112,8 @@ fn refuse_what_is_not_computed(json: &ConfigJson, family: &Family) -> Result<()>
     json.require_switch("mlp_bias", false, "biases in a gated feed-forward layer")?;
     let kinds = json.optional::<Vec<String>>("layer_types")?.unwrap_or_default();
     let other_kind = if family.is_hybrid() { LINEAR_LAYER } else { SLIDING_LAYER };
-    if let Some(kind) = kinds.iter().find(|kind| ![FULL_LAYER, other_kind].contains(&kind.as_str())) {
+    let runs = |kind: &str| kind == FULL_LAYER || kind == other_kind || (kind == INDEXED_LAYER && family.has_streams());
+    if let Some(kind) = kinds.iter().find(|kind| !runs(kind)) {
         return refuse(&format!("layers of the type {kind:?} (in layer_types)"));
     }
     let hidden_size = json.size("hidden_size", None)?;
@@ -137,6 +139,8 @@ fn describe(json: &ConfigJson, family: &Family) -> Result<Config> {
         max_context: max_context.max(rope.context),
         rope: rope.spec,
         output_norm: layers[0].norm,
+        streams: family.has_streams().then(|| streams_reader::json_spec(json)).transpose()?,
+        ngrams: if family.has_streams() { ngram_reader::json_spec(json, layers.len())? } else { None },
         layers,
     })
 }

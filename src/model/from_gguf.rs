@@ -8,8 +8,8 @@ use super::gguf_keys::{Keys, required};
 use super::rope::{self, Rope, Yarn};
 use super::source::TensorSource;
 use super::{
-    Activation, AttentionSpec, Config, LayerSpec, Mixer, Norm, NormSpec, Quantisation, Weights, counts, neutral,
-    prepared, relu_names,
+    Activation, AttentionSpec, Config, LayerSpec, Mixer, Norm, NormSpec, Quantisation, Weights, counts, indexer_reader,
+    neutral, ngram_reader, prepared, relu_names, streams_reader,
 };
 use crate::format::gguf::{Gguf, Metadata, Value};
 use crate::format::prepared::Container;
@@ -67,8 +67,10 @@ pub(super) fn assemble(metadata: &Metadata, powerinfer: bool, tensors: Tensors) 
     checks::config(path, &config)?;
     neutral::check_gguf(&keys, source.family, &config)?;
     let tied = !source.has(Role::Output, 0);
-    let mut weights = Weights::assemble(config, source, tied, Quantisation::None)?;
+    let ngram_hash = config.ngrams.map(|spec| ngram_reader::gguf_hash(&keys, spec)).transpose()?;
+    let mut weights = Weights::assemble(config, source, tied, ngram_hash, Quantisation::None)?;
 
+    weights.contents.note = indexer_reader::gguf_note(&keys, &weights.config)?;
     weights.predictor_threshold = metadata.float("powerinfer.sparse_threshold")?.unwrap_or(0.0);
     if weights.predictor_threshold.is_nan() {
         return Err(Error::invalid_model(path, "powerinfer.sparse_threshold is not a number"));
@@ -99,9 +101,16 @@ impl Keys<'_> {
         };
         let epsilon = required(path, &self.key(epsilon_key), self.float(epsilon_key)?.or(usual_epsilon))?;
         let norm = NormSpec { kind: family.norm, epsilon };
-        let kv_heads = self.size("attention.head_count_kv", Some(heads))?;
-        let attention =
-            AttentionSpec { heads, kv_heads, head_size, window: self.window()?, has_rope: true, has_gate: false };
+        let kv_heads = self.kv_heads(family, heads)?;
+        let attention = AttentionSpec {
+            heads,
+            kv_heads,
+            head_size,
+            window: self.window()?,
+            has_rope: true,
+            has_gate: false,
+            indexer: None,
+        };
         let activation = self.activation(powerinfer, family)?;
         let ffn = (family.gguf_ffn)(&GgufLayer { keys: self, activation })?;
         let layer = |has_rope| {
@@ -117,7 +126,22 @@ impl Keys<'_> {
             rope: rope.spec,
             layers,
             output_norm: norm,
+            streams: family.has_streams().then(|| streams_reader::gguf_spec(self)).transpose()?,
+            ngrams: if family.has_streams() { ngram_reader::gguf_spec(self)? } else { None },
         })
+    }
+
+    /// The key and value heads of the layers that have attention. Ollama gives a hybrid's other layers 0 of them.
+    fn kv_heads(&self, family: &Family, heads: usize) -> Result<usize> {
+        const NAME: &str = "attention.head_count_kv";
+        let (path, key) = (self.metadata.path(), self.key(NAME));
+        if let (true, Ok(Some(counts))) = (family.is_hybrid(), self.metadata.integers(&key)) {
+            let mut counts = counts.iter().take(self.layers).filter(|&&count| count != 0);
+            if let Some(first) = counts.next().filter(|&first| counts.all(|count| count == first)) {
+                return checks::size(path, &key, first.cast_unsigned());
+            }
+        }
+        self.size(NAME, Some(heads))
     }
 
     /// Whether each layer has RoPE. Older converters write no pattern, and leave it to the family.

@@ -1,6 +1,6 @@
 //! Lists the matrices that a model multiplies by.
 
-use super::{DenseWeights, Down, LayerWeights, Matrix, Predictor, Weights};
+use super::{DenseWeights, Down, HyperConnection, LayerWeights, Matrix, Predictor, Weights};
 
 impl Matrix {
     pub(crate) fn packed_bytes(&self) -> usize {
@@ -13,6 +13,13 @@ impl DenseWeights {
     pub(crate) fn neuron_matrices(&self) -> impl Iterator<Item = &Matrix> {
         let (Down::ByOutput(down) | Down::ByNeuron(down)) = &self.down;
         [&self.gate, down].into_iter().chain(&self.up)
+    }
+}
+
+impl HyperConnection {
+    /// The matrices of each of its two products, in the order in which they are stacked.
+    pub(crate) fn products(&self) -> [Vec<&Matrix>; 2] {
+        [[&self.down].into_iter().chain(&self.inject).collect(), vec![&self.up]]
     }
 }
 
@@ -32,7 +39,10 @@ impl LayerWeights {
         let neurons = self.dense.iter().flat_map(DenseWeights::neuron_matrices);
         let predictor = self.predictor().into_iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         let router = self.moe.iter().flat_map(|moe| [&moe.router].into_iter().chain(&moe.shared_gate));
-        mixer.chain(neurons).chain(predictor).chain(router)
+        let connections = self.connections.iter().flatten().flat_map(HyperConnection::products).flatten();
+        let indexer = self.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
+        let ngrams = self.ngrams.iter().flat_map(|ngrams| [&ngrams.key, &ngrams.value]);
+        mixer.chain(neurons).chain(predictor).chain(router).chain(connections).chain(indexer).chain(ngrams)
     }
 
     /// The matrices of the first expert, if there are experts. The others have the same shapes and formats.
@@ -45,7 +55,8 @@ impl LayerWeights {
 impl Weights {
     /// The bytes of all layers and the output head, once they are loaded.
     pub(crate) fn packed_bytes(&self) -> usize {
-        let mut bytes = self.output.packed_bytes();
+        let connection = self.output_connection.iter().flat_map(HyperConnection::products).flatten();
+        let mut bytes = connection.chain([&self.output]).map(Matrix::packed_bytes).sum();
         for layer in &self.layers {
             bytes += layer.shared_matrices().map(Matrix::packed_bytes).sum::<usize>();
             let experts = layer.moe.as_ref().map_or(0, |moe| moe.experts.len());

@@ -8,7 +8,7 @@ use super::families::Role;
 use super::source::TensorSource;
 use super::{
     Config, DenseWeights, Down, Expert, Ffn, GateBias, LayerVectors, LayerWeights, Matrix, Mixer, MoeSpec, MoeWeights,
-    Predictor, delta_net_reader,
+    Predictor, delta_net_reader, indexer_reader, ngram_reader, streams_reader,
 };
 use crate::Result;
 use crate::format::block::Format;
@@ -62,7 +62,7 @@ impl<'a> LayerReader<'a> {
         if config.moe_layers().next().is_some() && (reader.down_by_neuron || has_biases) {
             return Err(unsupported(source.path, "experts beside biases or a `down` that is stored by neuron"));
         }
-        if config.is_recurrent() && !reader.biased.is_empty() {
+        if source.family.is_hybrid() && !reader.biased.is_empty() {
             return Err(unsupported(source.path, "biases in a model that has the delta rule"));
         }
         Ok(reader)
@@ -70,8 +70,9 @@ impl<'a> LayerReader<'a> {
 
     pub(super) fn read(&self, source: &mut TensorSource, layer: usize) -> Result<LayerWeights> {
         let (width, spec) = (self.config.hidden_size, &self.config.layers[layer]);
-        let own_norm = (!self.one_norm).then(|| source.take_norm(Role::AttentionNorm, layer, width)).transpose()?;
-        let ffn_norm = source.take_norm(Role::FfnNorm, layer, width)?;
+        let mut take_norm = |role| source.take_norm(role, layer, self.config.streams_width());
+        let own_norm = (!self.one_norm).then(|| take_norm(Role::AttentionNorm)).transpose()?;
+        let ffn_norm = take_norm(Role::FfnNorm)?;
         let mut vectors = LayerVectors {
             attention_norm: own_norm.unwrap_or_else(|| ffn_norm.clone()),
             qkv_bias: None,
@@ -105,7 +106,19 @@ impl<'a> LayerReader<'a> {
                 (shared.transpose()?, Some(self.moe(source, layer, moe)?))
             }
         };
-        Ok(LayerWeights { vectors, query, key, value, mixer_gates, attention_output, dense, moe })
+        Ok(LayerWeights {
+            vectors,
+            query,
+            key,
+            value,
+            mixer_gates,
+            attention_output,
+            dense,
+            moe,
+            connections: streams_reader::of_layer(source, self.config, layer, self.format)?,
+            indexer: indexer_reader::weights(source, self.config, layer, self.format)?,
+            ngrams: ngram_reader::weights(source, self.config, layer, self.format)?,
+        })
     }
 
     fn dense(&self, source: &mut TensorSource, layer: usize, neurons: usize) -> Result<DenseWeights> {

@@ -22,8 +22,14 @@ const HEAD_SIZE: usize = 32;
 pub(crate) const VOCABULARY: usize = 96;
 const EXPERTS: usize = 8;
 const EXPERT_NEURONS: usize = 96;
-const DELTA_NET: DeltaNetSpec =
-    DeltaNetSpec { key_heads: 2, value_heads: 4, head_size: 16, taps: 4, cycles_key_heads: true };
+const DELTA_NET: DeltaNetSpec = DeltaNetSpec {
+    key_heads: 2,
+    value_heads: 4,
+    head_size: 16,
+    taps: 4,
+    cycles_key_heads: true,
+    has_sigmoid_gate: false,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MadeUp {
@@ -136,6 +142,9 @@ impl Maker {
         };
         Ok(LayerWeights {
             vectors,
+            connections: None,
+            indexer: None,
+            ngrams: None,
             query: self.matrix(query, WIDTH)?,
             key: self.matrix(key, WIDTH)?,
             value: self.matrix(value, WIDTH)?,
@@ -197,6 +206,7 @@ impl MadeUp {
                 window: None,
                 has_rope: true,
                 has_gate: self == Self::Hybrid,
+                indexer: None,
             }),
             ffn: if self.has_experts() { Ffn::Moe(moe) } else { Ffn::Dense(dense) },
             norm: NormSpec { kind: norm, epsilon: 1e-5 },
@@ -217,6 +227,8 @@ impl MadeUp {
             },
             layers: layers.into(),
             output_norm: layer.norm,
+            streams: None,
+            ngrams: None,
         };
         let sketches = (self == Self::Sketched).then(|| (0..LAYERS).map(|_| maker.sketch()).collect()).transpose()?;
         // The logits ignore the ranks, which would drown all else.
@@ -228,8 +240,10 @@ impl MadeUp {
             contents: super::contents::Contents::default(),
             embedding: maker.embedding(ranked)?,
             positions: None,
+            ngram_table: None,
             layers: layers.iter().map(|layer| maker.layer(self, layer.mixer)).collect::<Result<_>>()?,
             output_norm: maker.norm(self),
+            output_connection: None,
             output,
             predictor_threshold: 0.0,
             symbols: Arc::default(),

@@ -99,9 +99,10 @@ impl Matrix {
         Ok(Self::new(ModelFile::in_memory(map), 0, format, rows, columns))
     }
 
-    /// Packs rows as `format`, Q8_0 or Q4_0, if there is one and the file holds floats.
+    /// Packs rows as `format`, Q8_0 or Q4_0, if there is one and the file holds floats in rows of whole blocks.
     pub(super) fn quantised(self, format: Option<Format>) -> Self {
-        Self { format: format.filter(|_| !self.stored.is_quantised()).unwrap_or(self.format), ..self }
+        let suits = !self.stored.is_quantised() && self.columns.is_multiple_of(GROUP);
+        Self { format: format.filter(|_| suits).unwrap_or(self.format), ..self }
     }
 
     /// Of a whole tensor.

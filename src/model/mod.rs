@@ -14,11 +14,14 @@ mod fingerprint;
 mod from_folder;
 mod from_gguf;
 mod gguf_keys;
+mod indexer_reader;
 mod inventory;
 mod layer_reader;
 pub(crate) mod made_up;
 mod matrix;
 mod neutral;
+mod ngram_reader;
+mod ngram_table;
 pub(crate) mod prepared;
 #[cfg(test)]
 pub(crate) mod published;
@@ -28,6 +31,7 @@ mod rope;
 pub(crate) mod sketch;
 mod source;
 mod spare;
+mod streams_reader;
 mod tensor_names;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -38,12 +42,14 @@ mod weights;
 pub(crate) use activation::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE};
 pub use cache_type::CacheType;
 pub(crate) use config::{
-    AttentionSpec, Config, DeltaNetSpec, DenseSpec, Ffn, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE, Mixer, MoeSpec, Norm,
-    NormSpec, RopeSpec,
+    AttentionSpec, Config, DeltaNetSpec, DenseSpec, Ffn, IndexerSpec, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE,
+    MAX_INDEXER_HEADS, MAX_NGRAM_ROW, Mixer, MoeSpec, NgramSpec, Norm, NormSpec, RopeSpec, StreamsSpec,
 };
 pub(crate) use contents::Contents;
 pub(crate) use matrix::Matrix;
+pub(crate) use ngram_table::NgramTable;
 pub use quantisation::Quantisation;
 pub(crate) use weights::{
-    DeltaNetVectors, DenseWeights, Down, Expert, GateBias, LayerVectors, LayerWeights, MoeWeights, Predictor, Weights,
+    DeltaNetVectors, DenseWeights, Down, Expert, GateBias, HyperConnection, IndexerWeights, LayerVectors, LayerWeights,
+    MoeWeights, NgramWeights, Predictor, Weights,
 };

@@ -31,8 +31,11 @@ impl TensorSource<'_> {
 
     /// The rows of a matrix whose height no key gives.
     pub(super) fn rows(&self, role: Role, layer: usize) -> Result<usize> {
-        let name = self.name(role, layer);
-        match self.tensors.get(&name).ok_or_else(|| self.missing(&name))?.shape[..] {
+        self.rows_of(&self.name(role, layer))
+    }
+
+    fn rows_of(&self, name: &str) -> Result<usize> {
+        match self.tensors.get(name).ok_or_else(|| self.missing(name))?.shape[..] {
             [rows, _] if rows > 0 => Ok(rows),
             ref shape => Err(Error::invalid_model(self.path, format!("tensor {name:?} has the shape {shape:?}"))),
         }
@@ -69,6 +72,40 @@ impl TensorSource<'_> {
         let all = self.take_shaped(&self.name(Role::ExpertGateUp, layer), &[experts, 2 * rows, columns])?;
         let own = |first| all.clone().pick(RowPick { first, ..RowPick::ALL }, rows);
         Ok([0, rows].map(|start| (0..experts).map(|expert| own(2 * rows * expert + start)).collect()))
+    }
+
+    /// A matrix of any height, which is one tensor or is cut into several that are numbered from 0.
+    pub(super) fn take_shards(&mut self, role: Role, layer: usize, columns: usize) -> Result<Vec<Matrix>> {
+        let (pattern, mut shards) = (self.name(role, layer), Vec::new());
+        loop {
+            let name = pattern.replace('@', &shards.len().to_string());
+            if !shards.is_empty() && !self.tensors.contains_key(&name) {
+                return Ok(shards);
+            }
+            shards.push(self.take_named(&name, self.rows_of(&name)?, columns)?);
+        }
+    }
+
+    /// A vector of 64-bit integers in safetensors. For a model that is checked before its download, ones stand in.
+    pub(super) fn take_integers(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<i64>> {
+        let name = self.name(role, layer);
+        let tensor = self.tensors.remove(&name).ok_or_else(|| self.missing(&name))?;
+        if tensor.shape != [length] || !tensor.format.is_err_and(|kind| kind == "I64") {
+            return Err(Error::invalid_model(
+                self.path,
+                format!("tensor {name:?} is not {length} integers of 64 bits"),
+            ));
+        }
+        if !tensor.file.is_present() {
+            return Ok(vec![1; length]);
+        }
+        let bytes = tensor.file.read(tensor.offset..tensor.offset + length * size_of::<i64>())?;
+        Ok(bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect())
+    }
+
+    /// Leaves out a tensor that does not run, if the model has it.
+    pub(super) fn pass_over(&mut self, role: Role, layer: usize) {
+        self.tensors.remove(&self.name(role, layer));
     }
 
     /// Leaves out whole layers that do not run.

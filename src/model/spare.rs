@@ -1,7 +1,8 @@
 //! Tensors that a file may carry beside its model, and that take no part in predicting the next token.
 
-/// Modules beside the language model: layers that draft further tokens, and encoders of pictures and sound.
-const SIDE_MODULES: [&str; 9] = [
+/// Modules beside the language model: layers that draft further tokens, and encoders of pictures and sound. The last two
+/// are those of a GGUF from Ollama.
+const SIDE_MODULES: [&str; 11] = [
     "mtp",
     "mtp_layers",
     "nextn",
@@ -11,6 +12,8 @@ const SIDE_MODULES: [&str; 9] = [
     "audio_tower",
     "mm_projector",
     "multi_modal_projector",
+    "v",
+    "mm",
 ];
 
 /// Buffers that follow from the model's configuration, which some programs save all the same.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::families::{FIRST_POSITION_ROW, Role};
 use super::layer_reader::LayerReader;
 use super::matrix::RowPick;
+use super::ngram_table::{NgramHash, NgramTable};
 use super::sketch::Sketches;
 use super::source::TensorSource;
-use super::{Config, Contents, Matrix, Quantisation, from_folder, from_gguf};
+use super::{Config, Contents, Matrix, Quantisation, from_folder, from_gguf, streams_reader};
 use crate::Result;
 use crate::format::locate::{Location, Preview};
 
@@ -62,6 +63,7 @@ impl GateBias {
 /// A layer's norms, and its biases but the gate's. A [`Norm::Layer`](super::Norm) is its weights and then its biases.
 #[derive(Clone, Debug)]
 pub(crate) struct LayerVectors<V = Arc<[f32]>> {
+    /// In a model with several streams, this and `ffn_norm` have weights for each stream in turn.
     pub attention_norm: V,
     /// In the order of the rows of `query`, `key` and `value`.
     pub qkv_bias: Option<V>,
@@ -103,6 +105,37 @@ impl<V> LayerVectors<V> {
     }
 }
 
+/// How one block, or the output head, reads the residual streams and writes to them.
+#[derive(Clone, Debug)]
+pub(crate) struct HyperConnection {
+    /// `rank × streams_width`.
+    pub down: Matrix,
+    /// A row for each stream, which gives the gain of the block's output there. The output head has none.
+    pub inject: Option<Matrix>,
+    /// `streams_width × rank`.
+    pub up: Matrix,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct IndexerWeights {
+    /// The members of each RoPE pair are adjacent rows, here and in `key`.
+    pub query: Matrix,
+    pub key: Matrix,
+    /// The weights of an RMS norm over each query head, and then those of one over a block's key.
+    pub norms: Arc<[f32]>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NgramWeights {
+    /// A key for each stream, and one value for all, from a token's rows of the table.
+    pub key: Matrix,
+    pub value: Matrix,
+    /// `[3][streams_width]`: the weights of RMS norms over each key, each stream, and each input of the convolution.
+    pub norms: Arc<[f32]>,
+    /// `[tap][streams_width]`, the oldest token's tap first.
+    pub convolution: Arc<[f32]>,
+}
+
 /// Neurons that no router chooses among: a dense feed-forward block, or a mixture's shared expert.
 ///
 /// All of a model's agree on the kind of `down`, and on which of the optional parts they have.
@@ -135,6 +168,10 @@ pub(crate) struct LayerWeights {
     /// These two are there if the layer's [`Ffn`](super::Ffn) has them.
     pub dense: Option<DenseWeights>,
     pub moe: Option<MoeWeights>,
+    /// The mixer's and then the feed-forward block's, in a model with several streams.
+    pub connections: Option<[HyperConnection; 2]>,
+    pub indexer: Option<IndexerWeights>,
+    pub ngrams: Option<NgramWeights>,
 }
 
 #[derive(Clone, Debug)]
@@ -144,8 +181,11 @@ pub(crate) struct Weights {
     pub embedding: Matrix,
     /// `max_context × width`, added to the embedding, in a model that learned its positions.
     pub positions: Option<Matrix>,
+    pub ngram_table: Option<NgramTable>,
     pub layers: Vec<LayerWeights>,
     pub output_norm: Arc<[f32]>,
+    /// In a model with several streams, `output_norm` is part of this.
+    pub output_connection: Option<HyperConnection>,
     pub output: Matrix,
     /// The least predictor score, as a logit, at which a neuron runs.
     pub predictor_threshold: f32,
@@ -203,10 +243,12 @@ impl Weights {
     }
 
     /// `config` has passed its checks. If `tied`, either of the embedding and the output head can stand in for the other.
+    /// There is an `ngram_hash` if the config has n-grams.
     pub(super) fn assemble(
         config: Config,
         mut source: TensorSource,
         tied: bool,
+        ngram_hash: Option<NgramHash>,
         quantisation: Quantisation,
     ) -> Result<Self> {
         let contents = Contents::of(&source);
@@ -219,7 +261,10 @@ impl Weights {
             [_, false] => take(Role::Embedding).map(|matrix| (matrix.clone(), matrix))?,
         };
         let output = output.quantised(quantisation.output_format());
-        let output_norm = source.take_norm(Role::OutputNorm, 0, width)?;
+        let output_norm = source.take_norm(Role::OutputNorm, 0, config.streams_width())?;
+        let output_connection = streams_reader::of_output(&mut source, &config, quantisation.layer_format())?;
+        let ngram_table = config.ngrams.zip(ngram_hash).map(|(spec, hash)| NgramTable::take(&mut source, spec, hash));
+        let ngram_table = ngram_table.transpose()?;
         let positions = if source.family.has(Role::Positions) {
             let all = source.take(Role::Positions, 0, FIRST_POSITION_ROW + max_context, width)?;
             Some(all.pick(RowPick { first: FIRST_POSITION_ROW, ..RowPick::ALL }, max_context))
@@ -234,8 +279,10 @@ impl Weights {
             config,
             embedding,
             positions,
+            ngram_table,
             layers,
             output_norm,
+            output_connection,
             output,
             predictor_threshold: 0.0,
             symbols: Arc::default(),

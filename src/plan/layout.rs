@@ -7,7 +7,7 @@ use super::{Choice, DiskCache, Lane, MoeLayout, Parts, Share};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::file::Gatherer;
-use crate::model::{Activation, LayerSpec, LayerVectors, Matrix};
+use crate::model::{Activation, IndexerSpec, LayerSpec, LayerVectors, Matrix, NgramSpec, StreamsSpec};
 
 /// Places start at multiples of this: the strictest alignment that a binding can need.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -171,6 +171,41 @@ pub(crate) struct SketchLayout {
 }
 
 #[derive(Clone, Debug)]
+pub(crate) struct ConnectionLayout {
+    pub spec: StreamsSpec,
+    /// The weights of an RMS norm over each stream, and its epsilon.
+    pub norm: Vector,
+    pub epsilon: f32,
+    /// The rows of `down`, and then any of `inject`.
+    pub down: WeightMatrix,
+    pub up: WeightMatrix,
+}
+
+impl ConnectionLayout {
+    fn matrix_shards(&self) -> impl Iterator<Item = &MatrixShard> {
+        self.down.iter().chain(&self.up)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct IndexerLayout {
+    pub spec: IndexerSpec,
+    /// The queries and then the key.
+    pub projection: WeightMatrix,
+    pub norms: Vector,
+}
+
+/// The vectors are those of [`NgramWeights`](crate::model::NgramWeights).
+#[derive(Clone, Debug)]
+pub(crate) struct NgramLayout {
+    pub spec: NgramSpec,
+    /// The key of each stream, and then the value.
+    pub projection: WeightMatrix,
+    pub norms: Vector,
+    pub convolution: Vector,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct LayerLayout {
     pub spec: LayerSpec,
     pub vectors: LayerVectors<Vector>,
@@ -182,13 +217,21 @@ pub(crate) struct LayerLayout {
     /// The neurons that no router chooses among, the hot ones first.
     pub units: Vec<Units>,
     pub moe: Option<MoeLayout>,
+    /// The mixer's and then the feed-forward block's, in a model with several streams.
+    pub connections: Option<[ConnectionLayout; 2]>,
+    pub indexer: Option<IndexerLayout>,
+    pub ngrams: Option<NgramLayout>,
 }
 
 impl LayerLayout {
     pub(crate) fn matrix_shards(&self) -> impl Iterator<Item = &MatrixShard> {
         let predictor = self.predictor.iter().flat_map(|predictor| predictor.reduce.iter().chain(&predictor.expand));
         let router = self.moe.iter().flat_map(|moe| &moe.router);
-        self.qkv.iter().chain(&self.attention_output).chain(predictor).chain(router).chain(self.sketch_shards())
+        let connections = self.connections.iter().flatten().flat_map(ConnectionLayout::matrix_shards);
+        let indexer = self.indexer.iter().flat_map(|indexer| &indexer.projection);
+        let ngrams = self.ngrams.iter().flat_map(|ngrams| &ngrams.projection);
+        let mixer = self.qkv.iter().chain(&self.attention_output).chain(indexer);
+        mixer.chain(predictor).chain(router).chain(self.sketch_shards()).chain(connections).chain(ngrams)
     }
 
     pub(crate) fn sketch_shards(&self) -> impl Iterator<Item = &MatrixShard> {
@@ -208,8 +251,16 @@ impl LayerLayout {
 
 #[derive(Clone, Debug)]
 pub(crate) struct HeadLayout {
-    pub norm: Vector,
+    /// A model has one of these two: the norm of its one stream, or what reads its several.
+    pub norm: Option<Vector>,
+    pub connection: Option<ConnectionLayout>,
     pub output: WeightMatrix,
+}
+
+impl HeadLayout {
+    fn matrix_shards(&self) -> impl Iterator<Item = &MatrixShard> {
+        self.connection.iter().flat_map(ConnectionLayout::matrix_shards).chain(&self.output)
+    }
 }
 
 /// One allocation, and what the loader writes into it.
@@ -293,7 +344,10 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) fn matrix_shards(&self) -> impl Iterator<Item = &MatrixShard> {
-        self.layers.iter().flat_map(LayerLayout::matrix_shards).chain(self.head.iter().flat_map(|head| &head.output))
+        self.layers
+            .iter()
+            .flat_map(LayerLayout::matrix_shards)
+            .chain(self.head.iter().flat_map(HeadLayout::matrix_shards))
     }
 
     pub(crate) fn units(&self) -> impl Iterator<Item = &Units> {

@@ -26,15 +26,17 @@ pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use hand_over::HandOver;
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
-    ALIGNMENT, Band, HeadLayout, LayerLayout, Layout, MatrixShard, Place, PredictorLayout, RowLayout, SketchLayout,
-    Slab, Tier, Units, Vector, WeightMatrix,
+    ALIGNMENT, Band, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, Layout, MatrixShard, NgramLayout, Place,
+    PredictorLayout, RowLayout, SketchLayout, Slab, Tier, Units, Vector, WeightMatrix,
 };
 pub(crate) use machine::{DirectRates, GpuMemory, HostHeap, Machine, MultiplyAdds, Rates};
 pub(crate) use moe::{ExpertRows, ExpertShard, MoeLayout};
 pub use options::Lane;
 pub(crate) use options::{Capture, DeviceChoice, MAX_THREADS, Options, SideBySide};
 pub(crate) use pace::Pace;
-pub(crate) use pages::{CacheLayout, CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL, cached_head_bytes};
+pub(crate) use pages::{
+    CacheLayout, CachePart, CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL, blocks_in_page, cached_head_bytes,
+};
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
     Accumulator, BATCH_BYTES, BufferId, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, MAX_SLICES, MAX_SPLITS, PITCH, SLOTS,

@@ -2,7 +2,7 @@
 
 use super::{MAX_SEGMENTS, Machine, Options, SideBySide};
 use crate::format::block::GROUP;
-use crate::model::{AttentionSpec, CacheType, Config, Mixer};
+use crate::model::{AttentionSpec, CacheType, Config, IndexerSpec, Mixer};
 use crate::{Error, Result};
 
 /// The positions in a page.
@@ -48,7 +48,21 @@ pub(crate) struct CacheLayout {
     pub pools: [PoolSize; POOLS],
     /// The size of [`STATE_POOL`]. Each open sequence takes one of its pages.
     pub states: PoolSize,
+    /// The part of each layer's mixer, in order. Any other parts follow, and each counts as one more layer here.
     pub layers: Vec<LayerPages>,
+    /// What each of those further parts is.
+    parts: Vec<CachePart>,
+}
+
+/// What a layer remembers of a sequence, beside its mixer's keys and values or state. The number is the layer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CachePart {
+    /// The indexer's key of each whole block, as f32. A block lies in the page of its last position.
+    BlockKeys(usize),
+    /// The indexer's unfinished block, which is part of the recurrent state.
+    OpenBlock(usize),
+    /// The earlier inputs of the n-grams' convolution, which are part of the recurrent state.
+    NgramHistory(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,11 +84,39 @@ fn state_bytes(mixer: Mixer) -> usize {
     }
 }
 
+/// The most blocks of an indexer that end in one page.
+pub(crate) fn blocks_in_page(indexer: IndexerSpec) -> usize {
+    PAGE_TOKENS.div_ceil(indexer.block_tokens)
+}
+
+/// The parts of the cache that follow those of the mixers.
+fn further_parts(config: &Config, is_on_gpu: bool) -> Vec<(CachePart, LayerPages)> {
+    let floats = |pool, floats: usize| LayerPages { pool, page_bytes: size_of::<f32>() * floats };
+    let mut parts = Vec::new();
+    for (index, layer) in config.layers.iter().enumerate() {
+        let Some(indexer) = layer.indexer() else { continue };
+        // The CPU's kernels read whole groups.
+        let key_floats = if is_on_gpu { indexer.head_size } else { indexer.head_size.next_multiple_of(GROUP) };
+        parts.push((CachePart::BlockKeys(index), floats(FULL_POOL, blocks_in_page(indexer) * key_floats)));
+        parts.push((CachePart::OpenBlock(index), floats(STATE_POOL, indexer.state_floats())));
+    }
+    if let Some(ngrams) = config.ngrams {
+        parts.push((
+            CachePart::NgramHistory(ngrams.layer),
+            floats(STATE_POOL, ngrams.history() * config.streams_width()),
+        ));
+    }
+    parts
+}
+
 /// How many recurrent states a GPU keeps: what a thirty-second of its `budget` holds, as far as one binding does. Two are the
 /// least, so that a sequence has room for a checkpoint even with no swap space.
 pub(super) fn states_within(config: &Config, budget: usize, binding_limit: usize) -> usize {
-    let whole: usize = config.layers.iter().map(|layer| state_bytes(layer.mixer)).sum();
-    let bindable = binding_limit / config.most(|layer| state_bytes(layer.mixer)).max(1);
+    let further = further_parts(config, true).into_iter().filter(|(_, pages)| pages.pool == STATE_POOL);
+    let mixers = config.layers.iter().map(|layer| state_bytes(layer.mixer));
+    let part_bytes: Vec<_> = mixers.chain(further.map(|(_, pages)| pages.page_bytes)).collect();
+    let whole: usize = part_bytes.iter().sum();
+    let bindable = binding_limit / part_bytes.into_iter().fold(1, usize::max);
     (budget / 32 / whole.max(1)).min(bindable).clamp(2, MAX_SEGMENTS)
 }
 
@@ -100,7 +142,6 @@ impl CacheLayout {
         let (mut states, mut layers) = (PoolSize::default(), Vec::new());
         for layer in &config.layers {
             let Some(AttentionSpec { kv_heads, head_size, window, .. }) = layer.attention() else {
-                states.pages = shape.states.max(sequences);
                 layers.push(LayerPages { pool: STATE_POOL, page_bytes: state_bytes(layer.mixer) });
                 continue;
             };
@@ -115,12 +156,23 @@ impl CacheLayout {
                 page_bytes: PAGE_TOKENS * 2 * kv_heads * cached_head_bytes(cache_type, head_size),
             });
         }
+        let (parts, further): (Vec<_>, Vec<_>) = further_parts(config, machine.gpu.is_some()).into_iter().unzip();
+        layers.extend(further);
+        if layers.iter().any(|layer| layer.pool == STATE_POOL) {
+            states.pages = shape.states.max(sequences);
+        }
         let pool = &mut pools[WINDOW_POOL];
         if let Some(window) = pool.window {
             // Neither end of a window and its chunk need fall on the edge of a page.
             pool.pages = pool.pages.min(WINDOWS.max(sequences) * ((window + chunk).div_ceil(PAGE_TOKENS) + 1));
         }
-        Self { cache_type, context, pools, states, layers }
+        Self { cache_type, context, pools, states, layers, parts }
+    }
+
+    /// Where a part that the model has lies among the `layers`.
+    pub(crate) fn index_of(&self, part: CachePart) -> usize {
+        let among_parts = self.parts.iter().position(|&own| own == part).expect("the cache has that part");
+        self.layers.len() - self.parts.len() + among_parts
     }
 
     pub(crate) fn sizes(&self) -> CacheSizes {

@@ -7,11 +7,14 @@ use super::lanes::LaneMix;
 use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
-    ALIGNMENT, Band, DiskCache, ExpertRows, HeadLayout, Lane, LayerLayout, Layout, MatrixShard, Parts, Place,
-    PredictorLayout, RowLayout, Share, SketchLayout, Slab, Tier, Units, Vector, WHOLE_SHARE, WeightMatrix,
+    ALIGNMENT, Band, ConnectionLayout, DiskCache, ExpertRows, HeadLayout, IndexerLayout, Lane, LayerLayout, Layout,
+    MatrixShard, NgramLayout, Parts, Place, PredictorLayout, RowLayout, Share, SketchLayout, Slab, Tier, Units, Vector,
+    WHOLE_SHARE, WeightMatrix,
 };
 use crate::model::sketch::{Sketch, Sketches};
-use crate::model::{Activation, DenseWeights, Down, LayerSpec, LayerWeights, Matrix, Predictor, Weights};
+use crate::model::{
+    Activation, DenseWeights, Down, HyperConnection, LayerSpec, LayerWeights, Matrix, Predictor, Weights,
+};
 
 /// Slabs stop growing here, so that a driver can find room for them and the loader can copy one.
 const SLAB_BYTES: usize = 1 << 30;
@@ -43,7 +46,7 @@ pub(super) struct Rules<'a> {
 
 /// What stays in VRAM, and what on disk.
 pub(super) struct HotSet {
-    /// How many of the products, in the order of the forward pass.
+    /// How many of the products, in the order in which they are placed.
     pub products: usize,
     /// The number of hot neurons in each layer.
     pub neurons: Vec<usize>,
@@ -108,15 +111,19 @@ impl<'a> Rules<'a> {
         layer.predictor().filter(|_| self.predictors)
     }
 
-    /// The matrices of each product, in the order of the forward pass.
+    /// The matrices of each product, in the order in which they are placed.
     pub(super) fn products(&self) -> Vec<Vec<&'a Matrix>> {
         let mut products = Vec::new();
         for layer in &self.weights.layers {
+            products.extend(layer.ngrams.iter().map(|it| vec![&it.key, &it.value]));
+            products.extend(layer.connections.iter().flatten().flat_map(HyperConnection::products));
+            products.extend(layer.indexer.iter().map(|it| vec![&it.query, &it.key]));
             products.extend([layer.projections().collect(), vec![&layer.attention_output]]);
             products.extend(self.predictor(layer).into_iter().flat_map(|it| [vec![&it.reduce], vec![&it.expand]]));
             products.extend(layer.moe.iter().map(|it| [&it.router].into_iter().chain(&it.shared_gate).collect()));
         }
         if self.head {
+            products.extend(self.weights.output_connection.iter().flat_map(HyperConnection::products));
             products.push(vec![&self.weights.output]);
         }
         products
@@ -148,7 +155,7 @@ impl<'a> Rules<'a> {
     }
 
     pub(super) fn lay_out(&self, hot: &HotSet) -> Layout {
-        let Weights { config, layers, output_norm, output, .. } = self.weights;
+        let Weights { config, layers, .. } = self.weights;
         // Cold products are pinned first, since the CPU lane cannot take them.
         let cold_products: usize = self.products()[hot.products..].iter().flatten().map(|it| it.packed_bytes()).sum();
         let cold_neurons: usize =
@@ -179,9 +186,7 @@ impl<'a> Rules<'a> {
             LayerLayout { sketch, moe, ..placed }
         };
         let layers = (0..layers.len()).map(place_layer).collect();
-        let head = self
-            .head
-            .then(|| HeadLayout { output: placer.product(&[output], &None), norm: placer.vector(output_norm.clone()) });
+        let head = self.head.then(|| placer.head());
         let Placer { slabs, vectors, .. } = placer;
         let disk_cache = hot.disk_cache.filter(|_| slabs.iter().any(|slab| slab.tier == Tier::Disk));
         Layout { slabs, vectors, layers, choices: Vec::new(), head, disk_cache }
@@ -232,6 +237,19 @@ impl<'a> Placer<'a> {
         vector
     }
 
+    fn head(&mut self) -> HeadLayout {
+        let Weights { config, output_norm, output_connection, output, .. } = self.rules.weights;
+        let norm = self.vector(output_norm.clone());
+        let connection = output_connection.as_ref().map(|it| self.connection(it, &norm, config.output_norm.epsilon));
+        HeadLayout { norm: connection.is_none().then_some(norm), connection, output: self.product(&[output], &None) }
+    }
+
+    fn connection(&mut self, connection: &HyperConnection, norm: &Vector, epsilon: f32) -> ConnectionLayout {
+        let spec = self.rules.weights.config.streams.expect("a model with connections has streams");
+        let [down, up] = connection.products().map(|matrices| self.product(&matrices, &None));
+        ConnectionLayout { spec, norm: norm.clone(), epsilon, down, up }
+    }
+
     fn layer(
         &mut self,
         layer: &'a LayerWeights,
@@ -246,9 +264,25 @@ impl<'a> Placer<'a> {
                 None => bias.values.clone(),
             })
         });
+        let vectors = layer.vectors.clone().map(|values| self.vector(values));
         let mut placed = LayerLayout {
             spec,
-            vectors: layer.vectors.clone().map(|values| self.vector(values)),
+            ngrams: layer.ngrams.as_ref().zip(self.rules.weights.config.ngrams).map(|(ngrams, spec)| NgramLayout {
+                spec,
+                projection: self.product(&[&ngrams.key, &ngrams.value], &None),
+                norms: self.vector(ngrams.norms.clone()),
+                convolution: self.vector(ngrams.convolution.clone()),
+            }),
+            connections: layer.connections.as_ref().map(|[mixer, ffn]| {
+                let mixer = self.connection(mixer, &vectors.attention_norm, spec.norm.epsilon);
+                [mixer, self.connection(ffn, &vectors.ffn_norm, spec.norm.epsilon)]
+            }),
+            indexer: layer.indexer.as_ref().zip(spec.indexer()).map(|(indexer, spec)| IndexerLayout {
+                spec,
+                projection: self.product(&[&indexer.query, &indexer.key], &None),
+                norms: self.vector(indexer.norms.clone()),
+            }),
+            vectors,
             qkv: self.product(&layer.projections().collect::<Vec<_>>(), &None),
             attention_output: self.product(&[&layer.attention_output], &None),
             predictor: self.rules.predictor(layer).map(|predictor| PredictorLayout {

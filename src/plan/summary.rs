@@ -23,6 +23,9 @@ const LEAST_ENTRIES: usize = 256;
 /// Kernels in a layer, without and with a selector.
 const LAYER_KERNELS: [f64; 2] = [9.0, 19.0];
 const MIXTURE_KERNELS: f64 = 14.0;
+/// The further kernels of a layer's two hyper-connections, and of its indexer.
+const CONNECTION_KERNELS: f64 = 8.0;
+const INDEXER_KERNELS: f64 = 4.0;
 /// Neurons that a predictor picks for each that fires.
 const PICKS_PER_FIRING: f64 = 1.6;
 /// The share of neurons taken to fire when there are no counts.
@@ -131,7 +134,7 @@ fn hot_ratio(rules: &Rules, layout: &Layout) -> f64 {
 }
 
 fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, summary: &Summary) -> Vec<String> {
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(rules.weights.contents.note.clone());
     if (options.threshold.is_some() || options.adaptive_threshold) && summary.selector != "classifier" {
         notes.push("the threshold has no effect, since no predictor runs".into());
     }
@@ -155,6 +158,10 @@ fn notes(rules: &Rules, layout: &Layout, machine: &Machine, options: &Options, s
         notes.push(format!(
             "RAM is short, so {size} of the weights are read from disk as they are needed, which is slow"
         ));
+    }
+    if let Some(table) = &rules.weights.ngram_table {
+        let (size, rows) = (Size(table.file_bytes() as u64), table.spec.heads());
+        notes.push(format!("the n-gram table of {size} stays on disk, where each token reads {rows} rows of it"));
     }
     let Some(memory) = &machine.gpu else {
         if options.vram_budget.is_some() || options.lanes.as_ref().is_some_and(|lanes| lanes != &[Lane::Cpu]) {
@@ -274,7 +281,11 @@ impl Reads {
             Some(_) => MIXTURE_KERNELS,
             None => LAYER_KERNELS[usize::from(layer.selects())],
         };
-        let kernels: f64 = layout.layers.iter().map(kernels_in).sum();
+        let further_in = |layer: &LayerLayout| {
+            f64::from(layer.connections.is_some()) * CONNECTION_KERNELS
+                + f64::from(layer.indexer.is_some()) * INDEXER_KERNELS
+        };
+        let kernels: f64 = layout.layers.iter().map(|layer| kernels_in(layer) + further_in(layer)).sum();
         let slowest_lane = Lane::ALL.map(seconds).into_iter().fold(0.0, f64::max);
         self.hot / (VRAM_EFFICIENCY * rates.vram) + kernels * KERNEL_SECONDS + slowest_lane
     }

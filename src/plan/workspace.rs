@@ -44,7 +44,7 @@ pub(crate) enum BufferId {
     Parameters,
     /// Norms and biases.
     Vectors,
-    /// A layer's keys and values, or its recurrent states.
+    /// A layer's keys and values, its recurrent states, or a further [`CachePart`](super::CachePart).
     Cache(usize),
     /// One layer's part of a page, on its way to another page of the same buffer.
     PageCopy,
@@ -54,7 +54,18 @@ pub(crate) enum BufferId {
     Rotations,
     /// Rotations by no angle, for the layers that have no RoPE.
     NoRotations,
+    /// In a model with several streams, it holds only the output that has yet to join them.
     Residual,
+    Streams,
+    /// The product of a hyper-connection's `down` and `inject`, which is kept until the block's output joins the streams.
+    LowRank,
+    /// Each token's rows of the n-gram table.
+    NgramRows,
+    /// The indexer's score of each block, and the best blocks of each span of those, for some of a batch's tokens.
+    BlockScores,
+    BlockCandidates,
+    /// The places in the cache of the positions that each token sees in sparse attention.
+    VisibleSlots,
     Queries,
     Attended,
     SplitWeights,

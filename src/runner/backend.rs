@@ -22,6 +22,8 @@ pub(super) struct Pass<'a> {
     pub residual: &'a mut [f32],
     /// `[token][head_size / 2]` of cosine and sine.
     pub rotations: &'a [[f32; 2]],
+    /// `[token][pitch]` of the rows of the n-gram table, if there is one.
+    pub ngram_rows: &'a [f32],
     pub trace: Option<&'a mut Trace>,
     pub outputs: &'a mut Outputs,
     pub meter: &'a mut Meter,

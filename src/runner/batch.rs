@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::Result;
+use crate::kv::Token;
 use crate::plan::POOLS;
 use crate::text::{Candidate, Sampler};
 
@@ -42,6 +43,8 @@ pub(crate) struct Segment<'a> {
     pub rows: Range<usize>,
     /// The position of the first in its sequence.
     pub position: usize,
+    /// The sequence's tokens from its start: at least those before the rows, and any that later passes will take.
+    pub text: &'a [Token],
     /// The sequence's pages in each pool, up to that of the last row.
     pub page_tables: [&'a [u32]; POOLS],
     /// The page of [`STATE_POOL`](crate::plan::STATE_POOL) that holds its recurrent state, if the model has one. At position

@@ -1,9 +1,14 @@
 //! The forward pass, written once. The CPU back end runs its steps; the GPU back end records them.
 
 use crate::model::{AttentionSpec, DeltaNetSpec, Mixer, NormSpec};
-use crate::plan::{HeadLayout, LayerLayout, Layout, MoeLayout, PredictorLayout, Vector};
+use crate::plan::{
+    ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, Layout, MoeLayout, NgramLayout, PredictorLayout, Vector,
+};
 
 /// Steps over the residual stream. `index` is the number of the `layer`.
+///
+/// In a model with several streams, the residual holds only the last block's output, or at first the embedding. That joins
+/// the streams when they are next read, so a block adds to the residual in the same way in every model.
 pub(super) trait Steps {
     /// input = norm(residual)
     fn normalise(&mut self, weights: &Vector, norm: NormSpec);
@@ -11,6 +16,16 @@ pub(super) trait Steps {
     fn normalise_for_ffn(&mut self, layer: &LayerLayout) {
         self.normalise(&layer.vectors.ffn_norm, layer.spec.norm);
     }
+    /// streams = 0, and their gains = 1
+    fn clear_streams(&mut self);
+    /// streams += gains × residual; residual = 0; input = mean(norm(streams) × gates); gains = those of this block
+    fn read_streams(&mut self, connection: &ConnectionLayout);
+    /// streams += gains × residual; residual = mean(norm(streams) × gates)
+    fn merge_streams(&mut self, connection: &ConnectionLayout);
+    /// streams += gated + silu(convolution(norm(gated))), where each stream's match with its key gates the n-grams' value
+    fn add_ngrams(&mut self, layer: &LayerLayout, ngrams: &NgramLayout);
+    /// visible = each token's best blocks and its unfinished one, which also adds to the keys of the layer's blocks
+    fn select_blocks(&mut self, index: usize, layer: &LayerLayout, indexer: &IndexerLayout);
     /// attended = attention(rope(head norms(qkv · input + bias))) × any gate, which also appends to the layer's cache
     fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec);
     /// attended = norm(delta rule(convolution(qkv · input))) × gate, which also advances the layer's states
@@ -28,12 +43,18 @@ pub(super) trait Steps {
     fn moe(&mut self, index: usize, layer: &LayerLayout, moe: &MoeLayout);
     /// residual += bias
     fn add_bias(&mut self, bias: &Vector);
-    /// logits = output · norm(the residual of each segment's last row)
+    /// logits = output · any norm(the residual of each segment's last row)
     fn head(&mut self, head: &HeadLayout);
 }
 
 pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
+    if layout.layers[0].connections.is_some() {
+        steps.clear_streams();
+    }
     for (index, layer) in layout.layers.iter().enumerate() {
+        if let Some(ngrams) = &layer.ngrams {
+            steps.add_ngrams(layer, ngrams);
+        }
         if layer.spec.parallel {
             // The feed-forward block reads the residual before attention adds to it.
             predict(layer, steps);
@@ -43,7 +64,10 @@ pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
         } else {
             mix(index, layer, steps);
             steps.add_attended(layer);
-            steps.normalise_for_ffn(layer);
+            match &layer.connections {
+                Some([_, connection]) => steps.read_streams(connection),
+                None => steps.normalise_for_ffn(layer),
+            }
             predict(layer, steps);
         }
         match &layer.moe {
@@ -58,12 +82,21 @@ pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
         }
     }
     if let Some(head) = &layout.head {
+        if let Some(connection) = &head.connection {
+            steps.merge_streams(connection);
+        }
         steps.head(head);
     }
 }
 
 fn mix(index: usize, layer: &LayerLayout, steps: &mut impl Steps) {
-    steps.normalise(&layer.vectors.attention_norm, layer.spec.norm);
+    match &layer.connections {
+        Some([connection, _]) => steps.read_streams(connection),
+        None => steps.normalise(&layer.vectors.attention_norm, layer.spec.norm),
+    }
+    if let Some(indexer) = &layer.indexer {
+        steps.select_blocks(index, layer, indexer);
+    }
     match layer.spec.mixer {
         Mixer::Attention(spec) => steps.attend(index, layer, spec),
         Mixer::DeltaNet(spec) => steps.delta_net(index, layer, spec),

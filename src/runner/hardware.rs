@@ -31,6 +31,11 @@ pub(crate) fn kernel_tests(weights: &Weights) -> Vec<KernelTest> {
     }
     let mut tests = KernelTest::for_formats(&formats, &by_neuron);
     tests.extend(weights.config.is_recurrent().then_some(KernelTest::DeltaRule));
+    tests.extend(weights.config.streams.map(|_| KernelTest::Streams));
+    tests.extend(weights.config.ngrams.map(|_| KernelTest::Ngrams));
+    if weights.layers.iter().any(|layer| layer.indexer.is_some()) {
+        tests.extend([KernelTest::Indexer, KernelTest::SparseAttention]);
+    }
     tests
 }
 

@@ -7,6 +7,7 @@ use super::embedding::Embedding;
 use super::hardware::Hardware;
 use super::load::{OnLoad, load};
 use super::meter::{Meter, Traffic};
+use super::ngram_rows::NgramRows;
 use super::profile::Profile;
 use super::swap::SwapSpace;
 use crate::gpu::Gpu;
@@ -24,6 +25,7 @@ pub(crate) struct Runner {
     config: Config,
     capture: Option<Capture>,
     embedding: Embedding,
+    ngram_rows: Option<NgramRows>,
     swap: SwapSpace,
     meter: Meter,
     /// `[token][hidden_size]`
@@ -36,12 +38,13 @@ pub(crate) struct Runner {
 impl Runner {
     pub(crate) fn load(mut hardware: Hardware, weights: Weights, options: &Options, on_load: OnLoad) -> Result<Self> {
         let (backend, plan) = load(&mut hardware, &weights, options, on_load)?;
-        let Weights { config, embedding, positions, .. } = weights;
+        let Weights { config, embedding, positions, ngram_table, .. } = weights;
         let logits = vec![0.0; MAX_SEGMENTS * config.vocab_size];
         let top_k = (0..MAX_SEGMENTS).map(|_| Vec::with_capacity(TOP_K_CAPACITY)).collect();
         Ok(Self {
             capture: options.capture,
             embedding: Embedding::new(embedding, positions),
+            ngram_rows: ngram_table.map(NgramRows::new),
             swap: SwapSpace::default(),
             meter: Meter::new(&plan.layout, backend.gpu().is_some(), options.capture == Some(Capture::Energy)),
             residual: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.hidden_size],
@@ -139,6 +142,10 @@ impl Runner {
             self.check_pages(segment);
             self.make_inputs(rows, segment, capture.as_ref().and_then(|capture| capture.inputs))?;
         }
+        let ngram_rows = match &mut self.ngram_rows {
+            Some(ngram_rows) => ngram_rows.read(batch, &self.hardware.pool)?,
+            None => &[],
+        };
         let residual = &mut self.residual[..rows.len() * self.config.hidden_size];
         let rotations = &self.rotations[..rows.len() * self.config.rope.frequencies.len()];
         // A back end traces the stream after attention, and the predictor of a parallel layer reads it before.
@@ -156,6 +163,7 @@ impl Runner {
             choices: capture.as_ref().and_then(|capture| capture.choices).unwrap_or(&self.plan.layout.choices),
             residual,
             rotations,
+            ngram_rows,
             trace: capture.as_mut().map(|capture| &mut *capture.trace),
             outputs: &mut self.outputs,
             meter: &mut self.meter,

@@ -41,15 +41,24 @@ impl LayerCache {
     }
 }
 
+/// Where a sequence's positions lie, and which of them its tokens see.
+#[derive(Clone, Copy)]
+pub(crate) struct Sight<'a> {
+    /// The page for each run of positions.
+    pub page_table: &'a [u32],
+    /// In sparse attention, `[token][page]` of a bit for each position that the token sees.
+    pub masks: Option<&'a [u64]>,
+}
+
 /// Rotates the queries and keys of tokens from `position` on, adds their keys and values to the cache, and attends.
 ///
 /// `qkv` is `[token][projected_width]`, `rotations` is `[token][head_size / 2]` of `[cos, sin]`, and
-/// `out` is `[token][query_width]`. `page_table` has the page for each run of positions.
+/// `out` is `[token][query_width]`.
 #[allow(unsafe_code)]
 pub(crate) fn attend(
     pool: &Pool,
     cache: &mut LayerCache,
-    page_table: &[u32],
+    Sight { page_table, masks }: Sight,
     qkv: &mut [f32],
     rotations: &[[f32; 2]],
     position: usize,
@@ -104,7 +113,8 @@ pub(crate) fn attend(
         let visible = (position + token + 1).saturating_sub(window)..position + token + 1;
         // Later tokens find the pages in the processor's cache.
         let prefetches = token == 0;
-        let pages = Pages { layout, bytes: pages, table: page_table };
+        let masks = masks.map(|masks| &masks[token * (masks.len() / tokens)..]);
+        let pages = Pages { layout, bytes: pages, table: page_table, masks };
         Reader::with(layout, queries, |reader| attend_over(&pages, visible, reader, out, prefetches));
         if spec.has_gate {
             // SAFETY: nothing writes the gates.
@@ -121,7 +131,7 @@ pub(crate) fn attend(
     });
 }
 
-fn rotate(head: &mut [f32], rotations: &[[f32; 2]]) {
+pub(super) fn rotate(head: &mut [f32], rotations: &[[f32; 2]]) {
     for ([x, y], [cos, sin]) in head.as_chunks_mut().0.iter_mut().zip(rotations) {
         (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
     }
@@ -132,11 +142,17 @@ struct Pages<'a> {
     layout: PageLayout,
     bytes: &'a [u8],
     table: &'a [u32],
+    /// In sparse attention, a bit for each position of each page that the token sees.
+    masks: Option<&'a [u64]>,
 }
 
 impl Pages<'_> {
     fn get(&self, index: usize) -> &[u8] {
         &self.bytes[self.layout.page_range(self.table[index])]
+    }
+
+    fn mask(&self, index: usize) -> u64 {
+        self.masks.map_or(u64::MAX, |masks| masks[index])
     }
 }
 
@@ -150,21 +166,27 @@ fn attend_over(pages: &Pages, positions: Range<usize>, reader: &mut Reader<'_>, 
     let mut sums = Tile::new(&mut sums, heads, pitch, pitch);
     let end = positions.end.div_ceil(PAGE);
 
-    for index in positions.start / PAGE..end {
+    for index in (positions.start / PAGE..end).filter(|&index| pages.mask(index) != 0) {
         let (page, upcoming) = (pages.get(index), &mut Upcoming::default());
         if prefetches {
             upcoming.push(&page[layout.key_bytes()..]);
-            if index + 1 < end {
+            if index + 1 < end && pages.mask(index + 1) != 0 {
                 upcoming.push(&pages.get(index + 1)[..layout.key_bytes()]);
             }
         }
-        let used = piece(index, PAGE, positions.end).len();
+        let mask = pages.mask(index);
+        let used = piece(index, PAGE, positions.end).len().min(mask.ilog2() as usize + 1);
         let mut weights = Tile::new(&mut scores, heads, PAGE, PAGE);
         reader.scores(page, used, &mut weights, upcoming);
         for head in 0..heads {
             let (weights, old_peak) = (weights.line(head), peaks[head]);
             weights[..positions.start.saturating_sub(index * PAGE)].fill(f32::NEG_INFINITY);
             weights[used..].fill(f32::NEG_INFINITY);
+            if mask != u64::MAX {
+                for (offset, weight) in weights.iter_mut().enumerate() {
+                    *weight = if mask >> offset & 1 == 1 { *weight } else { f32::NEG_INFINITY };
+                }
+            }
             let total = (kernels.exponentiate)(weights, scale, &mut peaks[head]);
             if peaks[head] != old_peak {
                 let shrink = (old_peak - peaks[head]).exp();

@@ -5,14 +5,20 @@ use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
 use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
-use crate::cpu::{Activations, FeedForward, LayerCache, Pool, Rows, Units, Write, attend, multiply, multiply_listed};
+use crate::cpu::{
+    Activations, FeedForward, LayerCache, Pool, Rows, Sight, Units, Write, attend, multiply, multiply_listed,
+};
 use crate::format::block::Format;
 use crate::model::{Activation, AttentionSpec, CacheType, Norm, NormSpec, RopeSpec};
 
 const WIDTH: usize = 256;
 
+fn dense(page_table: &[u32]) -> Sight<'_> {
+    Sight { page_table, masks: None }
+}
+
 fn attention(heads: usize, kv_heads: usize, head_size: usize) -> AttentionSpec {
-    AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false }
+    AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false, indexer: None }
 }
 
 /// Quantised weights meet activations that are rounded to one part in 254.
@@ -272,12 +278,20 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
 
         // What a rewind leaves in the cache must not matter.
         let (mut cache, mut out) = (LayerCache::new(model, 4, cache_type), vec![0.0; TOKENS * width]);
-        attend(&pool, &mut cache, &[3, 0, 2], &mut vec![f32::NAN; TOKENS * pitch], &rotations, 0, &mut out);
+        attend(&pool, &mut cache, dense(&[3, 0, 2]), &mut vec![f32::NAN; TOKENS * pitch], &rotations, 0, &mut out);
         assert!(out.iter().all(|value| value.is_nan()));
         for tokens in [0..1, 1..63, 63..64, 64..65, 65..132, 132..TOKENS] {
             let (batch, rotations) =
                 (&mut qkv[tokens.start * pitch..tokens.end * pitch].to_vec(), &rotations[tokens.start * size / 2..]);
-            attend(&pool, &mut cache, &[3, 0, 2], batch, rotations, tokens.start, &mut out[tokens.start * width..]);
+            attend(
+                &pool,
+                &mut cache,
+                dense(&[3, 0, 2]),
+                batch,
+                rotations,
+                tokens.start,
+                &mut out[tokens.start * width..],
+            );
         }
         let expected = plain_attention(&model, cache_type, &qkv, &rotations);
         assert_close(&out, &expected, 1e-5, &format!("{heads} heads of {size} in {cache_type}"));
@@ -291,7 +305,15 @@ fn one_nan_in_a_key_or_a_value_reaches_the_output() {
         for damaged in [40 + 35, 80 + 35] {
             let (mut qkv, mut out) = ([1.0; 120], [0.0; 40]);
             qkv[damaged] = f32::NAN;
-            attend(&pool, &mut LayerCache::new(model, 1, cache_type), &[0], &mut qkv, &[[1.0, 0.0]; 20], 0, &mut out);
+            attend(
+                &pool,
+                &mut LayerCache::new(model, 1, cache_type),
+                dense(&[0]),
+                &mut qkv,
+                &[[1.0, 0.0]; 20],
+                0,
+                &mut out,
+            );
             assert!(out[35].is_nan(), "{cache_type}");
         }
     }

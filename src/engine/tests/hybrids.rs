@@ -13,12 +13,12 @@ use crate::plan::{STATE_POOL, SideBySide, plan};
 
 const HYBRIDS: [&str; 3] = ["qwen35", "qwen35-moe", "qwen3-next"];
 
-fn both_back_ends() -> impl Iterator<Item = Hardware> {
+pub(super) fn both_back_ends() -> impl Iterator<Item = Hardware> {
     [cpu()].into_iter().chain(gpu())
 }
 
 /// Computes all that these sequences lack, in batches. Returns how many tokens that was.
-fn compute(engine: &mut Engine, sequences: &mut [&mut Sequence]) -> crate::Result<usize> {
+pub(super) fn compute(engine: &mut Engine, sequences: &mut [&mut Sequence]) -> crate::Result<usize> {
     let mut computed = 0;
     while !sequences.iter().all(|sequence| sequence.is_computed()) {
         let (mut room, mut batch) = (BatchRoom::new(&engine.runner, 0), Vec::new());
@@ -34,14 +34,14 @@ fn compute(engine: &mut Engine, sequences: &mut [&mut Sequence]) -> crate::Resul
 }
 
 /// A sequence of these `tokens`, with a checkpoint before the last one.
-fn prompt(tokens: &[Token]) -> Sequence {
+pub(super) fn prompt(tokens: &[Token]) -> Sequence {
     let mut sequence = Sequence::new(tokens.to_vec(), Scope::Common, 0);
     sequence.checkpoints.push(tokens.len() - 1);
     sequence
 }
 
 /// How many of the `tokens` had to be computed, and the logits that follow them.
-fn request(engine: &mut Engine, tokens: &[Token]) -> (usize, Vec<f32>) {
+pub(super) fn request(engine: &mut Engine, tokens: &[Token]) -> (usize, Vec<f32>) {
     let mut sequence = prompt(tokens);
     let computed = compute(engine, &mut [&mut sequence]).unwrap();
     engine.finish(&mut sequence);
@@ -131,7 +131,11 @@ fn states_that_are_copied_or_come_back_from_ram_change_no_bit() {
 
 #[test]
 fn sequences_that_share_passes_get_the_bits_that_they_get_alone() {
-    let Case { weights, tokens, .. } = Case::gguf("qwen35-moe");
+    check_company(Case::gguf("qwen35-moe"), 0);
+}
+
+/// Five sequences decode together, after prompts of a little more than `least_length` tokens.
+pub(super) fn check_company(Case { weights, tokens, .. }: Case, least_length: usize) {
     let options = Options { side_by_side: SideBySide { sequences: 5, tokens: 64 }, ..Options::default() };
     for hardware in both_back_ends() {
         let mut evaluator = load(hardware, &weights, &options);
@@ -140,7 +144,7 @@ fn sequences_that_share_passes_get_the_bits_that_they_get_alone() {
             evaluator.select(index);
             for steps in [4, 0] {
                 evaluator.rewind(0);
-                evaluator.feed(&tokens[index..2 * index + 1]).unwrap();
+                evaluator.feed(&tokens[index..least_length + 2 * index + 1]).unwrap();
                 for step in 0..steps {
                     alone.extend_from_slice(evaluator.feed(&[step + index as u32]).unwrap());
                 }

@@ -10,6 +10,7 @@ mod gpu_batches;
 mod growth;
 mod hybrids;
 mod pages;
+mod qwen4;
 mod reference;
 mod sketches;
 mod skipping;

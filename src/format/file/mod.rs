@@ -103,6 +103,15 @@ impl ModelFile {
         }
     }
 
+    /// Has the system start to fetch a range that will soon be read, if it can be asked to.
+    pub(crate) fn prefetch(&self, range: Range<usize>) {
+        if let Contents::Disk(file) = &self.0
+            && let Err(error) = prefetch(&file.handle, range.start as u64, range.len() as u64)
+        {
+            log::trace!("a range of the file is not fetched ahead: {error}");
+        }
+    }
+
     /// Fills `out` with the bytes from `offset` on. It is an error if the file has changed since it was opened.
     pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         match &self.0 {

@@ -30,7 +30,7 @@ impl Writer {
         Self::default()
     }
 
-    fn value(mut self, key: &str, value: Value) -> Self {
+    pub(crate) fn value(mut self, key: &str, value: Value) -> Self {
         self.values.insert(key.into(), value);
         self
     }
@@ -145,6 +145,10 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::String(string) => {
             put(kind::STRING, &[]);
             put_string(out, string);
+        }
+        Value::Integers(items) if items.iter().any(|&item| i32::try_from(item).is_err()) => {
+            put(kind::ARRAY, &array(kind::I64, items.len()));
+            out.extend(items.iter().flat_map(|item| item.to_le_bytes()));
         }
         Value::Integers(items) => {
             put(kind::ARRAY, &array(kind::I32, items.len()));

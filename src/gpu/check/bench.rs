@@ -8,7 +8,7 @@ use rand_pcg::Pcg64;
 
 use crate::Result;
 use crate::format::block::{self, Format, GROUP};
-use crate::gpu::kernels::{BatchRecord, Epilogue, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
+use crate::gpu::kernels::{BatchRecord, Epilogue, FloatRows, GpuRows, Input, Kernels, RowRecord, Tokens, Transform};
 use crate::gpu::{Allocation, Binding, Call, Command, CommandList, Extent, Gpu, Parameters, Tuning};
 use crate::plan::{ALIGNMENT, GEMV_TOKENS, MAX_SEGMENTS, PITCH, RowLayout};
 
@@ -42,6 +42,25 @@ impl<'a> Bench<'a> {
 
     pub(crate) fn kernels(&self, position: usize, tokens: usize) -> Result<Kernels<'_>> {
         self.kernels_for(BatchRecord::new(position, tokens), tokens)
+    }
+
+    /// For one of several passes that each take so many rows of some sequences. Their states lie in their pool backwards.
+    /// `complete` gets the number of a sequence and one of its rows, and may add to that.
+    pub(super) fn kernels_in_pass(
+        &self,
+        segments: &[usize],
+        pass: usize,
+        complete: impl Fn(usize, RowRecord) -> RowRecord,
+    ) -> Result<(Kernels<'_>, Extent)> {
+        let mut batch = BatchRecord::new(0, 0);
+        batch.clear();
+        for (sequence, &rows) in segments.iter().enumerate() {
+            let state = (segments.len() - 1 - sequence) as u32;
+            let row = |position: usize| RowRecord { position: position as u32, state, ..RowRecord::default() };
+            batch.push((pass * rows..(pass + 1) * rows).map(|position| complete(sequence, row(position))));
+        }
+        let extent = Extent { segments: segments.iter().copied().collect(), ..Extent::default() };
+        Ok((self.kernels_for(batch, extent.tokens())?, extent))
     }
 
     pub(super) fn kernels_for(&self, batch: BatchRecord, tokens: usize) -> Result<Kernels<'_>> {

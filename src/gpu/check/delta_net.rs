@@ -1,6 +1,6 @@
 //! The delta rule, beside plain arithmetic.
 
-use super::twins::dot;
+use super::twins::{dot, sigmoid};
 use super::{Bench, Measure, Table};
 use crate::Result;
 use crate::gpu::Extent;
@@ -9,15 +9,32 @@ use crate::model::{DeltaNetSpec, DeltaNetVectors};
 
 /// Heads of the published size, heads that leave some of a team's threads idle, and the largest.
 pub(super) const SHAPES: [DeltaNetSpec; 3] = [
-    DeltaNetSpec { key_heads: 2, value_heads: 4, head_size: 128, taps: 4, cycles_key_heads: true },
-    DeltaNetSpec { key_heads: 3, value_heads: 9, head_size: 40, taps: 5, cycles_key_heads: false },
-    DeltaNetSpec { key_heads: 1, value_heads: 1, head_size: 256, taps: 2, cycles_key_heads: false },
+    DeltaNetSpec {
+        key_heads: 2,
+        value_heads: 4,
+        head_size: 128,
+        taps: 4,
+        cycles_key_heads: true,
+        has_sigmoid_gate: false,
+    },
+    DeltaNetSpec {
+        key_heads: 3,
+        value_heads: 9,
+        head_size: 40,
+        taps: 5,
+        cycles_key_heads: false,
+        has_sigmoid_gate: true,
+    },
+    DeltaNetSpec {
+        key_heads: 1,
+        value_heads: 1,
+        head_size: 256,
+        taps: 2,
+        cycles_key_heads: false,
+        has_sigmoid_gate: false,
+    },
 ];
 const EPSILON: f32 = 1e-6;
-
-fn sigmoid(value: f32) -> f32 {
-    1.0 / (1.0 + (-value).exp())
-}
 
 /// Convolves and activates Q, K and V of a text's last token, and scales the queries and keys to a length of 1.
 fn convolve(spec: DeltaNetSpec, weights: &[f32], text: &[Vec<f32>]) -> Table {
@@ -52,9 +69,8 @@ fn outputs(spec: DeltaNetSpec, vectors: &DeltaNetVectors<Vec<f32>>, epsilon: f32
             }
             let size = (dot(&recalled, &recalled) / head_size as f32 + epsilon).sqrt();
             let factors = vectors.norm.iter().zip(&row[spec.qkv_width() + head * head_size..]);
-            out.extend(
-                recalled.iter().zip(factors).map(|(it, (weight, &gate))| it / size * weight * gate * sigmoid(gate)),
-            );
+            let activated = |gate: f32| sigmoid(gate) * if spec.has_sigmoid_gate { 1.0 } else { gate };
+            out.extend(recalled.iter().zip(factors).map(|(it, (weight, &gate))| it / size * weight * activated(gate)));
         }
     }
     outputs

@@ -3,10 +3,12 @@
 mod bench;
 mod delta_net;
 mod experts;
+mod indexer;
 mod listed;
 mod reference;
 mod seeded;
 mod start_up;
+mod streams;
 #[cfg(test)]
 mod tests;
 pub(crate) mod twins;
@@ -15,6 +17,7 @@ use serde::Serialize;
 
 pub(super) use self::bench::{Bench, Table};
 pub(crate) use self::start_up::KernelTest;
+use self::twins::Sight;
 use super::{Gpu, Tuning};
 use crate::Result;
 use crate::format::block::Format;
@@ -123,14 +126,14 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
         for shape @ (.., size) in [(2, 2, 128), (6, 2, 80), (8, 1, 24), (2, 1, 256)] {
             for span @ (position, tokens) in [(0, 1), (1100, 1), (1100, 5), (0, 67), (150, 13)] {
                 let name = format!("attention, heads of {size}, {tokens} after {position}");
-                check(name, &|bench| twins::attention(bench, shape, span, None));
+                check(name, &|bench| twins::attention(bench, shape, span, Sight::All));
             }
         }
         // Within one tile, and over several splits.
         for window in [3, 333] {
             for span @ (position, tokens) in [(1, 1), (700, 1), (300, 67)] {
                 let name = format!("attention, a window of {window}, {tokens} after {position}");
-                check(name, &|bench| twins::attention(bench, (3, 1, 16), span, Some(window)));
+                check(name, &|bench| twins::attention(bench, (3, 1, 16), span, Sight::Window(window)));
             }
         }
         for spec in delta_net::SHAPES {
@@ -145,6 +148,7 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
                 check(name, &|bench| delta_net::in_two_passes(bench, spec, segments));
             }
         }
+        check_qwen4(&mut check);
         let routings = [(8, 2), (60, 4), (128, 8), (512, 10)].into_iter();
         for (count, used) in routings.filter(|&(count, _)| count <= gpu.memory.workgroup_threads) {
             let expert = DenseSpec { ffn_size: 0, activation: Activation::Silu };
@@ -164,4 +168,35 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
         }
     }
     layer.source()
+}
+
+/// Runs one check of that name on a fresh bench.
+type Check<'a> = dyn FnMut(String, &dyn Fn(&Bench) -> Result<Measure>) + 'a;
+
+/// The kernels of several streams, of n-grams and of sparse attention.
+fn check_qwen4(check: &mut Check) {
+    let batches: [(&str, &[usize]); 3] =
+        [("one token", &[1]), ("a few sequences", &[1, 5, 2]), ("prompts", &[9, 1, 33])];
+    for (shape @ (_, size), (name, segments)) in
+        streams::SHAPES.into_iter().flat_map(|it| batches.map(|batch| (it, batch)))
+    {
+        check(format!("streams of {size}, {name}"), &|bench| streams::connection(bench, shape, segments.iter().sum()));
+        check(format!("n-grams in streams of {size}, {name}"), &|bench| streams::ngrams(bench, shape, segments));
+    }
+    for spec in indexer::SHAPES {
+        let batches: [(&str, &[usize], bool); 4] = [
+            ("a few sequences", &[1, 7], false),
+            ("prompts", &[9, 1, 70], false),
+            ("prompts in two rounds", &[9, 1, 70], true),
+            ("more blocks than threads", &[401], false),
+        ];
+        for (name, segments, in_parts) in batches {
+            let name = format!("indexer, heads of {}, {name}", spec.head_size);
+            check(name, &|bench| indexer::in_passes(bench, spec, segments, in_parts));
+        }
+    }
+    for span @ (position, tokens) in [(0, 1), (1100, 1), (1100, 5), (150, 67)] {
+        let name = format!("sparse attention, {tokens} after {position}");
+        check(name, &|bench| twins::attention(bench, (6, 2, 256), span, Sight::Blocks(twins::SPARSE)));
+    }
 }

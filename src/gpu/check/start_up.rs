@@ -5,7 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use wgpu::Adapter;
 
-use super::{Bench, delta_net, listed, twins};
+use super::twins::Sight;
+use super::{Bench, delta_net, indexer, listed, streams, twins};
 use crate::format::block::Format;
 use crate::gpu::{CacheFile, Gpu, Tuning};
 use crate::plan::GEMV_TOKENS;
@@ -21,6 +22,10 @@ const TOKEN_COUNTS: [usize; 4] = [1, 3, 35, 131];
 pub(crate) enum KernelTest {
     Attention,
     DeltaRule,
+    SparseAttention,
+    Indexer,
+    Streams,
+    Ngrams,
     Products(Format),
     /// Products of weights whose f16 scales are subnormal.
     Subnormals(Format),
@@ -48,7 +53,13 @@ impl KernelTest {
     fn passes(self, bench: &Bench) -> Result<bool> {
         for tokens in TOKEN_COUNTS {
             let measured = match self {
-                Self::Attention => twins::attention(bench, (2, 2, 128), (150, tokens), None),
+                Self::Attention => twins::attention(bench, (2, 2, 128), (150, tokens), Sight::All),
+                Self::SparseAttention => {
+                    twins::attention(bench, (4, 1, 128), (150, tokens), Sight::Blocks(twins::SPARSE))
+                }
+                Self::Indexer => indexer::in_passes(bench, indexer::SHAPES[0], &[tokens], true),
+                Self::Streams => streams::connection(bench, streams::SHAPES[1], tokens),
+                Self::Ngrams => streams::ngrams(bench, streams::SHAPES[1], &[tokens]),
                 Self::DeltaRule => delta_net::in_two_passes(bench, delta_net::SHAPES[0], &[tokens]),
                 Self::Products(format) => twins::gemv(bench, format, tokens),
                 Self::Subnormals(format) => twins::subnormal_gemv(bench, format, tokens),
@@ -70,6 +81,9 @@ impl fmt::Display for KernelTest {
         match self {
             Self::Attention => write!(formatter, "attention"),
             Self::DeltaRule => write!(formatter, "the delta rule"),
+            Self::SparseAttention | Self::Indexer => write!(formatter, "sparse attention"),
+            Self::Streams => write!(formatter, "several residual streams"),
+            Self::Ngrams => write!(formatter, "n-gram embeddings"),
             Self::Products(format) | Self::Subnormals(format) | Self::Neurons(format) => {
                 write!(formatter, "{format} weights")
             }

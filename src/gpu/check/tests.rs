@@ -43,6 +43,16 @@ fn the_delta_rule_for_one_token_for_several_sequences_and_for_prompts() {
 }
 
 #[test]
+fn several_streams_and_their_n_grams() {
+    assert_all_pass("streams of", 12);
+}
+
+#[test]
+fn the_indexer_lists_the_best_blocks_and_the_earlier_of_equal_ones() {
+    assert_all_pass("indexer", 8);
+}
+
+#[test]
 fn routes_and_the_cache_of_experts_are_the_cpus() {
     assert_all_pass("routes", 6);
 }

@@ -5,8 +5,8 @@ use half::f16;
 use super::{Bench, Measure, Table};
 use crate::Result;
 use crate::format::block::{Format, GROUP, subnormal_row};
-use crate::gpu::kernels::{Attention, Epilogue, FloatRows, Transform};
-use crate::model::{AttentionSpec, CacheType};
+use crate::gpu::kernels::{Attention, BlockSearch, Epilogue, FloatRows, Transform};
+use crate::model::{AttentionSpec, CacheType, IndexerSpec};
 use crate::plan::{GEMV_TOKENS, MAX_SPLITS, PAGE_TOKENS, PITCH, TOP_K_CAPACITY};
 use crate::text::{Candidate, TOP_K_LOGITS};
 
@@ -98,7 +98,7 @@ pub(super) fn attention(
     bench: &Bench,
     (heads, kv_heads, head_size): (usize, usize, usize),
     (position, tokens): (usize, usize),
-    window: Option<usize>,
+    sight: Sight,
 ) -> Result<Measure> {
     let (length, width) = (position + tokens, heads * head_size);
     let context = (length + 1).next_multiple_of(PAGE_TOKENS);
@@ -112,9 +112,10 @@ pub(super) fn attention(
         row.iter_mut().for_each(|it| *it = if index % context < length { f16::from_f32(*it).into() } else { f32::NAN });
     }
     let attend = |token: usize, head: usize| {
-        let visible = (position + token + 1).saturating_sub(window.unwrap_or(length))..position + token + 1;
-        let keys = &cache[head / (heads / kv_heads) * context..][visible.clone()];
-        let values = &cache[(kv_heads + head / (heads / kv_heads)) * context..][visible];
+        let [keys, values] = &[0, kv_heads].map(|first| -> Table {
+            let own = &cache[(first + head / (heads / kv_heads)) * context..];
+            sight.visible(position + token).into_iter().map(|seen| own[seen].clone()).collect()
+        });
         let scores: Vec<_> =
             keys.iter().map(|key| dot(key, &queries[token][head * head_size..]) / (head_size as f32).sqrt()).collect();
         let top = scores.iter().copied().fold(f32::MIN, f32::max);
@@ -134,14 +135,24 @@ pub(super) fn attention(
             );
         }
     }
+    let (window, indexer, page_tables) = match sight {
+        Sight::All => (None, None, page_table),
+        Sight::Window(window) => (Some(window), None, page_table),
+        Sight::Blocks(indexer) => {
+            let slot = |seen: usize| page_table[seen / PAGE_TOKENS] * PAGE_TOKENS as u32 + (seen % PAGE_TOKENS) as u32;
+            let pitch = BlockSearch::new(indexer, context).visible_pitch();
+            let list = |position| sight.visible(position).into_iter().map(slot).chain(std::iter::repeat(0)).take(pitch);
+            (None, Some(indexer), (position..length).flat_map(list).collect())
+        }
+    };
     let attention = Attention {
-        spec: AttentionSpec { heads, kv_heads, head_size, window, has_rope: true, has_gate: false },
+        spec: AttentionSpec { heads, kv_heads, head_size, window, has_rope: true, has_gate: false, indexer },
         context,
         cache_type: CacheType::F16,
         queries: bench.buffer(&queries.concat())?,
         cache: bench.buffer(&pool)?,
         pool: 0,
-        page_tables: bench.buffer(&page_table)?,
+        page_tables: bench.buffer(&page_tables)?,
         gates: None,
         attended: bench.zeros(tokens.max(GEMV_TOKENS * MAX_SPLITS) * width)?,
         split_weights: bench.zeros(2 * GEMV_TOKENS * MAX_SPLITS * heads)?,
@@ -152,4 +163,40 @@ pub(super) fn attention(
         if tokens <= GEMV_TOKENS { (input.values, width.next_multiple_of(PITCH)) } else { (attention.attended, width) };
     let result = FloatRows { rows, columns: width, pitch };
     Ok(Measure::of_worst(&bench.read(&result, tokens)?, &expected, bench.rounding(tokens)))
+}
+
+/// Which positions a token sees.
+#[derive(Clone, Copy)]
+pub(super) enum Sight {
+    All,
+    Window(usize),
+    Blocks(IndexerSpec),
+}
+
+/// Blocks that fill several tiles of attention, and end within one.
+pub(super) const SPARSE: IndexerSpec = IndexerSpec { heads: 1, head_size: 8, block_tokens: 4, top_blocks: 43 };
+
+impl Sight {
+    fn visible(self, position: usize) -> Vec<usize> {
+        match self {
+            Self::All => (0..=position).collect(),
+            Self::Window(window) => ((position + 1).saturating_sub(window)..=position).collect(),
+            Self::Blocks(IndexerSpec { block_tokens, top_blocks, .. }) => {
+                // The blocks are evenly spread, so each token sees others.
+                let whole = (position + 1) / block_tokens;
+                let firsts =
+                    (0..whole.min(top_blocks)).map(|index| index * whole / whole.min(top_blocks) * block_tokens);
+                firsts.flat_map(|first| first..first + block_tokens).chain(whole * block_tokens..position + 1).collect()
+            }
+        }
+    }
+}
+
+pub(super) fn sigmoid(value: f32) -> f32 {
+    1.0 / (1.0 + (-value).exp())
+}
+
+pub(super) fn rms_norm(values: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
+    let size = (dot(values, values) / values.len() as f32 + epsilon).sqrt();
+    values.iter().zip(weights).map(|(value, weight)| value / size * weight).collect()
 }

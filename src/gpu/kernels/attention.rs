@@ -1,6 +1,6 @@
 //! Attention over the cache.
 
-use super::{Epilogue, FloatRows, Input, Kernels, Transform};
+use super::{BlockSearch, Epilogue, FloatRows, Input, Kernels, Transform};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::{AttentionSpec, CacheType};
@@ -18,7 +18,8 @@ pub(crate) struct Attention {
     pub cache_type: CacheType,
     pub queries: Binding,
     pub cache: Binding,
-    /// The pool of pages that `cache` belongs to, and each segment's pages in it.
+    /// The pool of pages that `cache` belongs to, and each segment's pages in it. In sparse attention, each token's
+    /// list of visible slots stands in for those.
     pub pool: usize,
     pub page_tables: Binding,
     /// The projected rows, which hold the gate after V, if the spec has one.
@@ -37,7 +38,11 @@ impl Attention {
         let call = call.number("WINDOW", self.spec.window.filter(|&window| window < self.context).unwrap_or(0));
         let call =
             call.number("PAGE_TOKENS", PAGE_TOKENS).bind("page_tables", &self.page_tables).param("pool", self.pool);
-        call.bind("queries", &self.queries).bind("cache", &self.cache)
+        let call = call.bind("queries", &self.queries).bind("cache", &self.cache);
+        match self.spec.indexer {
+            Some(indexer) => BlockSearch::new(indexer, self.context).with_list_sizes(call),
+            None => call,
+        }
     }
 
     /// Makes a call that turns the result into an input multiply it by any gate.
@@ -45,6 +50,12 @@ impl Attention {
         let Some(gates) = &self.gates else { return call };
         let call = call.flag("OUTPUT_GATE", true).bind("gates", &gates.rows);
         call.param("gate_pitch", gates.pitch).param("first_gate", self.spec.qkv_width())
+    }
+
+    /// The heads of one token that a workgroup takes, which share their keys and values.
+    fn heads_together(&self) -> usize {
+        let sharing = self.spec.heads / self.spec.kv_heads;
+        (1..=QUERIES).rfind(|&it| sharing.is_multiple_of(it)).unwrap_or(1)
     }
 
     /// Where new keys and values go as f16.
@@ -86,10 +97,11 @@ impl Kernels<'_> {
         if !self.tokens.is_many() {
             return self.attend_in_splits(attention, input);
         }
-        let attend = self.attend_cooperatively(attention).unwrap_or_else(|| {
-            let call = self.attend_plainly(attention, 1).flag("BATCH", true).number("QUERIES", QUERIES);
-            call.grid(spec.heads, Height::PerTile(QUERIES))
-        });
+        let attend =
+            self.attend_sparsely(attention).or_else(|| self.attend_cooperatively(attention)).unwrap_or_else(|| {
+                let call = self.attend_plainly(attention, 1).flag("BATCH", true).number("QUERIES", QUERIES);
+                call.grid(spec.heads, Height::PerTile(QUERIES))
+            });
         let attended = FloatRows { rows: attention.attended.clone(), columns, pitch: columns };
         [attend, attention.gated(self.make_input(&attended, &Transform::None, input))]
     }
@@ -100,14 +112,21 @@ impl Kernels<'_> {
         // The splits set the order of the sums, so a few tokens have those of one. More fill the GPU with fewer.
         let splits = self.tuning.attention_splits / self.tokens.most().div_ceil(GEMV_TOKENS);
         let splits = splits.clamp(1, attention.context.div_ceil(self.tuning.attention_tile));
-        let sharing = spec.heads / spec.kv_heads;
-        let queries = (1..=QUERIES).rfind(|&it| sharing.is_multiple_of(it)).unwrap_or(1);
+        let queries = attention.heads_together();
         let attend = self.attend_plainly(attention, splits).number("QUERIES", queries);
         let merge = self.in_splits(self.gemv_input(spec.query_width(), input), attention, splits).flag("MERGE", true);
         [
             Call { depth: splits, ..attend.grid(spec.heads / queries, Height::PerTokens(1)) },
             attention.gated(merge).bind("split_outputs", &attention.attended).labelled("attention merge"),
         ]
+    }
+
+    /// For a prompt whose tokens each see other positions. `None` if attention is dense.
+    fn attend_sparsely(&self, attention: &Attention) -> Option<Call> {
+        attention.spec.indexer?;
+        let queries = attention.heads_together();
+        let call = self.attend_plainly(attention, 1).flag("UNSPLIT", true).number("QUERIES", queries);
+        Some(call.grid(attention.spec.heads / queries, Height::PerTokens(1)))
     }
 
     fn in_splits(&self, call: Call, attention: &Attention, splits: usize) -> Call {

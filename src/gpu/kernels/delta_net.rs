@@ -60,6 +60,7 @@ impl Kernels<'_> {
                 .number("STEPS", head_size.div_ceil(4 * TEAM))
                 .grid(spec.value_width() * TEAM / THREADS, Height::PerSegments(1)),
             call("delta_gate", "delta gate")
+                .flag("SIGMOID_GATE", spec.has_sigmoid_gate)
                 .bind("norm_weights", &layer.vectors.norm)
                 .param("epsilon", layer.epsilon.to_bits() as usize)
                 .grid(value_heads, Height::PerTokens(1)),

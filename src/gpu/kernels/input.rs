@@ -23,6 +23,11 @@ impl Input {
         let call = call.bind("input_quants", &self.quants);
         call.bind("input_scales", &self.scales).param("input_pitch", columns.next_multiple_of(PITCH))
     }
+
+    /// Makes a `call` leave its so many `columns` here for GEMVs, by `lib/store_input.wgsl`.
+    pub(super) fn stored_by(&self, call: Call, columns: usize) -> Call {
+        self.bind(call, columns).flag("GEMV_INPUT", true).param("groups", columns.div_ceil(GROUP))
+    }
 }
 
 /// A row of floats for each token.
@@ -37,6 +42,7 @@ pub(crate) struct FloatRows {
 pub(crate) enum Transform {
     None,
     Relu,
+    Silu,
     /// Any biases follow the weights.
     Norm {
         norm: NormSpec,
@@ -73,6 +79,7 @@ fn read(call: Call, source: &FloatRows, transform: &Transform) -> Call {
     match transform {
         Transform::None => call.labelled("input"),
         Transform::Relu => call.flag("RELU", true).labelled("input"),
+        Transform::Silu => call.flag("SILU", true).labelled("input"),
         Transform::Norm { norm, weights } => {
             let call = call.flag("RMS_NORM", norm.kind == Norm::Rms).flag("LAYER_NORM", norm.kind == Norm::Layer);
             let call =

@@ -5,12 +5,15 @@ mod batch;
 mod delta_net;
 mod epilogue;
 mod experts;
+mod indexer;
 mod input;
 mod lists;
 mod matmul;
 mod neurons;
+mod ngrams;
 mod post;
 mod sketch;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -19,11 +22,14 @@ pub(crate) use batch::{BatchRecord, RowRecord};
 pub(crate) use delta_net::{DeltaNet, convolved_width};
 pub(crate) use epilogue::{Bias, Epilogue};
 pub(crate) use experts::{ExpertWork, Experts, LookUp, Moving};
+pub(crate) use indexer::{BlockSearch, Indexer};
 pub(crate) use input::{FloatRows, Input, Transform};
 pub(crate) use lists::{CommonNeurons, List, Mask};
 pub(crate) use matmul::{GpuRows, NARROW_TOKENS};
 pub(crate) use neurons::{NeuronCounts, NeuronRows, NeuronWork};
+pub(crate) use ngrams::Ngrams;
 pub(crate) use sketch::Sketching;
+pub(crate) use streams::Streams;
 
 use super::extent::Height;
 use super::{Binding, Call, Tuning};

@@ -14,7 +14,15 @@ pub(super) fn attention(json: &ConfigJson, kv_heads: usize, head_size: Option<us
     let heads = json.heads()?;
     let usual_size = head_size.unwrap_or(json.size("hidden_size", None)? / heads);
     let head_size = checks::head_size(json.path, json.size("head_dim", Some(usual_size))?)?;
-    Ok(Mixer::Attention(AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false }))
+    Ok(Mixer::Attention(AttentionSpec {
+        heads,
+        kv_heads,
+        head_size,
+        window: None,
+        has_rope: true,
+        has_gate: false,
+        indexer: None,
+    }))
 }
 
 /// The activation that `key` names.

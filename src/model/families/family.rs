@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::role::{Names, Role};
+use super::role::{Block, ConnectionPart, Names, Role};
 use crate::Result;
 use crate::model::checks::unsupported;
 use crate::model::config_json::ConfigJson;
@@ -76,6 +76,11 @@ impl Family {
     /// Whether some layers have the delta rule in place of attention.
     pub(in crate::model) fn is_hybrid(&self) -> bool {
         self.has(Role::DeltaOutput)
+    }
+
+    /// Whether it has several residual streams, and may have sparse attention and n-grams.
+    pub(in crate::model) fn has_streams(&self) -> bool {
+        self.has(Role::Connection(Block::Output, ConnectionPart::Up))
     }
 
     /// What a model of this family means by that name.

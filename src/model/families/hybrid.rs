@@ -21,6 +21,8 @@ pub(super) const GGUF_HYBRID: Names = &[
     (Role::DeltaGate, "blk.#.attn_gate.weight"),
     (Role::DeltaConvolution, "blk.#.ssm_conv1d.weight"),
     (Role::DeltaRate, "blk.#.ssm_a"),
+    // This name is Ollama's.
+    (Role::DeltaAlphaBias, "blk.#.ssm_dt"),
     (Role::DeltaAlphaBias, "blk.#.ssm_dt.bias"),
     (Role::DeltaNorm, "blk.#.ssm_norm.weight"),
     (Role::DeltaOutput, "blk.#.ssm_out.weight"),
@@ -37,18 +39,22 @@ pub(super) const FOLDER_HYBRID: Names = &[
 pub(super) fn json_layers(json: &ConfigJson, family: &Family, ffn: Ffn) -> Result<Vec<LayerSpec>> {
     json.require_switch("attn_output_gate", true, "a hybrid whose attention has no gate")?;
     json.require_switch("use_sliding_window", false, "a hybrid with a sliding window")?;
-    if let Some(kind) = json.optional::<String>("output_gate_type")?.filter(|kind| kind != "silu" && kind != "swish") {
-        return Err(unsupported(
-            json.path,
-            format_args!("another gate on the delta rule (output_gate_type is {kind:?})"),
-        ));
-    }
+    let has_sigmoid_gate = match json.optional::<String>("output_gate_type")?.as_deref() {
+        None | Some("silu" | "swish") => false,
+        // Transformers ignores the key in the earlier families, so there is no right answer to match in those.
+        Some("sigmoid") if family.has_streams() => true,
+        Some(kind) => {
+            let what = format_args!("another gate on the delta rule (output_gate_type is {kind:?})");
+            return Err(unsupported(json.path, what));
+        }
+    };
     let spec = DeltaNetSpec {
         key_heads: json.size("linear_num_key_heads", Some(16))?,
         value_heads: json.size("linear_num_value_heads", Some(32))?,
         head_size: json.size("linear_key_head_dim", Some(128))?,
         taps: json.size("linear_conv_kernel_dim", Some(4))?,
         cycles_key_heads: false,
+        has_sigmoid_gate,
     };
     if json.size("linear_value_head_dim", Some(128))? != spec.head_size {
         return Err(unsupported(json.path, UNLIKE_HEADS));
@@ -69,14 +75,16 @@ pub(super) fn json_moe(json: &ConfigJson, family: &Family, renormalises: bool) -
     Ok(Ffn::Moe(MoeSpec { shared: Some(blocks::gated(json, family, "shared_expert_intermediate_size")?), ..moe }))
 }
 
-pub(super) fn gguf_mixers(keys: &Keys, layers: &mut [LayerSpec], cycles_key_heads: bool) -> Result<()> {
+/// `usually_cycles` is [`DeltaNetSpec::cycles_key_heads`] for a file that does not say. Only Ollama's do.
+pub(super) fn gguf_mixers(keys: &Keys, layers: &mut [LayerSpec], usually_cycles: bool) -> Result<()> {
     let (path, list_key) = (keys.metadata.path(), keys.key("attention.recurrent_layers"));
     let spec = DeltaNetSpec {
         key_heads: keys.size("ssm.group_count", None)?,
         value_heads: keys.size("ssm.time_step_rank", None)?,
         head_size: keys.size("ssm.state_size", None)?,
         taps: keys.size("ssm.conv_kernel", None)?,
-        cycles_key_heads,
+        cycles_key_heads: keys.boolean("ssm.v_head_reordered")?.unwrap_or(usually_cycles),
+        has_sigmoid_gate: false,
     };
     if keys.size("ssm.inner_size", Some(spec.value_width()))? != spec.value_width() {
         return Err(unsupported(path, UNLIKE_HEADS));
@@ -86,7 +94,13 @@ pub(super) fn gguf_mixers(keys: &Keys, layers: &mut [LayerSpec], cycles_key_head
             items.iter().map(|item| !matches!(item, Value::Boolean(false) | Value::Integer(0))).collect()
         }
         Some(_) => return Err(Error::invalid_model(path, format!("{list_key} does not have an entry for each layer"))),
-        None => by_interval(layers.len(), keys.size("full_attention_interval", Some(ATTENTION_INTERVAL))?),
+        None => match keys.metadata.integers(&keys.key("attention.head_count_kv")) {
+            // Ollama marks a recurrent layer by giving it no key and value heads.
+            Ok(Some(counts)) if counts.len() >= layers.len() && counts.contains(&0) => {
+                counts.iter().map(|&count| count == 0).collect()
+            }
+            _ => by_interval(layers.len(), keys.size("full_attention_interval", Some(ATTENTION_INTERVAL))?),
+        },
     };
     set_mixers(layers, &recurrent, spec);
     Ok(())
@@ -94,7 +108,9 @@ pub(super) fn gguf_mixers(keys: &Keys, layers: &mut [LayerSpec], cycles_key_head
 
 /// The experts of a GGUF, with the shared one.
 pub(super) fn gguf_moe(layer: &GgufLayer) -> Result<Ffn> {
-    let moe = layer.moe(layer.keys.size("expert_feed_forward_length", None)?, true)?;
+    // This key is Ollama's.
+    let renormalises = layer.keys.boolean("norm_top_k_prob")?.unwrap_or(true);
+    let moe = layer.moe(layer.keys.size("expert_feed_forward_length", None)?, renormalises)?;
     let ffn_size = layer.keys.size("expert_shared_feed_forward_length", None)?;
     Ok(Ffn::Moe(MoeSpec { shared: Some(DenseSpec { ffn_size, ..moe.expert }), ..moe }))
 }

@@ -11,12 +11,13 @@ mod opt;
 mod qwen;
 mod qwen35;
 mod qwen3next;
+mod qwen4;
 mod qwen_moe;
 mod role;
 mod smollm3;
 
 pub(super) use family::{Family, GgufLayer};
-pub(super) use role::{FIRST_POSITION_ROW, Role};
+pub(super) use role::{Block, ConnectionPart, FIRST_POSITION_ROW, Role};
 
 pub(super) const GGUF_FAMILIES: &[Family] = &[
     llama::LLAMA,
@@ -27,6 +28,7 @@ pub(super) const GGUF_FAMILIES: &[Family] = &[
     qwen3next::QWEN3_NEXT,
     qwen35::QWEN35,
     qwen35::QWEN35_MOE,
+    qwen4::QWEN4,
     smollm3::SMOLLM3,
     falcon::FALCON,
     opt::OPT,
@@ -45,6 +47,8 @@ pub(super) const SAFETENSORS_FAMILIES: &[Family] = &[
     qwen3next::QWEN3_NEXT_FOLDER,
     qwen35::QWEN35_FOLDER,
     qwen35::QWEN35_MOE_FOLDER,
+    qwen4::QWEN4_EXP_FOLDER,
+    qwen4::QWEN4_MOE_FOLDER,
     smollm3::SMOLLM3_FOLDER,
     falcon::FALCON_FOLDER,
     opt::OPT_FOLDER,

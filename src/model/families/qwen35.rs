@@ -10,13 +10,13 @@ use super::role::{Names, Role};
 use super::{blocks, qwen};
 use crate::model::Ffn;
 
-const GGUF_DELTA: Names = &[
+pub(super) const GGUF_DELTA: Names = &[
     (Role::DeltaStackedQkvz, "blk.#.attn_qkv_gate.weight"),
     (Role::DeltaBeta, "blk.#.ssm_beta.weight"),
     (Role::DeltaAlpha, "blk.#.ssm_alpha.weight"),
     (Role::DeltaStackedBetaAlpha, "blk.#.ssm_beta_alpha.weight"),
 ];
-const FOLDER_DELTA: Names = &[
+pub(super) const FOLDER_DELTA: Names = &[
     (Role::DeltaQkv, "model.layers.#.linear_attn.in_proj_qkv.weight"),
     (Role::DeltaGate, "model.layers.#.linear_attn.in_proj_z.weight"),
     (Role::DeltaBeta, "model.layers.#.linear_attn.in_proj_b.weight"),

@@ -18,6 +18,12 @@ pub(in crate::model) enum Role {
     QueryNorm,
     KeyNorm,
     AttentionOutput,
+    IndexerQuery,
+    IndexerKey,
+    /// `IndexerQuery` and then `IndexerKey`, in one matrix.
+    IndexerStackedQueryKey,
+    IndexerQueryNorm,
+    IndexerKeyNorm,
     /// A delta rule's Q, then K, then V.
     DeltaQkv,
     /// The gate on a delta rule's output, which is called z.
@@ -57,10 +63,41 @@ pub(in crate::model) enum Role {
     ExpertDown,
     /// One tensor that holds, for each expert, its gate and then its up.
     ExpertGateUp,
+    /// A part of a hyper-connection. Its norm has the role of the norm that it replaces.
+    Connection(Block, ConnectionPart),
+    /// One tensor, or several that each hold some of the rows, where `@` stands for the shard.
+    NgramTable,
+    NgramKey,
+    NgramValue,
+    NgramKeyNorm,
+    NgramQueryNorm,
+    NgramConvolutionNorm,
+    NgramConvolution,
+    /// The constants of the n-grams' hash, which a GGUF has among its keys.
+    NgramMultipliers,
+    NgramHeadSizes,
+    NgramHeadOffsets,
     OutputNorm,
     Output,
     /// What each RoPE frequency is divided by.
     RopeDivisors,
+}
+
+/// What reads the residual streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::model) enum Block {
+    Mixer,
+    Ffn,
+    Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::model) enum ConnectionPart {
+    Down,
+    Inject,
+    /// `Down` and then `Inject`, in one matrix.
+    StackedDownInject,
+    Up,
 }
 
 /// Names of tensors, in which `#` stands for the layer.

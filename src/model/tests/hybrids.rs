@@ -6,13 +6,13 @@ use serde_json::json;
 use super::families::{fixture, open_changed, open_folder};
 use super::*;
 use crate::format::block::Format;
-use crate::format::gguf::Gguf;
 use crate::format::gguf::testing::RawTensor;
+use crate::format::gguf::{Gguf, Value};
 use crate::format::mutation::mutants;
-use crate::model::LayerWeights;
+use crate::model::{LayerWeights, Mixer};
 
 /// What llama.cpp's converter wrote, open to changes.
-fn converted(name: &str) -> Writer {
+pub(super) fn converted(name: &str) -> Writer {
     let Gguf { metadata, tensors, .. } =
         Gguf::open(&Path::new("tests/families").join(name).join("model.gguf")).unwrap();
     let mut writer = Writer::new();
@@ -26,7 +26,7 @@ fn converted(name: &str) -> Writer {
 }
 
 /// Replaces a tensor with two: its first so many `rows`, and the rest.
-fn unfuse(writer: &mut Writer, fused: &str, rows: usize, parts: [&str; 2]) {
+pub(super) fn unfuse(writer: &mut Writer, fused: &str, rows: usize, parts: [&str; 2]) {
     let RawTensor { shape, type_id, bytes } = writer.tensors.remove(fused).unwrap();
     let (first, rest) = bytes.split_at(bytes.len() / shape[0] * rows);
     for (name, rows, bytes) in [(parts[0], rows, first), (parts[1], shape[0] - rows, rest)] {
@@ -69,12 +69,46 @@ fn with_no_list_of_layers_the_last_of_each_interval_has_attention() {
     assert_eq!(attends(by_interval), [false, true, false]);
 }
 
+/// A mixture with the names and keys that Ollama's converter gives it.
+fn as_from_ollama() -> Writer {
+    let mut writer = converted("qwen35-moe").without("qwen35moe.attention.recurrent_layers");
+    writer.tensors.retain(|name, _| !name.starts_with("blk.3."));
+    for layer in [0, 2] {
+        let bias = writer.tensors.remove(&format!("blk.{layer}.ssm_dt.bias")).unwrap();
+        writer.tensors.insert(format!("blk.{layer}.ssm_dt"), bias);
+    }
+    for name in ["v.blk.0.attn_q.weight", "v.merger.norm.bias", "mm.0.weight", "mtp.layers.0.attn_q.weight"] {
+        writer = writer.tensor(name, &[1], Format::F32, vec![0; 4]);
+    }
+    let writer = writer.without("qwen35moe.nextn_predict_layers").integer("qwen35moe.block_count", 3);
+    let writer = writer.integer("qwen35moe.feed_forward_length", 0).integer("qwen35moe.vision.block_count", 1);
+    let writer = writer.value("qwen35moe.ssm.v_head_reordered", Value::Boolean(true));
+    writer.integers("qwen35moe.attention.head_count_kv", &[0, 1, 0])
+}
+
+#[test]
+fn a_file_from_ollama_is_the_same_model() {
+    let (own, usual) = (open(&as_from_ollama()).unwrap(), open(&converted("qwen35-moe")).unwrap());
+    assert_eq!(own.config, usual.config);
+    let decay = |weights: &Weights| weights.layers[2].vectors.delta_net.clone().unwrap().decay;
+    assert_eq!(decay(&own), decay(&usual));
+    assert!(projections(own) == projections(usual));
+
+    let grouped = as_from_ollama().value("qwen35moe.ssm.v_head_reordered", Value::Boolean(false));
+    let grouped = open(&grouped.value("qwen35moe.norm_top_k_prob", Value::Boolean(false))).unwrap().config.layers[0];
+    assert!(matches!(grouped.mixer, Mixer::DeltaNet(spec) if !spec.cycles_key_heads));
+    assert!(!grouped.ffn.moe().unwrap().renormalises);
+    assert_refused(
+        open(&as_from_ollama().integers("qwen35moe.attention.head_count_kv", &[0, 1, 2])),
+        "layers that differ",
+    );
+}
+
 #[test]
 fn what_would_run_wrongly_is_refused_by_name() {
     let sound = || converted("qwen35");
     for (writer, expected) in [
         (sound().integer("prism.hadamard.block_size", 128), "Hadamard transform (prism.hadamard.block_size)"),
-        (sound().string("general.architecture", "qwen4exp"), "the architecture \"qwen4exp\""),
         (sound().string("general.architecture", "clip").string("general.type", "mmproj"), "mmproj"),
         (sound().string("general.architecture", "clip").without("general.type"), "mmproj"),
         (sound().integer("qwen35.ssm.inner_size", 192), "keys and values differ in size"),
@@ -88,7 +122,7 @@ fn what_would_run_wrongly_is_refused_by_name() {
         assert_refused(open(&writer), expected);
     }
     for (changes, expected) in [
-        (json!({ "model_type": "qwen4_moe_text" }), "qwen4_moe_text"),
+        (json!({ "model_type": "qwen4_text" }), "qwen4_text"),
         (json!({ "architectures": ["Qwen3_5MoeForSequenceClassification"] }), "SequenceClassification"),
         (json!({ "attn_output_gate": false }), "attn_output_gate"),
         (json!({ "output_gate_type": "sigmoid" }), "output_gate_type"),

@@ -4,6 +4,7 @@ mod gguf;
 mod hybrids;
 mod layouts;
 mod powerinfer;
+mod qwen4;
 
 use std::path::Path;
 

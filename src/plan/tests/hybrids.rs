@@ -14,7 +14,7 @@ fn card() -> Machine {
 
 #[test]
 fn every_published_size_is_planned_within_its_budgets() {
-    for (model, billions) in HYBRIDS.iter().zip([26..28, 34..36, 79..81]) {
+    for (model, billions) in HYBRIDS.iter().zip([26..28, 34..36, 79..81, 55..57, 176..178]) {
         let weights = model.weights();
         assert!(billions.contains(&(weights.contents.parameters / 1_000_000_000)), "{}", model.name);
         let cpu = Machine { gpu: None, ..card() };
@@ -33,6 +33,16 @@ fn every_published_size_is_planned_within_its_budgets() {
             assert!(cache.states.pages >= 2 && (cache.states.swap_slots > 0 || summary.disk_bytes > 0), "{summary:?}");
         }
     }
+}
+
+#[test]
+fn the_table_of_n_grams_takes_none_of_either_budget() {
+    let options = Options { vram_budget: Some(7 * GIB), ram_budget: Some(24 * GIB), ..Options::default() };
+    let Plan { summary, cache, pace, .. } = plan(&HYBRIDS[3].weights(), &card(), &options).unwrap();
+    assert!(summary.disk_bytes == 0 && summary.host_bytes < 18 * GIB && pace.chunk == MAX_CHUNK, "{summary:?}");
+    assert_eq!(summary.notes, ["the n-gram table of 10.7 GiB stays on disk, where each token reads 16 rows of it"]);
+    // Ten layers have a key and a value of two heads of f16 for each position, and a key of f32 for each four.
+    assert_eq!(cache.page_bytes(), 10 * (64 * 2 * 2 * 256 * 2 + 16 * 128 * 4));
 }
 
 #[test]

@@ -1,19 +1,28 @@
 //! What a layer remembers of its sequences, whatever its mixer.
 
 use crate::cpu::{LayerCache, LayerStates};
-use crate::model::{CacheType, Mixer};
+use crate::model::{Config, LayerSpec};
+use crate::plan::CacheLayout;
 
 pub(super) enum MixerCache {
     Pages(LayerCache),
+    /// A delta rule's states, or any further [`CachePart`](crate::plan::CachePart).
     States(LayerStates),
 }
 
 impl MixerCache {
-    pub(super) fn new(mixer: Mixer, pages: usize, cache_type: CacheType) -> Self {
-        match mixer {
-            Mixer::Attention(spec) => Self::Pages(LayerCache::new(spec, pages, cache_type)),
-            Mixer::DeltaNet(spec) => Self::States(LayerStates::new(spec, pages)),
+    /// The cache for the entry at `index` of the layout's layers.
+    pub(super) fn new(config: &Config, layout: &CacheLayout, index: usize) -> Self {
+        let pages = layout.layer_pages(index);
+        match config.layers.get(index).and_then(LayerSpec::attention) {
+            Some(spec) => Self::Pages(LayerCache::new(spec, pages, layout.cache_type)),
+            None => Self::States(LayerStates::new(layout.layers[index].page_bytes / size_of::<f32>(), pages)),
         }
+    }
+
+    pub(super) fn floats(&mut self) -> &mut LayerStates {
+        let Self::States(floats) = self else { unreachable!("only attention's keys and values are not floats") };
+        floats
     }
 
     pub(super) fn copy_page(&mut self, from: u32, to: u32) {

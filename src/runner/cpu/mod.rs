@@ -3,8 +3,10 @@
 mod backend;
 mod cache;
 mod ffn;
+mod indexer;
 mod moe;
 mod state;
 mod steps;
+mod streams;
 
 pub(super) use backend::CpuBackend;

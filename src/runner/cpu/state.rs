@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use super::cache::MixerCache;
+use super::indexer::Visibility;
+use super::streams::StreamState;
 use crate::Result;
 use crate::cpu::{Activations, Sketcher};
 use crate::lanes::{HostFfn, Reader};
-use crate::model::{LayerSpec, NormSpec, Weights};
+use crate::model::{NormSpec, Weights};
 use crate::plan::routes::{CacheEntry, Route};
 use crate::plan::{Capture, LayerLayout, MAX_SEGMENTS, MoeLayout, Plan};
 use crate::runner::backend::Pass;
@@ -39,6 +41,9 @@ pub(super) struct State {
     pub cache_entries: Vec<CacheEntry>,
     /// `[token][hidden_size]`: a block's output that is not added straight to the residual stream, or gathered rows.
     pub block_output: Vec<f32>,
+    /// There are some in a model with several residual streams.
+    pub streams: Option<StreamState>,
+    pub visibility: Visibility,
 }
 
 impl State {
@@ -49,9 +54,6 @@ impl State {
         let rank = weights.layers.iter().filter_map(|layer| Some(layer.predictor()?.reduce.rows)).max().unwrap_or(0);
         let router_rows = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.experts + 1));
         let top_k = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k));
-        let cache = |(index, spec): (usize, &LayerSpec)| {
-            MixerCache::new(spec.mixer, plan.cache.layer_pages(index), plan.cache.cache_type)
-        };
         let sketcher = |layer: &LayerLayout| {
             let dense = layer.spec.ffn.dense().filter(|_| layer.sketch.is_some());
             dense.map(|dense| Sketcher::new(width, dense))
@@ -60,7 +62,7 @@ impl State {
             hidden_size: width,
             output_norm: config.output_norm,
             capture,
-            caches: config.layers.iter().enumerate().map(cache).collect(),
+            caches: (0..plan.cache.layers.len()).map(|index| MixerCache::new(config, &plan.cache, index)).collect(),
             input: Activations::new(rows, width),
             passing_input: Activations::new(rows, width.max(output_width).max(rank)),
             ffn: HostFfn::new(config, rows, plan.summary.threads),
@@ -73,6 +75,8 @@ impl State {
             routes: vec![Route::default(); rows * top_k],
             cache_entries: plan.layout.moe_layers().flat_map(MoeLayout::cache_entries).collect(),
             block_output: vec![0.0; rows * width],
+            streams: config.streams.map(|spec| StreamState::new(config, spec, rows)),
+            visibility: Visibility::new(config, &plan.cache, rows),
         }
     }
 }

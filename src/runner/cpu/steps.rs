@@ -2,15 +2,39 @@
 
 use super::cache::MixerCache;
 use super::state::{Run, State, part};
-use crate::cpu::{DeltaNet, Write, add_to_each, attend, normalise_heads};
+use crate::cpu::{DeltaNet, Sight, Write, add_to_each, attend, normalise_heads};
 use crate::model::{Activation, AttentionSpec, DeltaNetSpec, NormSpec};
-use crate::plan::{Choice, HeadLayout, LayerLayout, MoeLayout, PredictorLayout, Vector};
+use crate::plan::{
+    Choice, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, MoeLayout, NgramLayout, PredictorLayout, Vector,
+};
 use crate::runner::batch::Segment;
 use crate::runner::forward::Steps;
 
 impl Steps for Run<'_, '_> {
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
         self.state.input.set_normalised(self.pass.residual, self.state.hidden_size, &weights.values, norm);
+    }
+
+    fn clear_streams(&mut self) {
+        self.run_clear_streams();
+    }
+
+    fn read_streams(&mut self, connection: &ConnectionLayout) {
+        self.run_merge_streams(connection);
+        self.state.input.set(self.pass.residual, self.state.hidden_size, self.state.hidden_size);
+        self.pass.residual.fill(0.0);
+    }
+
+    fn merge_streams(&mut self, connection: &ConnectionLayout) {
+        self.run_merge_streams(connection);
+    }
+
+    fn add_ngrams(&mut self, layer: &LayerLayout, ngrams: &NgramLayout) {
+        self.run_ngrams(layer, ngrams);
+    }
+
+    fn select_blocks(&mut self, index: usize, layer: &LayerLayout, indexer: &IndexerLayout) {
+        self.run_indexer(index, layer, indexer);
     }
 
     fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
@@ -29,7 +53,8 @@ impl Steps for Run<'_, '_> {
         for Segment { rows, position, page_tables, .. } in pass.segments {
             let page_table = page_tables[pass.plan.cache.layers[index].pool];
             let (qkv, attended) = (&mut qkv[part(rows, pitch)], &mut attended[part(rows, width)]);
-            attend(pass.pool, cache, page_table, qkv, &pass.rotations[part(rows, pairs)], *position, attended);
+            let sight = Sight { page_table, masks: spec.indexer.map(|_| state.visibility.masks_of(rows)) };
+            attend(pass.pool, cache, sight, qkv, &pass.rotations[part(rows, pairs)], *position, attended);
         }
         state.passing_input.set(attended, width, width);
     }
@@ -122,7 +147,10 @@ impl Steps for Run<'_, '_> {
         for (segment, out) in self.pass.segments.iter().zip(last_rows.chunks_mut(*hidden_size)) {
             out.copy_from_slice(&self.pass.residual[(segment.rows.end - 1) * *hidden_size..][..*hidden_size]);
         }
-        input.set_normalised(last_rows, *hidden_size, &head.norm.values, *output_norm);
+        match &head.norm {
+            Some(norm) => input.set_normalised(last_rows, *hidden_size, &norm.values, *output_norm),
+            None => input.set(last_rows, *hidden_size, *hidden_size),
+        }
         self.weights.multiply(&head.output, input, &mut self.pass.outputs.logits, Write::Store);
     }
 }

@@ -38,7 +38,10 @@ impl Recorder<'_> {
             queries: self.per_token(BufferId::Queries, 4 * spec.query_width()),
             cache: self.buffers.get(BufferId::Cache(index)),
             pool,
-            page_tables: self.buffers.get(BufferId::PageTable(pool)),
+            page_tables: match spec.indexer {
+                Some(indexer) => self.visible_slots(indexer),
+                None => self.buffers.get(BufferId::PageTable(pool)),
+            },
             gates: spec.has_gate.then(|| self.hidden(spec.projected_width())),
             attended: self.per_token(BufferId::Attended, 4 * spec.query_width()),
             split_weights: self.buffers.get(BufferId::SplitWeights),

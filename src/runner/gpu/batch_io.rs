@@ -11,14 +11,25 @@ use crate::model::Config;
 use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, Workspace};
 use crate::runner::backend::Pass;
 
-/// What the upload buffer holds, in this order. A pool that no layer uses has no page table.
-const UPLOADS: [BufferId; 5] =
-    [BufferId::Batch, BufferId::PageTable(0), BufferId::PageTable(1), BufferId::Rotations, BufferId::Residual];
+/// What the upload buffer holds, in this order. A pool that no layer uses has no page table, and few models have
+/// n-grams.
+const UPLOADS: [BufferId; 6] = [
+    BufferId::Batch,
+    BufferId::PageTable(0),
+    BufferId::PageTable(1),
+    BufferId::Rotations,
+    BufferId::NgramRows,
+    BufferId::Residual,
+];
+
+fn ngram_pitch(config: &Config) -> usize {
+    config.ngrams.map_or(0, |ngrams| ngrams.pitch())
+}
 
 pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
     needs.floats(BufferId::Rotations, 2 * config.rope.frequencies.len());
     needs.floats(BufferId::Residual, config.hidden_size);
-    needs.floats(BufferId::BatchUpload, 2 * config.rope.frequencies.len() + config.hidden_size);
+    needs.floats(BufferId::BatchUpload, 2 * config.rope.frequencies.len() + ngram_pitch(config) + config.hidden_size);
     needs.input(InputSlot::Stream, 1, config.hidden_size);
 }
 
@@ -36,6 +47,7 @@ impl Recorder<'_> {
                 BufferId::Batch => (BatchRecord::bytes_for(self.rows()), Amount::Whole),
                 BufferId::PageTable(_) => (to.bytes, Amount::PerSegment(4 * self.plan.cache.table_length())),
                 BufferId::Rotations => (to.bytes, Amount::PerToken(8 * self.config.rope.frequencies.len())),
+                BufferId::NgramRows => (to.bytes, Amount::PerToken(4 * ngram_pitch(self.config))),
                 _ => (to.bytes, Amount::PerToken(4 * self.config.hidden_size)),
             };
             let from = upload.slice(offset, bytes);
@@ -75,6 +87,7 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
                     }
                 }
                 BufferId::Rotations => put(0, cast_slice(pass.rotations)),
+                BufferId::NgramRows => put(0, cast_slice(pass.ngram_rows)),
                 _ => put(0, cast_slice(pass.residual)),
             }
             offset += binding.bytes;

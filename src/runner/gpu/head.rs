@@ -1,7 +1,7 @@
 //! Records the output head, for the last row of each segment.
 
 use super::recorder::{Needs, Recorder};
-use crate::gpu::kernels::{Epilogue, FloatRows, Tokens};
+use crate::gpu::kernels::{Epilogue, FloatRows, Tokens, Transform};
 use crate::model::Config;
 use crate::plan::{BufferId, GEMV_TOKENS, HeadLayout, InputSlot, TOP_K_CAPACITY};
 
@@ -24,7 +24,7 @@ impl Recorder<'_> {
         if tokens != Tokens::ONE {
             self.kernels.tokens = Tokens::Last(self.rows().next_power_of_two().min(GEMV_TOKENS));
         }
-        let norm = self.norm(&head.norm, self.config.output_norm);
+        let norm = head.norm.as_ref().map_or(Transform::None, |norm| self.norm(norm, self.config.output_norm));
         self.graph.push(self.kernels.make_input(&self.residual(), &norm, &self.stream()));
         let columns = self.config.vocab_size;
         let logits = FloatRows { rows: self.buffers.get(BufferId::Logits), columns, pitch: logits_bytes(columns) / 4 };

@@ -7,7 +7,9 @@ use crate::gpu::kernels::{Bias, Epilogue, FloatRows, GpuRows, Input, Kernels, Ma
 use crate::gpu::{Amount, Binding, Command};
 use crate::lanes::Store;
 use crate::model::{Config, NormSpec};
-use crate::plan::{BufferId, Capture, GEMV_TOKENS, InputSlot, PITCH, Place, Plan, Vector, WeightMatrix, Workspace};
+use crate::plan::{
+    BufferId, CachePart, Capture, GEMV_TOKENS, InputSlot, PITCH, Place, Plan, Vector, WeightMatrix, Workspace,
+};
 
 /// Gathers the sizes of the buffers that have a row for each of a `chunk` of tokens.
 pub(super) struct Needs {
@@ -98,6 +100,10 @@ impl Recorder<'_> {
 
     pub(super) fn mask(&self, ffn_size: usize, first_neuron: usize) -> Mask {
         Mask { bits: self.per_token(BufferId::Mask, ffn_size / 8), pitch: ffn_size, first_neuron }
+    }
+
+    pub(super) fn cache_part(&self, part: CachePart) -> Binding {
+        self.buffers.get(BufferId::Cache(self.plan.cache.index_of(part)))
     }
 
     pub(super) fn slot_bytes(&self) -> usize {

@@ -6,7 +6,10 @@ use super::recorder::Recorder;
 use super::tap::Tapped;
 use crate::gpu::kernels::Tokens;
 use crate::model::{AttentionSpec, DeltaNetSpec, NormSpec};
-use crate::plan::{BufferId, HeadLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, PredictorLayout, Units, Vector};
+use crate::plan::{
+    BufferId, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, NgramLayout,
+    PredictorLayout, Units, Vector,
+};
 use crate::runner::forward::{Steps, forward};
 
 impl Recorder<'_> {
@@ -52,6 +55,26 @@ impl Steps for Recorder<'_> {
         if !self.kernels.tokens.is_many() && waits_for_host(&self.shared_units(layer)) {
             self.post_input();
         }
+    }
+
+    fn clear_streams(&mut self) {
+        self.record_clear_streams();
+    }
+
+    fn read_streams(&mut self, connection: &ConnectionLayout) {
+        self.record_read_streams(connection);
+    }
+
+    fn merge_streams(&mut self, connection: &ConnectionLayout) {
+        self.record_merge_streams(connection);
+    }
+
+    fn add_ngrams(&mut self, layer: &LayerLayout, ngrams: &NgramLayout) {
+        self.record_ngrams(layer, ngrams);
+    }
+
+    fn select_blocks(&mut self, index: usize, layer: &LayerLayout, indexer: &IndexerLayout) {
+        self.record_indexer(index, layer, indexer);
     }
 
     fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {

@@ -2,7 +2,9 @@
 
 use super::batching::most_gemv_rows;
 use super::recorder::Needs;
-use super::{attention, batch_io, delta_net, ffn, head, listed, moe, pages, posting, results, selectors};
+use super::{
+    attention, batch_io, delta_net, ffn, head, indexer, listed, moe, pages, posting, results, selectors, streams,
+};
 use crate::model::{Mixer, Weights};
 use crate::plan::{
     ALIGNMENT, BufferId, Lane, SLOTS, STAGING_RING, Tier, Vector, Workspace, WorkspaceRules, WorkspaceShape,
@@ -14,12 +16,16 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
     let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk, segments };
     batch_io::declare_activations(&mut needs, &weights.config);
     head::declare_activations(&mut needs, &weights.config);
+    streams::declare_activations(&mut needs, &weights.config);
     for (spec, layer) in weights.config.layers.iter().zip(&weights.layers) {
         match spec.mixer {
             Mixer::Attention(spec) => {
                 attention::declare_activations(&mut needs, spec, layer.vectors.head_norms.is_some())
             }
             Mixer::DeltaNet(spec) => delta_net::declare_activations(&mut needs, spec),
+        }
+        if let Some(indexer) = spec.indexer() {
+            indexer::declare_activations(&mut needs, indexer);
         }
         if let Some(dense) = spec.ffn.dense() {
             selectors::declare_activations(&mut needs, dense, layer.predictor(), weights.sketches.is_some());
@@ -37,6 +43,7 @@ fn all(shape: &WorkspaceShape) -> Workspace {
     let mut workspace = activations(shape.weights, shape.chunk, shape.segments);
     workspace.need(BufferId::Vectors, shape.layout.vectors.last().map_or(0, Vector::end));
     attention::declare(&mut workspace, shape);
+    indexer::declare(&mut workspace, shape);
     selectors::declare(&mut workspace, shape);
     ffn::declare(&mut workspace, shape);
     listed::declare(&mut workspace, shape);

@@ -31,7 +31,19 @@ struct Fates<'a> {
 impl<'a> Fates<'a> {
     fn of(layer: &'a LayerWeights) -> Self {
         // Every field is named, so that a new one cannot keep the neurons' old order unnoticed.
-        let LayerWeights { vectors: _, query, key, value, mixer_gates, attention_output, dense: _, moe: _ } = layer;
+        let LayerWeights {
+            vectors: _,
+            query,
+            key,
+            value,
+            mixer_gates,
+            attention_output,
+            dense: _,
+            moe: _,
+            connections: _,
+            indexer: _,
+            ngrams: _,
+        } = layer;
         let dense @ DenseWeights {
             gate: _,
             gate_bias,

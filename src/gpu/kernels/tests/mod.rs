@@ -126,6 +126,7 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                     window: Some(4),
                     has_rope: true,
                     has_gate: false,
+                    indexer: None,
                 },
                 context: 9,
                 cache_type: CacheType::Q8_0,

@@ -1,0 +1,61 @@
+//! The steps over several residual streams, on the CPU back end.
+
+use super::state::Run;
+use crate::cpu::{Activations, Ngrams, Streams, Write};
+use crate::model::{Config, StreamsSpec};
+use crate::plan::{CachePart, ConnectionLayout, LayerLayout, NgramLayout};
+use crate::runner::batch::Segment;
+
+pub(super) struct StreamState {
+    streams: Streams,
+    /// The input of each product over the streams or the n-grams.
+    input: Activations,
+    /// The result of that product: the low rank, the streams' gates, or the n-grams' keys and value.
+    product: Vec<f32>,
+}
+
+impl StreamState {
+    pub(super) fn new(config: &Config, spec: StreamsSpec, rows: usize) -> Self {
+        let widest = (config.streams_width() + config.hidden_size).max(spec.rank + spec.count);
+        Self {
+            streams: Streams::new(spec, config.hidden_size, rows),
+            input: Activations::new(rows, widest.max(config.ngrams.map_or(0, |ngrams| ngrams.width()))),
+            product: vec![0.0; rows * widest],
+        }
+    }
+}
+
+const HAS_STREAMS: &str = "only a model with several streams takes this step";
+
+impl Run<'_, '_> {
+    pub(super) fn run_clear_streams(&mut self) {
+        self.state.streams.as_mut().expect(HAS_STREAMS).streams.clear(self.pass.rows.len());
+    }
+
+    pub(super) fn run_merge_streams(&mut self, connection: &ConnectionLayout) {
+        let StreamState { streams, input, product } = self.state.streams.as_mut().expect(HAS_STREAMS);
+        let (pool, tokens) = (self.pass.pool, self.pass.rows.len());
+        let width = connection.spec.count * self.state.hidden_size;
+        input.set(streams.join(pool, self.pass.residual, &connection.norm.values, connection.epsilon), width, width);
+        let pitch = self.weights.multiply(&connection.down, input, product, Write::Store);
+        streams.activate(&mut product[..tokens * pitch], pitch);
+        input.set(&product[..tokens * pitch], connection.spec.rank, pitch);
+        self.weights.multiply(&connection.up, input, product, Write::Store);
+        streams.mix(pool, product, self.pass.residual);
+    }
+
+    pub(super) fn run_ngrams(&mut self, layer: &LayerLayout, layout: &NgramLayout) {
+        let StreamState { streams, input, product } = self.state.streams.as_mut().expect(HAS_STREAMS);
+        let (pass, spec) = (&self.pass, layout.spec);
+        let (norms, convolution) = (&layout.norms.values, &layout.convolution.values);
+        let ngrams = Ngrams { spec, norms, convolution, epsilon: layer.spec.norm.epsilon };
+        input.set(pass.ngram_rows, spec.width(), spec.pitch());
+        self.weights.multiply(&layout.projection, input, product, Write::Store);
+        ngrams.add_gated(pass.pool, streams, product, pass.residual);
+        let histories = self.state.caches[pass.plan.cache.index_of(CachePart::NgramHistory(spec.layer))].floats();
+        for Segment { rows, position, state, .. } in pass.segments {
+            let history = histories.page(state.expect("each sequence of a model with n-grams has a state"));
+            ngrams.add_convolved(pass.pool, streams, rows.clone(), *position, history);
+        }
+    }
+}
