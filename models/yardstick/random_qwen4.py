@@ -8,7 +8,7 @@ import argparse
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,16 +81,18 @@ def pool(kind: int, deviation: float) -> Blocks:
     return blocks
 
 
-def repeated(blocks: Blocks, first: int, count: int) -> Blocks:
-    return np.resize(np.roll(blocks, -first, axis=0), (count, blocks.shape[1]))
+@cache
+def repeated(kind: int, deviation: float, count: int) -> Blocks:
+    """The pool again and again, so that `count` blocks may start anywhere in the first."""
+    return np.resize(pool(kind, deviation), (POOL_BLOCKS + count, BLOCKS[kind][1]))
 
 
 def matrix(name: str, shape: list[int], kind: int = Q4_K, gain: float = 1) -> LazyTensor:
     """The length of a row comes first in `shape`. The product's values are `gain` times as large as its input's."""
     width, size, _ = BLOCKS[kind]
     count, first = math.prod(shape) // width, int(RANDOM.integers(POOL_BLOCKS))
-    make = partial(repeated, pool(kind, gain / math.sqrt(shape[0])), first, count)
-    return LazyTensor(f"{name}.weight", shape, kind, count * size, make)
+    blocks = repeated(kind, gain / math.sqrt(shape[0]), count)[first : first + count]
+    return LazyTensor(f"{name}.weight", shape, kind, count * size, lambda: blocks)
 
 
 def floats(name: str, shape: list[int], mean: float, deviation: float = 0) -> LazyTensor:
