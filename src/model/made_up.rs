@@ -1,4 +1,4 @@
-//! Small models that between them need every kernel. No choice of a neuron or an expert turns on rounding in them.
+//! Small models that between them need every kernel but Qwen4's. No choice of a neuron or an expert turns on rounding in them.
 
 use std::sync::Arc;
 
