@@ -99,6 +99,10 @@ pub(super) struct LoadFlags {
     /// How the KV cache is stored: f16, or q8_0 for about half the size
     #[arg(long, value_name = "TYPE", default_value_t)]
     cache_type: CacheType,
+
+    /// The `--parallel` that a command was given, if it has one.
+    #[arg(skip)]
+    pub replies: Option<usize>,
 }
 
 impl LoadFlags {
@@ -134,6 +138,7 @@ impl LoadFlags {
             context: Some(context),
             context_grows: false,
             side_by_side: SideBySide::default(),
+            replies: self.replies,
             threads: self.threads,
             capture: None,
         }

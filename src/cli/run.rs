@@ -44,9 +44,9 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, conflicts_with_all = ["words", "prompt", "file"])]
     batch: Option<TextFile>,
 
-    /// The most lines of a batch that are answered at once
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = values::parallel, requires = "batch")]
-    parallel: usize,
+    /// The most lines of a batch that are answered at once [default: 32]
+    #[arg(long, value_name = "N", value_parser = values::parallel, requires = "batch")]
+    parallel: Option<usize>,
 
     /// Write nothing to standard error but errors
     #[arg(short, long)]
@@ -80,6 +80,7 @@ impl Arguments {
             let not_utf8 = |_| Failure::Usage("the prompt is not UTF-8".into());
             self.words = Some(words.into_os_string().into_string().map_err(not_utf8)?);
         }
+        self.load.replies = self.parallel;
         if self.quiet {
             output::be_quiet();
         }
@@ -93,7 +94,8 @@ impl Arguments {
         let system = self.system.iter().map(Message::system);
         if let Some(file) = &self.batch {
             let lines = batch::read(file)?;
-            let settings = batch::Settings { system: system.collect(), raw: self.raw, parallel: self.parallel };
+            let settings =
+                batch::Settings { system: system.collect(), raw: self.raw, parallel: self.parallel.unwrap_or(32) };
             return batch::answer(&lines, open()?, &settings, &self.load, &bars);
         }
 

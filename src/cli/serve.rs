@@ -66,9 +66,9 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = values::size)]
     max_body: u64,
 
-    /// The most replies that are written at once; they share the context's pages
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = values::parallel)]
-    parallel: usize,
+    /// The most replies that are written at once; they share the context's pages [default: 8]
+    #[arg(long, value_name = "N", value_parser = values::parallel)]
+    parallel: Option<usize>,
 
     /// The most requests that may wait beside those
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = values::count::<0>)]
@@ -98,7 +98,8 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
-    pub(super) fn run(self, json: bool) -> Outcome {
+    pub(super) fn run(mut self, json: bool) -> Outcome {
+        self.load.replies = self.parallel;
         // Not clap's check, whose message would quote the key.
         if self.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|it| it.is_ascii_graphic())) {
             return Err(Failure::Usage("the API key must be one or more ASCII characters, with no spaces".into()));
@@ -143,7 +144,7 @@ impl Arguments {
             api_key: self.api_key.clone(),
             cors_origins: self.cors_origin.clone(),
             max_body_bytes: usize::try_from(self.max_body).unwrap_or(usize::MAX),
-            parallel: self.parallel,
+            parallel: self.parallel.unwrap_or(8),
             max_queue: self.max_queue,
             reuses_prefixes: !self.no_prefix_reuse,
             idle_timeout: Duration::from_secs(self.idle_timeout),

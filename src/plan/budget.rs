@@ -7,6 +7,7 @@ use super::moe::miss_rate;
 use super::pages::{CPU_STATES, CacheShape, states_within};
 use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
+use super::replies::with_states_for_replies;
 use super::summary::{Totals, summarise};
 use super::{
     ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
@@ -25,6 +26,10 @@ pub(crate) const MAX_CHUNK: usize = 512;
 const MAX_SLOT: usize = 128 * MIB;
 
 pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
+    with_states_for_replies(options, |options| plan_as_given(weights, machine, options))
+}
+
+fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
     options.validate()?;
     let trained = weights.config.max_context;
     let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(trained));

@@ -14,6 +14,7 @@ mod pace;
 mod pages;
 mod placement;
 mod ranking;
+mod replies;
 pub(crate) mod routes;
 mod summary;
 #[cfg(test)]

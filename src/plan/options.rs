@@ -32,6 +32,8 @@ pub(crate) struct Options {
     pub context_grows: bool,
     /// The KV cache holds one context, or these if they need more.
     pub side_by_side: SideBySide,
+    /// How many replies the user wants written at once. Each gets a recurrent state, if the model has any and they fit.
+    pub replies: Option<usize>,
     pub cache_type: CacheType,
     pub threads: Option<usize>,
     /// What batches may be asked to hand back, beside their logits.

@@ -46,6 +46,22 @@ fn the_table_of_n_grams_takes_none_of_either_budget() {
 }
 
 #[test]
+fn each_reply_that_is_asked_for_gets_a_state_until_attention_would_leave_vram() {
+    let (weights, mut machine) = (HYBRIDS[0].weights(), card());
+    machine.gpu.as_mut().unwrap().free = Some(12 * GIB);
+    let planned = |replies| {
+        let options =
+            Options { vram_budget: Some(11 * GIB), ram_budget: Some(24 * GIB), replies, ..Options::default() };
+        let Plan { cache, summary, layout, .. } = plan(&weights, &machine, &options).unwrap();
+        assert!(summary.vram_bytes <= 11 * GIB && layout.matrix_shards().all(|it| it.place.tier == Tier::Vram));
+        (cache.states.pages, summary.notes)
+    };
+    assert_eq!([None, Some(1), Some(8)].map(planned), [(2, vec![]), (2, vec![]), (8, vec![])]);
+    let (states, notes) = planned(Some(256));
+    assert!((30..50).contains(&states) && notes[0].contains(&format!("only {states} replies at once")), "{notes:?}");
+}
+
+#[test]
 fn a_gpu_that_cannot_route_the_experts_or_bind_the_states_says_so() {
     let weights = HYBRIDS[2].weights();
     let refusal = |machine: &Machine, options| plan(&weights, machine, &options).unwrap_err().to_string();
