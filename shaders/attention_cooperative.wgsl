@@ -34,19 +34,20 @@ var<workgroup> weights: array<vec4<f16>, TOKENS * WEIGHT_PITCH>;
 // stay aligned for matrices, in whatever order a driver lays them out.
 var<workgroup> moved: vec4<u32>;
 
+// One thread's part of a tile's keys or values. It never holds both, which would not fit beside a large head's sums.
 alias Loads = array<vec4<u32>, CACHE_LOADS>;
 
-fn load_tile(id: u32, key_head: u32, tile: Tile) -> Loads {
+// `head` counts the heads of keys, and then those of values.
+fn load_tile(id: u32, head: u32, tile: Tile) -> Loads {
     var loads: Loads;
 #unroll load CACHE_LOADS
-    let row = (load * THREADS + id) / CHUNKS;
-    let head = key_head + row / TILE % 2u * KV_HEADS;
-    loads[load] = fetch_cached(head_in(tile, head, row % TILE), (load * THREADS + id) % CHUNKS);
+    let at = load * THREADS + id;
+    loads[load] = fetch_cached(head_in(tile, head, at / CHUNKS % TILE), at % CHUNKS);
 #end
     return loads;
 }
 
-fn store_tile(id: u32, loads: Loads) {
+fn store_tile(id: u32, first_row: u32, loads: Loads) {
 #unroll load CACHE_LOADS
     let at = load * THREADS + id;
 #if Q8_0
@@ -55,9 +56,10 @@ fn store_tile(id: u32, loads: Loads) {
 #else
     let halves = array(bitcast<vec4<f16>>(loads[load].xy), bitcast<vec4<f16>>(loads[load].zw));
 #endif
-    if at < 2u * TILE * CHUNKS {
-        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u] = halves[0];
-        heads[at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u + 1u] = halves[1];
+    if at < TILE * CHUNKS {
+        let first = (first_row + at / CHUNKS) * HEAD_PITCH + at % CHUNKS * 2u;
+        heads[first] = halves[0];
+        heads[first + 1u] = halves[1];
     }
 #end
 }
@@ -98,14 +100,15 @@ fn main(
     var sums: array<Sums, HEAD_SLICES>;
     var reference = LOWEST;
     var own_weight = 0.0;
-    var loads = load_tile(id, key_head, tile_at(table, begin, end - 1u));
+    var pages = tile_at(table, begin, end - 1u);
+    var loads = load_tile(id, key_head, pages);
     for (var tile = begin; tile < end; tile += TILE) {
-        let next_tile = tile_at(table, tile + TILE, end - 1u);
+        let next_pages = tile_at(table, tile + TILE, end - 1u);
         workgroupBarrier();
-        store_tile(id, loads);
+        store_tile(id, 0u, loads);
         moved.x = 0u;
         workgroupBarrier();
-        loads = load_tile(id, key_head, next_tile);
+        loads = load_tile(id, KV_HEADS + key_head, pages);
 
 #unroll part 2
         var products = Sums();
@@ -145,6 +148,9 @@ fn main(
         weights[row * WEIGHT_PITCH + member * SCORE_STEPS + step] = rounded;
         own_weight += dot(vec4<f32>(rounded), vec4(1.0));
 #end
+        store_tile(id, TILE, loads);
+        pages = next_pages;
+        loads = load_tile(id, key_head, pages);
 
         if workgroupUniformLoad(&moved).x != 0u {
 #unroll slice HEAD_SLICES

@@ -4,6 +4,7 @@
 // registers, in STEPS chunks each, and the state is read and written once however many tokens there are.
 
 #import batch
+#import delta_history
 #import delta_net
 #import threads
 
@@ -26,11 +27,7 @@ struct Inputs {
 // Past the end of a head, queries and keys are zero.
 fn inputs_of(token: u32, line: u32, member: u32) -> Inputs {
     let head = line / HEAD_SIZE;
-#if CYCLES_KEY_HEADS
-    let key_head = head % KEY_HEADS;
-#else
-    let key_head = head / (VALUE_HEADS / KEY_HEADS);
-#endif
+    let key_head = key_head_of(head);
     let start = token * params.convolved_pitch / 4u;
     var inputs: Inputs;
 #unroll step STEPS
@@ -44,15 +41,6 @@ fn inputs_of(token: u32, line: u32, member: u32) -> Inputs {
     inputs.decay = sizes.x;
     inputs.beta = sizes.y;
     return inputs;
-}
-
-// Keeps four channels of the segment's last tokens, for the convolution of those that will follow.
-fn remember(segment: Segment, chunk: u32) {
-    for (var back = 1u; back <= min(HISTORY, segment.end_row - segment.first_row); back++) {
-        let token = segment.end_row - back;
-        let row = batch.rows[token];
-        states[history_start(row.state, row.position) + chunk] = projected[token * params.projected_pitch / 4u + chunk];
-    }
 }
 
 @compute @workgroup_size(THREADS)

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
+
 use super::kernels::{DeltaStep, Kernels};
 use super::memory::Aligned;
 use super::norms::{normalise, sigmoid};
@@ -33,6 +35,9 @@ impl LayerStates {
         self.floats.copy_within(part(from as usize, self.state_floats), to as usize * self.state_floats);
     }
 }
+
+/// The tokens that a head takes for each trip of its matrix through the first-level cache.
+const CHUNK: usize = 16;
 
 /// The `index`th run of `length` items.
 fn part(index: usize, length: usize) -> Range<usize> {
@@ -75,12 +80,17 @@ impl DeltaNet<'_> {
         let advance_head = |head: usize| {
             // SAFETY: this stage only reads `projected`, and one task has a value head's matrix and outputs.
             let matrix = unsafe { matrices.slice(part(head, head_size * head_size)) };
-            for token in 0..tokens {
+            let recalled = &mut [0.0; CHUNK * MAX_HEAD_SIZE];
+            for first in (0..tokens).step_by(CHUNK) {
+                let chunk = first..tokens.min(first + CHUNK);
                 // SAFETY: as above.
-                let (row, out) = unsafe {
-                    (projected.read(part(token, pitch)), out.slice(part(token * value_heads + head, head_size)))
-                };
-                self.advance(head, row, matrix, out);
+                let rows = unsafe { projected.read(chunk.start * pitch..chunk.end * pitch) }.chunks_exact(pitch);
+                let steps: ArrayVec<_, CHUNK> = rows.clone().map(|row| self.step(head, row)).collect();
+                (Kernels::best().delta_rule)(matrix, &steps, &mut recalled[..chunk.len() * head_size]);
+                for ((token, row), recalled) in chunk.zip(rows).zip(recalled.chunks_exact_mut(head_size)) {
+                    // SAFETY: as above.
+                    self.gate(head, row, recalled, unsafe { out.slice(part(token * value_heads + head, head_size)) });
+                }
             }
         };
         pool.run_stages(
@@ -114,21 +124,23 @@ impl DeltaNet<'_> {
         }
     }
 
-    /// Advances a value head's `matrix` over one token, whose `row` has been convolved, and writes the head's gated output.
-    fn advance(&self, head: usize, row: &[f32], matrix: &mut [f32], out: &mut [f32]) {
+    /// What one token, whose `row` has been convolved, brings to a value head.
+    fn step<'a>(&self, head: usize, row: &'a [f32]) -> DeltaStep<'a> {
         let spec @ DeltaNetSpec { key_heads, value_heads, head_size, .. } = self.spec;
-        let (kernels, key_head, [rate, bias]) =
-            (Kernels::best(), spec.key_head_of(head), self.decay.as_chunks().0[head]);
+        let (key_head, [rate, bias]) = (spec.key_head_of(head), self.decay.as_chunks().0[head]);
         let (beta, alpha) = (row[spec.beta_start() + head], row[spec.beta_start() + value_heads + head]);
-        let step = DeltaStep {
+        DeltaStep {
             query: &row[part(key_head, head_size)],
             key: &row[part(key_heads + key_head, head_size)],
             value: &row[part(2 * key_heads + head, head_size)],
             decay: (rate * softplus(alpha + bias)).exp(),
             beta: sigmoid(beta),
-        };
-        let recalled = &mut [0.0; MAX_HEAD_SIZE][..head_size];
-        (kernels.delta_rule)(matrix, &step, recalled);
+        }
+    }
+
+    /// Normalises what a value head `recalled` for one token, and multiplies it by the gate in that token's `row`.
+    fn gate(&self, head: usize, row: &[f32], recalled: &mut [f32], out: &mut [f32]) {
+        let (kernels, spec @ DeltaNetSpec { head_size, .. }) = (Kernels::best(), self.spec);
         normalise(recalled, Norm::Rms, self.norm, self.epsilon);
         out.copy_from_slice(&row[spec.qkv_width()..][part(head, head_size)]);
         if spec.has_sigmoid_gate {

@@ -86,8 +86,8 @@ pub(super) struct Kernels {
     /// Scales whole groups of scores, raises the peak to the largest, and replaces each with `exp(score - peak)`.
     /// Returns their sum.
     pub exponentiate: fn(&mut [f32], f32, &mut f32) -> f32,
-    /// Advances a head's `[key][value]` matrix by one token, and writes its value for the query.
-    pub delta_rule: fn(&mut [f32], &DeltaStep<'_>, &mut [f32]),
+    /// Advances a head's `[key][value]` matrix over one or more tokens, and writes its value for each one's query.
+    pub delta_rule: fn(&mut [f32], &[DeltaStep<'_>], &mut [f32]),
     /// The wrapping sum of the whole 32-bit words.
     pub checksum: fn(&[u8]) -> u32,
 }

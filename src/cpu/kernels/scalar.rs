@@ -97,20 +97,22 @@ fn exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32 {
     scores.iter().sum()
 }
 
-fn delta_rule(matrix: &mut [f32], step: &DeltaStep<'_>, out: &mut [f32]) {
-    delta_columns(matrix, step, out, 0..out.len());
+fn delta_rule(matrix: &mut [f32], steps: &[DeltaStep<'_>], out: &mut [f32]) {
+    delta_columns(matrix, steps, out, 0..out.len() / steps.len());
 }
 
-pub(super) fn delta_columns(matrix: &mut [f32], step: &DeltaStep<'_>, out: &mut [f32], columns: Range<usize>) {
-    let size = out.len();
-    for column in columns {
-        let recalled: f32 = (0..size).map(|row| matrix[row * size + column] * step.key[row]).sum();
-        let update = step.beta * (step.value[column] - step.decay * recalled);
-        out[column] = 0.0;
-        for row in 0..size {
-            let held = &mut matrix[row * size + column];
-            *held = step.decay * *held + step.key[row] * update;
-            out[column] += *held * step.query[row];
+pub(super) fn delta_columns(matrix: &mut [f32], steps: &[DeltaStep<'_>], out: &mut [f32], columns: Range<usize>) {
+    let size = out.len() / steps.len();
+    for (step, out) in steps.iter().zip(out.chunks_exact_mut(size)) {
+        for column in columns.clone() {
+            let recalled: f32 = (0..size).map(|row| matrix[row * size + column] * step.key[row]).sum();
+            let update = step.beta * (step.value[column] - step.decay * recalled);
+            out[column] = 0.0;
+            for row in 0..size {
+                let held = &mut matrix[row * size + column];
+                *held = step.decay * *held + step.key[row] * update;
+                out[column] += *held * step.query[row];
+            }
         }
     }
 }

@@ -242,16 +242,21 @@ fn speed_on_one_core() {
 fn the_delta_rule_matches_its_twin_at_every_remainder_of_a_vector() {
     let rng = &mut Pcg64::seed_from_u64(1);
     for size in [8, 24, 40, 88, 128] {
-        let (held, [query, key, value]) = (random_values(size * size, rng), [(); 3].map(|()| random_values(size, rng)));
-        let step = DeltaStep { query: &query, key: &key, value: &value, decay: 0.9, beta: 0.3 };
-        let run = |kernels: Kernels| {
-            let (mut matrix, mut out) = (held.clone(), vec![f32::NAN; size]);
-            (kernels.delta_rule)(&mut matrix, &step, &mut out);
+        let held = random_values(size * size, rng);
+        let tokens = [(); 5].map(|()| [(); 3].map(|()| random_values(size, rng)));
+        let steps =
+            tokens.each_ref().map(|[query, key, value]| DeltaStep { query, key, value, decay: 0.9, beta: 0.03 });
+        let run = |kernels: Kernels, chunk: usize| {
+            let (mut matrix, mut out) = (held.clone(), vec![f32::NAN; steps.len() * size]);
+            for (steps, out) in steps.chunks(chunk).zip(out.chunks_mut(chunk * size)) {
+                (kernels.delta_rule)(&mut matrix, steps, out);
+            }
             (matrix, out)
         };
-        let (expected_matrix, expected_out) = run(scalar::KERNELS);
+        let (expected_matrix, expected_out) = run(scalar::KERNELS, 1);
         for kernels in Kernels::simd() {
-            let (matrix, out) = run(kernels);
+            assert_eq!(run(kernels, 3), run(kernels, 1), "a chunk changes no bit");
+            let (matrix, out) = run(kernels, 3);
             assert_close(&matrix, &expected_matrix, ROUNDING, &format!("{}, {size}", kernels.name));
             assert_close(&out, &expected_out, ROUNDING, &format!("{}, {size}", kernels.name));
         }

@@ -152,7 +152,7 @@ macro_rules! kernels {
             elementwise::quantise(values: &[f32], quads: &mut [Quad]);
             elementwise::activate(activation: Activation, gates: &mut [f32], ups: &[f32]);
             elementwise::exponentiate(scores: &mut [f32], scale: f32, peak: &mut f32) -> f32;
-            delta::delta_rule(matrix: &mut [f32], step: &DeltaStep, out: &mut [f32]);
+            delta::delta_rule(matrix: &mut [f32], steps: &[DeltaStep], out: &mut [f32]);
             elementwise::checksum(bytes: &[u8]) -> u32;
         )
     };

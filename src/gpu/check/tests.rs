@@ -82,6 +82,7 @@ fn products_and_attention_on_matrix_units() {
         "row dots, IQ2_S, narrow",
         "row sums, Q4_0",
         "attention, heads of 128, 67",
+        "attention, heads of 256, 67",
         "attention, a window of 3, 67",
     ] {
         let findings = findings(&gpu, &format!("tuned {only}"));

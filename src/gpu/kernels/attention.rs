@@ -9,7 +9,7 @@ use crate::plan::{GEMV_TOKENS, PAGE_TOKENS, cached_head_bytes};
 /// The most queries that a workgroup of `attention` takes.
 const QUERIES: usize = 4;
 /// The largest head that `attention_cooperative` has registers and workgroup memory for.
-const LARGEST_HEAD: usize = 128;
+const LARGEST_HEAD: usize = 256;
 
 /// One layer's attention.
 pub(crate) struct Attention {
@@ -153,7 +153,7 @@ impl Kernels<'_> {
             attention
                 .bind(self.cooperative("attention_cooperative", 4 * width))
                 .number("HEAD_SLICES", head_size / side)
-                .number("CACHE_LOADS", (side * head_size / 8).div_ceil(width))
+                .number("CACHE_LOADS", (side * head_size / 16).div_ceil(width))
                 .number("SCORE_STEPS", side / 2 / row_lanes)
                 .bind("out", &attention.attended)
                 .grid(heads, Height::PerTile(4 * side))
