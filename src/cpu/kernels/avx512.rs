@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::Kernels;
 use super::avx2::{Avx2, FIRSTS, SECONDS, SPREAD_F16, spread_indices};
 use super::groups::constant;
-use super::vector::{Vector, inlined, kernels, read};
+use super::vector::{Vector, inlined, kernels, read, unrolled};
 
 pub(super) fn detect() -> Option<Kernels> {
     let present = is_x86_feature_detected!("avx512f")
@@ -21,6 +21,18 @@ inlined! {
     /// Tells the compiler the range of a shift, which it would otherwise guard with a mask in every step.
     fn below_32(bits: __m512i) -> __m512i { _mm512_and_si512(bits, _mm512_set1_epi32(31)) }
     fn joined(low: __m256i, high: __m256i) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
+    /// The entries that 32 `indices` pick by their low byte, among the 256 of 16 bits in a `table`.
+    fn permute_256(table: *const u8, indices: __m512i) -> __m512i {
+        let mut quarters = [indices; 4];
+        unrolled!(quarter < 4 => {
+            let start = table.wrapping_add(128 * quarter);
+            quarters[quarter] = _mm512_permutex2var_epi16(read(start), indices, read(start.wrapping_add(64)));
+        });
+        let seventh_bits = _mm512_movepi16_mask(_mm512_slli_epi16::<9>(indices));
+        let low = _mm512_mask_blend_epi16(seventh_bits, quarters[0], quarters[1]);
+        let high = _mm512_mask_blend_epi16(seventh_bits, quarters[2], quarters[3]);
+        _mm512_mask_blend_epi16(_mm512_movepi16_mask(_mm512_slli_epi16::<8>(indices)), low, high)
+    }
     /// Loads 1 to 16 bytes, and fills the rest with zeros. A masked load cannot fault on the bytes that it leaves out.
     fn first_bytes(from: *const u8, count: usize) -> __m128i {
         match count {
@@ -74,6 +86,18 @@ impl Vector for Avx512 {
         }
         fn gather_pairs(from: [[*const u8; 2]; 4]) -> __m512i {
             joined(Avx2::gather_pairs(from), Avx2::gather_pairs([from[2], from[3], from[2], from[3]]))
+        }
+        fn look_up_nibbles(table: &[u16], indices: *const u8, ninth_bits: *const u8) -> Option<[__m512i; 2]> {
+            let indices = _mm512_cvtepu8_epi16(read(indices));
+            let mut entries = permute_256(table.as_ptr().cast(), indices);
+            if table.len() == 512 {
+                let upper = permute_256(table.as_ptr().wrapping_add(256).cast(), indices);
+                entries = _mm512_mask_blend_epi16(read(ninth_bits), entries, upper);
+            }
+            let nibble = _mm512_set1_epi8(0x0f);
+            let low = _mm512_and_si512(entries, nibble);
+            let high = _mm512_and_si512(_mm512_srli_epi16::<4>(entries), nibble);
+            Some([_mm512_unpacklo_epi16(low, high), _mm512_unpackhi_epi16(low, high)])
         }
         fn spread_f16(from: *const u8, groups: usize) -> __m512 {
             let halves = _mm256_broadcastq_epi64(first_bytes(from, 2 * groups));

@@ -1,6 +1,7 @@
 //! From packed rows to vectors, for the formats that have a codebook.
 //!
-//! Each entry is one load from a table that stays in the first-level cache.
+//! Each entry is one load from a table that stays in the first-level cache. IQ3's tables are small enough to be
+//! searched by permutations instead, where the instruction set has wide ones.
 
 use std::ptr::null;
 
@@ -10,11 +11,36 @@ use crate::format::block::{Codebook, Format};
 
 static IQ3_S: [u32; 256] = Codebook::IQ3_S.words();
 static IQ3_XXS: [u32; 256] = Codebook::IQ3_XXS.words();
+static IQ3_S_DIGITS: [u16; 512] = digit_nibbles(Codebook::IQ3_S);
+static IQ3_XXS_DIGITS: [u16; 256] = digit_nibbles(Codebook::IQ3_XXS);
 static IQ2_S: [u64; 1024] = runs(Codebook::IQ2_S, 0);
 static IQ2_XS: [u64; 512] = runs(Codebook::IQ2_XS, 0);
 static IQ2_XXS: [u64; 256] = runs(Codebook::IQ2_XXS, 0);
 /// Each entry as it is when shifted up.
 static IQ1: [u64; 2048] = runs(Codebook::IQ1, IQ1_OFFSET as i8 + 1);
+
+/// Entries of four weights, with a nibble for each one's digit, in the order of [`Vector::look_up_nibbles`].
+const fn digit_nibbles<const ENTRIES: usize>(codebook: Codebook) -> [u16; ENTRIES] {
+    assert!(ENTRIES == codebook.entries.len());
+    let mut entries = [0; ENTRIES];
+    let mut at = 0;
+    while at < 4 * ENTRIES {
+        entries[at / 4] |= (codebook.digit(at / 4, at % 4) as u16) << [0, 8, 4, 12][at % 4];
+        at += 1;
+    }
+    entries
+}
+
+/// A shuffle's source that turns the digits of an IQ3 codebook into its levels.
+const fn levels_of_digits(codebook: Codebook) -> Table {
+    let mut lane = [0; 4];
+    let mut digit = 0;
+    while digit < codebook.levels.len() {
+        lane[digit / 4] |= (codebook.levels[digit] as i32) << (8 * (digit % 4));
+        digit += 1;
+    }
+    [lane; 4]
+}
 
 /// Entries of eight weights, with a byte for each level plus `added`.
 const fn runs<const ENTRIES: usize>(codebook: Codebook, added: i8) -> [u64; ENTRIES] {
@@ -86,8 +112,16 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(row: *const u8, grou
     // SAFETY: every offset is that of the groups' entry in a plane of the packed row, and no index can pass its table.
     unsafe {
         let mut quants = match const { format_of(FORMAT) } {
-            Format::IQ3_S => by_ninth_bits::<V>(look_up_words::<V>(&IQ3_S, place), place),
-            Format::IQ3_XXS => look_up_words::<V>(&IQ3_XXS, place),
+            Format::IQ3_S => match permute::<V>(&IQ3_S_DIGITS, &const { levels_of_digits(Codebook::IQ3_S) }, place) {
+                Some(levels) => levels,
+                None => by_ninth_bits::<V>(look_up_words::<V>(&IQ3_S, place), place),
+            },
+            Format::IQ3_XXS => {
+                match permute::<V>(&IQ3_XXS_DIGITS, &const { levels_of_digits(Codebook::IQ3_XXS) }, place) {
+                    Some(levels) => levels,
+                    None => look_up_words::<V>(&IQ3_XXS, place),
+                }
+            }
             Format::IQ2_S => look_up_runs::<V, FORMAT>(&IQ2_S, place),
             Format::IQ2_XS => look_up_runs::<V, FORMAT>(&IQ2_XS, place),
             Format::IQ2_XXS => look_up_runs::<V, FORMAT>(&IQ2_XXS, place),
@@ -108,6 +142,12 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(row: *const u8, grou
 }
 
 inlined! {
+    /// The levels of each group's eight entries of IQ3, if the instruction set can permute a table of `digits`.
+    fn permute<V>(digits: &[u16], levels: &Table, place: Place) -> Option<[V::Ints; 2]> {
+        let [low, high] = V::look_up_nibbles(digits, place.of_lane(0, 8, 0), place.of_lane(12, 1, 0))?;
+        Some([V::shuffle(constant::<V>(levels), low), V::shuffle(constant::<V>(levels), high)])
+    }
+
     /// The entries of four weights that each group's eight index bytes pick.
     fn look_up_words<V>(table: &[u32; 256], place: Place) -> [V::Ints; 2] {
         let mut entries = [[[null(); 4]; 4]; 2];

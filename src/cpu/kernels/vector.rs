@@ -40,6 +40,13 @@ pub(super) trait Vector {
     unsafe fn gather_words(from: [[*const u8; 4]; 4]) -> Self::Ints;
     /// Loads each two words of each lane from their own address.
     unsafe fn gather_pairs(from: [[*const u8; 2]; 4]) -> Self::Ints;
+    /// Loads eight byte indices for each group, and gives the four nibbles of each one's entry in a `table` of 256 or
+    /// 512, in the order 0, 2, 1, 3, a byte each: the first four entries of each group, and the last four. A table of
+    /// 512 takes a byte of `ninth_bits` for each group too. `None` unless that is quicker than `gather_words`.
+    #[inline(always)]
+    unsafe fn look_up_nibbles(_table: &[u16], _indices: *const u8, _ninth_bits: *const u8) -> Option<[Self::Ints; 2]> {
+        None
+    }
     /// Loads an f16 for each group, into every word of its lane.
     unsafe fn spread_f16(from: *const u8, groups: usize) -> Self::Floats;
     /// Loads two f16s for each group: the first in every word of its lane, and likewise the second.

@@ -1,5 +1,6 @@
 //! Measures the lanes with the real kernels on a made-up layer, once for each machine.
 
+mod formats;
 mod on_cpu;
 mod on_gpu;
 mod recall;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use rand::{Rng, RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
+use self::formats::{Blend, PLAIN, blend_of, suffix};
 use self::on_cpu::CpuLane;
 use self::on_gpu::Bench;
 use self::recall::{Measured, recall_or_measure};
@@ -48,14 +50,15 @@ pub(crate) struct Workload {
     bytes: usize,
     /// Whether weights are read by neuron, which the CPU does more slowly than it reads whole matrices.
     by_neuron: bool,
+    formats: Blend,
 }
 
 impl Workload {
-    pub(crate) const LARGE_DENSE: Self = Self { bytes: MOST_HOST_BYTES, by_neuron: false };
+    pub(crate) const LARGE_DENSE: Self = Self { bytes: MOST_HOST_BYTES, by_neuron: false, formats: PLAIN };
 
     pub(crate) fn of(weights: &Weights) -> Self {
         let bytes = weights.packed_bytes().clamp(LEAST_HOST_BYTES, MOST_HOST_BYTES).next_power_of_two();
-        Self { bytes, by_neuron: weights.is_by_neuron() }
+        Self { bytes, by_neuron: weights.is_by_neuron(), formats: blend_of(weights) }
     }
 }
 
@@ -75,7 +78,8 @@ pub(crate) fn rates(
         format!("{}-{}-{setting}", gpu.info.backend, gpu.info.driver_info)
     });
     let (version, driver) = (env!("CARGO_PKG_VERSION"), driver.unwrap_or_default());
-    let reading = format!("{}-{}", if workload.by_neuron { "neurons" } else { "matrices" }, wanted_bytes >> 20);
+    let units = if workload.by_neuron { "neurons" } else { "matrices" };
+    let reading = format!("{units}-{}{}", wanted_bytes >> 20, suffix(workload.formats));
     let file = CacheFile::new(&format!("lanes-{version}-{reading}-{}-{driver}-{}.json", machine.name, pool.threads()));
 
     recall_or_measure(&file, gpu.is_some_and(Gpu::can_pin), || {
@@ -83,7 +87,7 @@ pub(crate) fn rates(
         // Pinning may copy the layer, so it is held twice for a moment.
         let room = (machine.available_ram / 4).min(gpu.map_or(u64::MAX, |gpu| gpu.memory.pinnable()));
         let host_bytes = wanted_bytes.min(usize::try_from(room).unwrap_or(usize::MAX));
-        let layer = Layer::new((host_bytes.min(limit - Pinned::STEP) / NEURON / LISTS).max(1), workload.by_neuron);
+        let layer = Layer::new((host_bytes.min(limit - Pinned::STEP) / NEURON / LISTS).max(1), workload);
         let rates = layer.measure(gpu, pool, if roomy { VRAM_BYTES.min(limit) } else { SMALL_BYTES })?;
         Ok(Measured { rates, is_typical: host_bytes >= wanted_bytes.min(UNCACHED_BYTES) })
     })
@@ -92,7 +96,7 @@ pub(crate) fn rates(
 /// The made-up layer: neurons of Q4_0 with a ReLU, of which half fire.
 struct Layer {
     neurons: usize,
-    by_neuron: bool,
+    workload: Workload,
     lists: Vec<Vec<u32>>,
     input: Vec<f32>,
 }
@@ -116,14 +120,14 @@ fn median_rate(mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
 }
 
 impl Layer {
-    fn new(list_length: usize, by_neuron: bool) -> Self {
+    fn new(list_length: usize, workload: Workload) -> Self {
         let mut rng = Pcg64Mcg::seed_from_u64(0);
         let turns: Vec<usize> = (0..list_length).map(|_| rng.random_range(0..LISTS)).collect();
         let entry = |list: usize, (index, turn): (usize, &usize)| (index * LISTS + (list + turn) % LISTS) as u32;
         let lists = (0..LISTS).map(|list| turns.iter().enumerate().map(|it| entry(list, it)).collect()).collect();
         // The inputs come in opposite pairs, so that the mean of the weights does not decide which neurons fire.
         let input = (0..WIDTH / 2).map(|_| rng.random_range(0.0..1.0)).flat_map(|it: f32| [it, -it]).collect();
-        Self { neurons: list_length * LISTS, by_neuron, lists, input }
+        Self { neurons: list_length * LISTS, workload, lists, input }
     }
 
     /// The layouts of the gate, up and down rows.
@@ -203,7 +207,8 @@ fn staged_rate(gpu: &Gpu, pool: &Pool, weights: &[u8]) -> Result<f64> {
 #[test]
 fn a_prompts_products_are_timed_on_both_processors() {
     let Some(adapter) = crate::gpu::testing::adapter() else { return };
-    let (gpu, pool, layer) = (Gpu::open(&adapter).unwrap(), Pool::new(2).unwrap(), Layer::new(1, false));
+    let (gpu, pool, layer) =
+        (Gpu::open(&adapter).unwrap(), Pool::new(2).unwrap(), Layer::new(1, Workload::LARGE_DENSE));
     let on_gpu = Bench::new(&gpu, &layer).unwrap().prompt_rate(2 * ROW).unwrap();
     let on_cpu = CpuLane::new(&layer, &pool).prompt_rate(&layer.weights(&pool).unwrap()).unwrap();
     gpu.finish().unwrap();

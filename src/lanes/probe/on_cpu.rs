@@ -1,8 +1,9 @@
 //! The CPU lane, on the made-up layer.
 
-use super::{LISTS, Layer, PROMPT_ROWS, PROMPT_TOKENS, ROW, WIDTH, bytes_read, median_rate};
+use super::{LISTS, Layer, PROMPT_ROWS, PROMPT_TOKENS, ROW, WIDTH, Workload, bytes_read, median_rate};
 use crate::Result;
 use crate::cpu::{self, Activations, FeedForward, Pool, Write, multiply};
+use crate::format::block::Format;
 use crate::lanes::store::rows;
 use crate::model::Activation;
 use crate::plan::RowLayout;
@@ -38,13 +39,17 @@ impl<'a> CpuLane<'a> {
 
     /// Adds a list's neurons to `sum`, and returns the bytes read.
     pub(super) fn run(&mut self, weights: &[u8], list: usize) -> usize {
-        let [gate, up, down] = self.layer.layouts().map(|layout| rows(weights, layout));
+        self.run_in(Format::Q4_0, weights, list)
+    }
+
+    fn run_in(&mut self, format: Format, weights: &[u8], list: usize) -> usize {
+        let [gate, up, down] = self.layer.layouts().map(|layout| rows(weights, RowLayout { format, ..layout }));
         let (units, picked) = (
             cpu::Units { gate, gate_bias: None, up: Some(up), down, activation: Activation::Relu },
             &self.layer.lists[list],
         );
         let fired = self.feed_forward.neurons(self.pool, units, picked, &self.input, &mut self.sum);
-        bytes_read(picked.len(), fired)
+        bytes_read(picked.len(), fired) / ROW * gate.row_bytes()
     }
 
     /// Multiply-adds a second, for many tokens.
@@ -59,13 +64,18 @@ impl<'a> CpuLane<'a> {
         })
     }
 
+    /// Reads some more of the layer in the next of the workload's formats, and returns the bytes read. Any bytes are
+    /// weights in a format with a codebook, and its rows are shorter than Q4_0's.
     pub(super) fn run_next(&mut self, weights: &[u8]) -> usize {
         self.turn += 1;
-        if self.layer.by_neuron {
-            return self.run(weights, LISTS / 2 + self.turn % (LISTS / 2));
+        let Workload { formats, by_neuron, .. } = self.layer.workload;
+        let format = formats[self.turn % formats.len()];
+        if by_neuron {
+            return self.run_in(format, weights, LISTS / 2 + self.turn % (LISTS / 2));
         }
-        let layout = RowLayout { rows: self.dots.len(), stride: ROW, ..self.layer.layouts()[0] };
-        let matrix = rows(&weights[self.turn % MATRICES * layout.bytes()..], layout);
+        let (count, stride) = (self.dots.len(), format.packed_bytes(WIDTH));
+        let layout = RowLayout { format, rows: count, stride, ..self.layer.layouts()[0] };
+        let matrix = rows(&weights[self.turn % MATRICES * count * ROW..], layout);
         multiply(self.pool, &[matrix], &self.input, &mut self.dots, layout.rows, Write::Store);
         layout.bytes()
     }
