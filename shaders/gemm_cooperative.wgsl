@@ -89,26 +89,14 @@ fn store_step(id: u32, loads: Loads, step: u32) {
 #end
 }
 
-@compute @workgroup_size(THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) workgroup: vec3<u32>,
-) {
+// `first` is the corner of the workgroup's tile, as (output, token).
+fn multiply_tile(subgroup: u32, lane: u32, first: vec2<u32>) {
     let id = subgroup * SUBGROUP_WIDTH + lane;
-    // The corner of the workgroup's tile, and of the subgroup's within it, as (output, token).
-    let first = TILE * workgroup.xy;
+    // The corner of the subgroup's matrices within the tile.
     let part = subgroup / INNER_PARTS;
     let corner = vec2(part % OUTPUT_PARTS * 4u, part / OUTPUT_PARTS * 2u) * SIDE;
     let first_slice = subgroup % INNER_PARTS * INNER_SLICES;
     let steps = (params.input_pitch + INNER - 1u) / INNER;
-    take_tokens(workgroup.z);
-#if ROUTED
-    // This avoids `token_count()`, since naga must see that the whole workgroup agrees.
-    if first.y >= expert_batches[params.first_batch + workgroup.z].tokens {
-        return;
-    }
-#endif
 #if HOLDS_CODEBOOK
     hold_codebook(id);
 #endif
@@ -157,4 +145,21 @@ fn main(
     }
     workgroupBarrier();
 #end
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(workgroup_id) workgroup: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+#if ROUTED
+    take_tokens(workgroup.z);
+    for (var token = TILE * workgroup.y; token < uniform_token_count(workgroup.z); token += TILE * grid.y) {
+        multiply_tile(subgroup, lane, vec2(TILE * workgroup.x, token));
+    }
+#else
+    multiply_tile(subgroup, lane, TILE * workgroup.xy);
+#endif
 }

@@ -1,8 +1,12 @@
 // Readies a batch for the GEMM kernels, a workgroup for each token. Rows are padded with zeros to
 // `input_pitch`. With HALVES they become f16, scaled by token so that no activation overflows.
+// With ROUTED it readies the rows of some experts, which have one for each of their tokens.
 
 #import threads
 #import source
+#if ROUTED
+#import tile_tokens
+#endif
 
 #if HALVES
 #buffer write input: array<vec2<u32>> // [token][input_pitch / 4]
@@ -15,10 +19,7 @@
 // What a row's largest value becomes: high, to keep its small ones out of f16's subnormals.
 const HALF_TARGET = 16384.0;
 
-@compute @workgroup_size(THREADS)
-fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
-    // A token has a row for each of its experts, if the grid is that deep.
-    let token = workgroup.y * grid.z + workgroup.z;
+fn ready_row(thread: Thread, token: u32) {
     let chunks = params.input_pitch / 4u;
 #if LAYER_NORM
     measure_row(thread, token);
@@ -47,5 +48,17 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
     if thread_id(thread) == 0u {
         input_scales[token] = norm_factor(row.x) * row.y / HALF_TARGET;
     }
+#endif
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+#if ROUTED
+    take_tokens(workgroup.z);
+    for (var token = workgroup.y; token < uniform_token_count(workgroup.z); token += grid.y) {
+        ready_row(thread, output_row(token));
+    }
+#else
+    ready_row(thread, workgroup.y);
 #endif
 }

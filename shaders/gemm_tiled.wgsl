@@ -37,18 +37,9 @@ fn thread_weights(x: u32, chunk: u32) -> mat4x4<f32> {
 #endif
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
-    let first_output = 64u * workgroup.x;
-    let first_token = 64u * workgroup.y;
+fn multiply_tile(id: u32, first_output: u32, first_token: u32) {
     let x = id % 16u;
     let y = id / 16u;
-    take_tokens(workgroup.z);
-#if ROUTED
-    if first_token >= expert_batches[params.first_batch + workgroup.z].tokens {
-        return;
-    }
-#endif
 #if HOLDS_CODEBOOK
     hold_codebook(id);
 #endif
@@ -81,4 +72,20 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
             epilogue(output_row(token), pair + index % 2u, select(four.xy, four.zw, index % 2u == 1u));
         }
     }
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(local_invocation_index) id: u32,
+    @builtin(workgroup_id) workgroup: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+) {
+#if ROUTED
+    take_tokens(workgroup.z);
+    for (var token = 64u * workgroup.y; token < uniform_token_count(workgroup.z); token += 64u * grid.y) {
+        multiply_tile(id, 64u * workgroup.x, token);
+    }
+#else
+    multiply_tile(id, 64u * workgroup.x, 64u * workgroup.y);
+#endif
 }

@@ -7,14 +7,15 @@
 
 #buffer read routes: array<Route> // [token][ROUTE_PITCH]
 #buffer write token_ids: array<u32> // [EXPERTS][token_id_pitch] of token * TOP_K + choice
-// The expert batches of each shard: its cached experts in the order of their slots, then the others.
 #buffer write expert_batches: array<ExpertBatch>
 #param token_id_pitch
 
 const TILE_TOKENS = 32u;
 
-// The chosen experts of a tile of tokens, as [token][TOP_K]. Every thread reads all of it.
+// The chosen experts of a tile of tokens, as [token][TOP_K].
 var<workgroup> chosen: array<u32, TILE_TOKENS * TOP_K>;
+// For each expert, a bit for each of the tile's tokens that chose it.
+var<workgroup> users: array<atomic<u32>, THREADS>;
 
 // Lists an expert's tokens. Returns their number, and its heat after them. Every thread must call it.
 fn list_token_ids(id: u32, first_heat: u32) -> vec2<u32> {
@@ -22,21 +23,26 @@ fn list_token_ids(id: u32, first_heat: u32) -> vec2<u32> {
     var heat = first_heat;
     for (var first = 0u; first < batch.tokens; first += TILE_TOKENS) {
         let count = min(TILE_TOKENS, batch.tokens - first);
+        atomicStore(&users[id], 0u);
         workgroupBarrier();
         for (var at = id; at < count * TOP_K; at += THREADS) {
-            chosen[at] = routes[(first + at / TOP_K) * ROUTE_PITCH + at % TOP_K].expert;
+            let expert = routes[(first + at / TOP_K) * ROUTE_PITCH + at % TOP_K].expert;
+            chosen[at] = expert;
+            atomicOr(&users[expert], 1u << (at / TOP_K));
         }
         workgroupBarrier();
+        let own_users = atomicLoad(&users[id]);
         for (var token = 0u; token < count; token++) {
-            var member = ABSENT;
+            heat = heated(heat, ((own_users >> token) & 1u) != 0u);
+        }
+        for (var left = own_users; left != 0u; left &= left - 1u) {
+            let start = firstTrailingBit(left) * TOP_K;
+            var own = start;
 #unroll choice TOP_K
-            member = select(member, (first + token) * TOP_K + choice, chosen[token * TOP_K + choice] == id);
+            own = select(own, start + choice, chosen[start + choice] == id);
 #end
-            if member != ABSENT {
-                token_ids[id * params.token_id_pitch + tokens] = member;
-                tokens++;
-            }
-            heat = heated(heat, member != ABSENT);
+            token_ids[id * params.token_id_pitch + tokens] = first * TOP_K + own;
+            tokens++;
         }
     }
     return vec2(tokens, heat);
@@ -67,14 +73,14 @@ fn main(@builtin(local_invocation_index) id: u32) {
         victims[shard.x + leaving_before] = id;
     }
     let entering_before = rank_of(id, u32(enters), shard);
-    let expert_batch = select(rank_of(id, u32(is_held), shard), own.slot, is_held);
+    let expert_batch = expert_batch_of(id, own.slot);
 
     if id < EXPERTS {
         var kept_in = ABSENT;
         if enters {
             kept_in = found[victims[shard.x + entering_before]].slot;
         }
-        expert_batches[shard.x + expert_batch] = ExpertBatch(id, listed.x, kept_in, 0u);
+        expert_batches[expert_batch] = ExpertBatch(id, listed.x, kept_in, 0u);
         cache_entries[params.first_cache_entry + id] = CacheEntry(select(kept_in, own.slot, stays && is_held), listed.y);
     }
 }

@@ -1,6 +1,7 @@
 // Uploads the experts of some expert batches from their host copy into a run of experts in VRAM, if any token uses
 // them. With KEEP, moves those that are to stay from the run into the cache.
 
+#import batch
 #import experts
 
 #buffer read source: array<vec4<u32>>
@@ -12,6 +13,9 @@
 // The part of the run that this call covers, in chunks of 16 bytes.
 #param first_chunk
 #param end_chunk
+// The call moves nothing unless the batch has from so many tokens up to so many.
+#param least_tokens
+#param most_tokens
 
 // The source and destination indices of a chunk of the run, or ABSENT if it does not move.
 fn journey(at: u32) -> vec2<u32> {
@@ -29,6 +33,9 @@ fn journey(at: u32) -> vec2<u32> {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    if batch.tokens < params.least_tokens || batch.tokens > params.most_tokens {
+        return;
+    }
     let stride = grid.x * THREADS;
     for (var at = params.first_chunk + id.x; at < params.end_chunk; at += 4u * stride) {
         // Four loads in flight hide the bus's latency.

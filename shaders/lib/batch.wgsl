@@ -24,4 +24,8 @@ struct Batch {
     rows: array<Row, MAX_ROWS>,
 }
 
+#if LONG_BATCH
+#buffer read batch: Batch
+#else
 #buffer uniform batch: Batch
+#endif

@@ -18,6 +18,11 @@ fn take_tokens(index: u32) {
     expert_start = index * params.expert_chunks;
 }
 
+// As `token_count` after `take_tokens(index)`, in a form in which naga sees that the whole workgroup agrees.
+fn uniform_token_count(index: u32) -> u32 {
+    return expert_batches[params.first_batch + index].tokens;
+}
+
 fn token_count() -> u32 {
     return expert_batch.tokens;
 }

@@ -37,6 +37,8 @@ pub(crate) struct Call {
     pub label: &'static str,
     /// The bytes of weights that the call reads, or 0 if that depends on the token.
     pub weight_bytes: usize,
+    /// For a long call that reads no weights: the bytes of a GEMM that takes as long, and so can hide as long an upload.
+    pub equivalent_bytes: usize,
 }
 
 impl Call {
@@ -51,6 +53,7 @@ impl Call {
             runs_beside_next: false,
             label: kernel,
             weight_bytes: 0,
+            equivalent_bytes: 0,
         }
     }
 

@@ -121,6 +121,8 @@ impl Gpu {
             buffer_limit: size(limits.max_buffer_size),
             workgroup_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
                 as usize,
+            has_spare_binding: limits.max_storage_buffers_per_shader_stage
+                > wgpu::Limits::default().max_storage_buffers_per_shader_stage,
         };
         let pipelines = Pipelines::new(&device, &info);
         let mut gpu = Self {

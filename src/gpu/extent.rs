@@ -36,6 +36,11 @@ pub(super) enum Height {
 }
 
 impl Height {
+    /// A `PerTokens` with so many times fewer workgroups.
+    pub(super) fn divided(self, times: usize) -> Self {
+        if let Self::PerTokens(each) = self { Self::PerTokens(each * times.max(1)) } else { self }
+    }
+
     pub(super) fn of(self, extent: &Extent) -> usize {
         match self {
             Self::Fixed(height) => height,

@@ -28,7 +28,7 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "lib/format/q6_k" "lib/format/q8_0" "lib/format/q4_1" "lib/format/q5_1" "lib/format/q2_k" "lib/format/q3_k"
     "lib/format/q5_k" "lib/format/iq4_nl" "lib/format/iq4_xs" "lib/format/mxfp4" "lib/levels"
     "delta_convolve" "delta_gate" "delta_rule" "lib/delta_net" "lib/output_gate" "lib/sigmoid"
-    "delta_chunked" "delta_solve" "lib/delta_history" "lib/delta_tiles"
+    "delta_chunked" "delta_solve" "lib/delta_history" "lib/delta_tiles" "order_experts"
     "lib/format/iq3_s" "lib/format/iq3_xxs" "lib/format/iq2_s" "lib/format/iq2_xs" "lib/format/iq2_xxs"
     "lib/format/iq1_s" "lib/format/iq1_m" "lib/format/q2_0" "lib/codebook"
     "stream_mix" "stream_norms" "lib/streams" "lib/store_input" "ngram_convolve" "ngram_gate"

@@ -21,8 +21,11 @@ const MIB: usize = 1 << 20;
 pub(crate) const DEFAULT_CONTEXT: usize = 4096;
 /// Under a sliding window no budget bounds the context, but the page table grows with it.
 pub(crate) const MAX_CONTEXT: usize = 1 << 24;
-/// Larger chunks and slots make prompts no quicker.
-pub(crate) const MAX_CHUNK: usize = 512;
+/// The most tokens in a chunk of a dense model's prompt. More would take VRAM, and gain little.
+pub(crate) const SHORT_CHUNK: usize = 512;
+/// The most tokens in any chunk. A mixture needs more, since each expert gets only a few of them.
+pub(crate) const MAX_CHUNK: usize = 2048;
+/// Larger slots make prompts no quicker.
 const MAX_SLOT: usize = 128 * MIB;
 
 pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
@@ -345,21 +348,21 @@ impl Planner<'_> {
             )));
         }
         let states = states_within(&weights.config, budget, binding_limit);
-        let cache = Self { states, ..*self }.cache(MAX_CHUNK);
+        let cache = Self { states, ..*self }.cache(Pace::longest_chunk(weights, memory));
         cache.check_bindings(binding_limit)?;
 
         let pace = Pace::new(weights, cache.largest_layer_bytes(), memory, self.machine.rates);
         let pace = self.pace_within(pace, budget, binding_limit);
+        let mix = self.machine.rates.map_or(LaneMix { staged: 1.0, ..LaneMix::default() }, |it| self.mix(it, budget));
+        // A long chunk's mixer takes long enough to hide the upload of a larger slot.
+        let slot_bytes = budget / if pace.chunk > SHORT_CHUNK && mix.pins { 128 } else { 256 };
         let rules = Rules {
-            mix: self
-                .machine
-                .rates
-                .map_or(LaneMix { staged: 1.0, ..LaneMix::default() }, |rates| self.mix(rates, budget)),
+            mix,
             hot_tier: Tier::Vram,
             binding_limit,
             buffer_limit: memory.buffer_limit,
             pinned_limit: usize::try_from(self.allowance.pinned).unwrap_or(usize::MAX),
-            slot_bytes: (budget / 256 / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
+            slot_bytes: (slot_bytes / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
             ..self.rules
         };
         Ok(Self { rules, pace, states, ..*self })

@@ -38,6 +38,8 @@ pub(crate) struct GpuMemory {
     pub buffer_limit: usize,
     /// The most threads in a workgroup; at least 256.
     pub workgroup_threads: usize,
+    /// Whether a kernel may bind more storage buffers than WebGPU promises. The rows of a long chunk need one.
+    pub has_spare_binding: bool,
 }
 
 /// Where the driver takes pinned RAM from. Some drivers hand out more than that holds, and then fail a submission.

@@ -21,7 +21,7 @@ mod summary;
 mod tests;
 mod workspace;
 
-pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, kl_curve, plan, prefers_cpu};
+pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, SHORT_CHUNK, kl_curve, plan, prefers_cpu};
 pub(crate) use disk::DiskCache;
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use hand_over::HandOver;

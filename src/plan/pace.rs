@@ -1,6 +1,6 @@
 //! How much work one submission may hold. A driver's watchdog resets a GPU that is busy with one for about 2 s.
 
-use super::budget::MAX_CHUNK;
+use super::budget::{MAX_CHUNK, SHORT_CHUNK};
 use super::{GpuMemory, MAX_SEGMENTS, Rates};
 use crate::model::{LayerWeights, Matrix, Weights};
 
@@ -38,13 +38,17 @@ impl Pace {
         bus_bytes: 512 << 20,
     };
 
+    pub(super) fn longest_chunk(weights: &Weights, memory: &GpuMemory) -> usize {
+        if weights.has_experts() && memory.has_spare_binding { MAX_CHUNK } else { SHORT_CHUNK }
+    }
+
     /// `cache_bytes` are those of one layer's keys and values.
     pub(super) fn new(weights: &Weights, cache_bytes: usize, memory: &GpuMemory, rates: Option<Rates>) -> Self {
         let Some((rates, multiply_adds)) = rates.and_then(|rates| Some((rates, rates.multiply_adds?.gpu))) else {
             return if memory.shared_with_cpu {
                 Self::UNMEASURED
             } else {
-                Self { chunk: MAX_CHUNK, ..Self::UNMEASURED }
+                Self { chunk: Self::longest_chunk(weights, memory), ..Self::UNMEASURED }
             };
         };
         let top_k = weights.config.moe_layers().map(|moe| moe.top_k).max().unwrap_or(0);
@@ -52,7 +56,7 @@ impl Pace {
             let most = weights.layers.iter().map(|layer| chunk_multiply_adds(layer, top_k, tokens)).max();
             most.unwrap_or(0) as f64 / multiply_adds
         };
-        let mut chunk = MAX_CHUNK;
+        let mut chunk = Self::longest_chunk(weights, memory);
         while chunk > TILE && chunk_seconds(chunk) > TARGET_SECONDS {
             chunk /= 2;
         }

@@ -66,6 +66,7 @@ pub(crate) enum BufferId {
     BlockCandidates,
     /// The places in the cache of the positions that each token sees in sparse attention.
     VisibleSlots,
+    /// A mixer's queries, and later in the layer each token's output from each of its experts.
     Queries,
     Attended,
     SplitWeights,
@@ -94,7 +95,6 @@ pub(crate) enum BufferId {
     TokenIds,
     /// For each layer, the experts that a pass brought in, and those that it left to the host.
     Misses,
-    ExpertOutputs,
     /// A block's output that is not added straight to the residual stream, such as a shared expert's.
     BlockOutput,
     /// Slots for one token's experts, in an expert shard that has none of its own.

@@ -143,3 +143,23 @@ fn a_nan_in_the_router_is_an_error() {
         }
     }
 }
+
+/// The text repeats itself, so a few experts have more tiles of tokens than they have workgroups.
+#[test]
+fn a_long_chunk_matches_the_cpu_and_needs_a_spare_binding() {
+    let model = RandomModel { experts: Some((16, 2)), neurons: 32, max_context: 1024, ..RandomModel::moe() };
+    let (weights, options) = (open(&floats(model)), cached(0.5, &[Lane::Direct]));
+    let prompt: Vec<_> = (0..600).map(|index| 50 + index % 7 / 5 * (index % 40)).collect();
+    let expected = load(cpu(), &weights, &Options::default()).feed(&prompt).unwrap().to_vec();
+
+    let Some(mut hardware) = gpu() else { return };
+    hardware.machine.gpu.as_mut().unwrap().shared_with_cpu = false;
+    let mut weak = hardware.machine.clone();
+    weak.gpu.as_mut().unwrap().has_spare_binding = false;
+    assert_eq!(crate::plan::plan(&weights, &weak, &options).unwrap().pace.chunk, 512);
+
+    let mut evaluator = load(hardware, &weights, &options);
+    assert_eq!(evaluator.runner().plan().pace.chunk, 1024);
+    let error = error(evaluator.feed(&prompt).unwrap(), &expected);
+    assert!(error < FLOAT_ERROR, "{error}");
+}

@@ -104,8 +104,11 @@ pub(super) fn grouped(bench: &Bench, spec: MoeSpec) -> Result<Measure> {
     let absent = || (0..spec.experts).filter(|&expert| before[expert].slot == ABSENT);
     let (host_copy, held) = (cache.holding(0..spec.experts)?, cache.holding((0..slots(spec)).map(in_slot))?);
     let (run, kernels, work) = (bench.zeros(absent().count() * EXPERT_WORDS)?, bench.kernels(0, BATCH)?, &cache.work);
-    let moves = [Moving::FromHost(&host_copy, 0), Moving::IntoCache(&held)]
-        .map(|way| kernels.move_experts(way, &run, slots(spec), 0..run.bytes, work));
+    let moves =
+        [Moving::FromHost { host_copy: &host_copy, first_expert: 0, tokens: BATCH..=BATCH }, Moving::IntoCache(&held)]
+            .map(|way| kernels.move_experts(way, &run, slots(spec), 0..run.bytes, work));
+    bench.run(BATCH, [kernels.order_experts(work)])?;
+    let foreseen = bench.gpu.read::<ExpertBatch>(&work.expert_batches)?;
     bench.run(BATCH, [kernels.group(work)].into_iter().chain(moves))?;
 
     let (expert_batches, token_ids) =
@@ -122,6 +125,7 @@ pub(super) fn grouped(bench: &Bench, spec: MoeSpec) -> Result<Measure> {
         actual.heat == expected.heat && held.get(actual.slot as usize) == wanted.as_ref()
     };
     let agrees = expert_batches.iter().zip((0..slots(spec)).map(in_slot).chain(absent())).all(is_listed)
+        && foreseen.iter().zip(&expert_batches).all(|(early, late)| (early.expert, early.tokens) == (late.expert, 1))
         && (0..).zip(after.iter().zip(&cache.cache_entries)).all(is_kept);
     Ok(measure(&routes, agrees))
 }

@@ -20,6 +20,8 @@ const LARGEST_TILED_HEAD: usize = 128;
 const TILE_BYTES: usize = 30 << 10;
 /// The chunks of four floats that the chunked form keeps for each value head of a token.
 const COEFFICIENT_CHUNKS: usize = 2 * TILE / 4 + 1;
+/// The bytes of weights that a GEMM multiplies in the time that the chunked form takes for each float of a state.
+const STATE_COST: usize = 24;
 
 /// The floats of each token's convolved row, as `lib/delta_net.wgsl` lays them out.
 pub(crate) fn convolved_width(spec: DeltaNetSpec) -> usize {
@@ -77,7 +79,8 @@ impl Kernels<'_> {
         if self.takes_chunked_form(spec) {
             calls.push(in_tiles(call("delta_solve", "delta solve")).grid(value_heads, Height::PerTile(TILE)));
             let advance = in_tiles(call("delta_chunked", "delta rule"));
-            calls.push(advance.grid(spec.value_width() / TILE, Height::PerSegments(1)));
+            let advance = advance.grid(spec.value_width() / TILE, Height::PerSegments(1));
+            calls.push(Call { equivalent_bytes: STATE_COST * spec.matrix_floats(), ..advance });
         } else {
             let advance = call("delta_rule", "delta rule").number("TEAM", TEAM);
             let advance = advance.number("STEPS", head_size.div_ceil(4 * TEAM));

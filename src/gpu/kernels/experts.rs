@@ -1,13 +1,17 @@
 //! Routing, the cache of experts, and the products over the experts that were chosen.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::{Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::MoeSpec;
 use crate::plan::routes::{ABSENT, CACHED, COOLING, HEAT_OF_USE, ON_HOST, REUSED, ROUNDING_STEP, UPLOADED};
-use crate::plan::{ExpertRows, GEMV_TOKENS, WHOLE_SHARE};
+use crate::plan::{ExpertRows, GEMV_TOKENS, MAX_CHUNK, WHOLE_SHARE};
+
+/// A GEMM's grid has room for an expert with so many times its even share of the tokens. The workgroups of a busier one
+/// take several turns. Room for all tokens would make most workgroups start only to find that they have none.
+const BUSY_EXPERT: usize = 4;
 
 /// What the steps of a layer's mixture share. The buffers are those of [`crate::plan::BufferId`].
 pub(crate) struct ExpertWork {
@@ -50,8 +54,12 @@ pub(crate) struct LookUp {
 
 /// A way for the experts of a run to move.
 pub(crate) enum Moving<'a> {
-    /// The host copy starts with that expert.
-    FromHost(&'a Binding, usize),
+    /// The host copy starts with `first_expert`. Only a batch with such a number of `tokens` moves anything.
+    FromHost {
+        host_copy: &'a Binding,
+        first_expert: usize,
+        tokens: RangeInclusive<usize>,
+    },
     IntoCache(&'a Binding),
 }
 
@@ -106,6 +114,11 @@ impl Kernels<'_> {
             .grid(1, if look_up.is_some() { Height::Fixed(1) } else { Height::PerTokens(1) })
     }
 
+    /// Lists the order in which the experts will run, as if each had a token.
+    pub(crate) fn order_experts(&self, work: &ExpertWork) -> Call {
+        self.for_each_expert("order_experts", work).labelled("order experts")
+    }
+
     /// Lists each expert's tokens, and the order in which the experts run.
     pub(crate) fn group(&self, work: &ExpertWork) -> Call {
         self.for_each_expert("group", work)
@@ -122,15 +135,17 @@ impl Kernels<'_> {
     ) -> Call {
         let call = work.bind(self.call("move_experts", FULL_WORKGROUP)).param("first_batch", first_batch);
         let call = call.param("first_chunk", bytes.start / 16).param("end_chunk", bytes.end / 16);
-        let (call, first_expert, workgroups) = match moving {
-            Moving::FromHost(host_copy, first_expert) => {
-                (call.bind("source", host_copy).bind("out", run), first_expert, self.tuning.copy_workgroups)
+        let (call, first_expert, tokens, workgroups) = match moving {
+            Moving::FromHost { host_copy, first_expert, tokens } => {
+                (call.bind("source", host_copy).bind("out", run), first_expert, tokens, self.tuning.copy_workgroups)
             }
             Moving::IntoCache(cache) => {
                 let workgroups = bytes.len().div_ceil(64 * FULL_WORKGROUP).min(self.tuning.list_workgroups);
-                (call.flag("KEEP", true).bind("source", run).bind("out", cache).labelled("keep experts"), 0, workgroups)
+                let call = call.flag("KEEP", true).bind("source", run).bind("out", cache);
+                (call.labelled("keep experts"), 0, 1..=MAX_CHUNK, workgroups)
             }
         };
+        let call = call.param("least_tokens", *tokens.start()).param("most_tokens", *tokens.end());
         call.param("first_expert", first_expert).grid(workgroups, Height::Fixed(1))
     }
 
@@ -143,7 +158,8 @@ impl Kernels<'_> {
             let call = work.bind(call).flag("ROUTED", true).param("first_batch", experts.range.start);
             if self.tokens.is_many() {
                 let depth = experts.range.len();
-                return Call { depth, weight_bytes: depth * call.weight_bytes, ..call };
+                let grid = (call.grid.0, call.grid.1.divided(work.spec.experts / (top_k * BUSY_EXPERT)));
+                return Call { grid, depth, weight_bytes: depth * call.weight_bytes, ..call };
             }
             let call = call.param("first_expert", experts.range.start).param("end_expert", experts.range.end);
             let call = call.bind_if_any("FILLS", "host_copy", experts.host_copy.as_ref().filter(|_| fills));
@@ -167,7 +183,9 @@ impl Kernels<'_> {
             calls.push(routed(products.matmul(&up, input, epilogue, 0), false).labelled("experts' up"));
         }
         calls.push(if self.tokens.is_many() {
-            Call { depth: top_k, ..self.make_input(hidden, &Transform::None, passing) }
+            // A row is quickly done, so here the grid has room only for an even share.
+            let call = routed(self.make_input(hidden, &Transform::None, passing), false);
+            Call { grid: (1, call.grid.1.divided(BUSY_EXPERT)), ..call }
         } else {
             let all = FloatRows { columns: top_k * hidden.columns, pitch: top_k * hidden.pitch, ..hidden.clone() };
             self.make_input(&all, &Transform::None, passing)

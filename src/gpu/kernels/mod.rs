@@ -34,7 +34,7 @@ pub(crate) use streams::Streams;
 use super::extent::Height;
 use super::{Binding, Call, Tuning};
 use crate::format::block::Format;
-use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, TOP_K_CAPACITY};
+use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, SHORT_CHUNK, TOP_K_CAPACITY};
 use crate::text::TOP_K_LOGITS;
 
 /// The most threads in a workgroup that WebGPU promises.
@@ -84,10 +84,14 @@ impl Kernels<'_> {
         // Capped below any workgroup's size, so that a reduction over a whole workgroup is always a barrier too.
         let width = self.tuning.subgroup_width.min(32);
         let call = Call::new(kernel).number("THREADS", threads).number("LEAST_WIDTH", width);
+        // The rows of a long chunk outgrow a uniform. A plan that has no such chunks has no room for them.
+        let short_bytes = BatchRecord::bytes_for(SHORT_CHUNK);
+        let is_long = self.tokens.most() > SHORT_CHUNK && self.batch.bytes > short_bytes;
         call.flag("EMULATE_SUBNORMALS", self.tuning.emulates_subnormals)
-            .number("MAX_ROWS", MAX_CHUNK)
+            .flag("LONG_BATCH", is_long)
+            .number("MAX_ROWS", if is_long { MAX_CHUNK } else { SHORT_CHUNK })
             .number("MAX_SEGMENTS", MAX_SEGMENTS)
-            .bind("batch", &self.batch)
+            .bind("batch", &self.batch.slice(0, if is_long { self.batch.bytes } else { short_bytes }))
     }
 
     /// Readies a `call` to decode this `format`, given the bytes of workgroup memory that its kernel declares.

@@ -15,7 +15,7 @@ use crate::gpu::{
     Allocation, Amount, Binding, Command, CommandList, Exchange, Extent, Gpu, MappedBuffer, Parameters, Pinned,
 };
 use crate::model::Activation;
-use crate::plan::{BATCH_BYTES, DirectRates, MAX_CHUNK, MAX_SLICES, RowLayout};
+use crate::plan::{BATCH_BYTES, DirectRates, MAX_SLICES, RowLayout, SHORT_CHUNK};
 
 /// The most products in the submission that times VRAM.
 const MOST_REPEATS: usize = 16;
@@ -121,7 +121,7 @@ impl<'a> Bench<'a> {
         let tokens = BatchRecord::new(0, PROMPT_TOKENS);
         gpu.write(&batch.binding(), bytemuck::bytes_of(&tokens))?;
 
-        let kernels = Kernels { tuning: &gpu.tuning, tokens: Tokens::Many(MAX_CHUNK), batch: batch.binding() };
+        let kernels = Kernels { tuning: &gpu.tuning, tokens: Tokens::Many(SHORT_CHUNK), batch: batch.binding() };
         let input = Input { values: values.binding(), ..self.input.clone() };
         let out = FloatRows { rows: out.binding(), columns: rows, pitch };
         let matmul = kernels.matmul(&GpuRows { place: weights.binding(), layout }, &input, Epilogue::Store(&out), 0);

@@ -35,6 +35,7 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
         binding_limit: 128 << 20,
         buffer_limit: 256 << 20,
         workgroup_threads: 1024,
+        has_spare_binding: true,
     };
     Machine {
         name: "GPU".into(),

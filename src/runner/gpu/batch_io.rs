@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gpu::kernels::{BatchRecord, RowRecord};
 use crate::gpu::{Amount, Command, Gpu};
 use crate::model::Config;
-use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, Workspace};
+use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, Workspace};
 use crate::runner::backend::Pass;
 
 /// What the upload buffer holds, in this order. A pool that no layer uses has no page table, and few models have
@@ -27,6 +27,9 @@ fn ngram_pitch(config: &Config) -> usize {
 }
 
 pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
+    if needs.chunk > SHORT_CHUNK {
+        needs.workspace.need(BufferId::Batch, BATCH_BYTES);
+    }
     needs.floats(BufferId::Rotations, 2 * config.rope.frequencies.len());
     needs.floats(BufferId::Residual, config.hidden_size);
     needs.floats(BufferId::BatchUpload, 2 * config.rope.frequencies.len() + ngram_pitch(config) + config.hidden_size);
@@ -34,7 +37,7 @@ pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
 }
 
 pub(super) fn declare(workspace: &mut Workspace) {
-    workspace.need(BufferId::Batch, BATCH_BYTES);
+    workspace.need(BufferId::Batch, BatchRecord::bytes_for(SHORT_CHUNK));
     workspace.need_copies_of(BufferId::BatchUpload, &UPLOADS);
 }
 

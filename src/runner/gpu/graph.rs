@@ -107,10 +107,19 @@ impl Graph {
         self.slot_taken_at = self.open.len();
     }
 
+    /// Puts a call before those that the next prefetch runs beside, so that the prefetch can use its result.
+    pub(super) fn push_before_prefetch(&mut self, call: Call) {
+        self.open.insert(self.slot_taken_at, call.into());
+        self.slot_taken_at += 1;
+    }
+
     /// Copies so many `bytes` into the next slot, in parts that run beside the products since the last slot was taken.
     /// `part` makes the call for one of them.
     pub(super) fn prefetch(&mut self, bytes: usize, part: impl Fn(Range<usize>) -> Call) {
-        let weight = |command: &Command| if let Command::Call(call) = command { call.weight_bytes } else { 0 };
+        let weight = |command: &Command| match command {
+            Command::Call(call) => call.weight_bytes + call.equivalent_bytes,
+            _ => 0,
+        };
         let carriers = self.open.split_off(self.slot_taken_at);
         let total: usize = carriers.iter().map(weight).sum();
         let (mut carried, mut copied) = (0, 0);

@@ -9,6 +9,7 @@ mod batching;
 mod buffers;
 mod delta_net;
 mod executor;
+mod expert_runs;
 mod expert_upload;
 mod ffn;
 mod graph;

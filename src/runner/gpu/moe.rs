@@ -6,11 +6,10 @@ use super::buffers::selection_words;
 use super::ffn::DenseBlock;
 use super::graph::Stage;
 use super::recorder::{Needs, Recorder};
-use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, LookUp, Mask, Moving};
-use crate::gpu::{Amount, Command};
+use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, LookUp, Mask};
 use crate::model::{Ffn, MoeSpec};
 use crate::plan::routes::{CacheEntry, ExpertBatch};
-use crate::plan::{BufferId, InputSlot, Lane, MoeLayout, PITCH, Tier, Workspace, WorkspaceShape};
+use crate::plan::{BufferId, InputSlot, Lane, MoeLayout, PITCH, Workspace, WorkspaceShape};
 
 fn route_bytes(spec: MoeSpec) -> usize {
     4 * selection_words(Ffn::Moe(spec))
@@ -24,7 +23,7 @@ pub(super) fn declare_activations(needs: &mut Needs, spec: MoeSpec) {
     needs.hidden(spec.experts + 1);
     needs.hidden(spec.top_k * spec.expert.ffn_size);
     needs.input(InputSlot::Hidden, spec.top_k, spec.expert.ffn_size);
-    needs.floats(BufferId::ExpertOutputs, spec.top_k * needs.hidden_size);
+    needs.floats(BufferId::Queries, spec.top_k * needs.hidden_size);
     needs.workspace.need(BufferId::Routes, needs.chunk * route_bytes(spec));
     needs.workspace.need(BufferId::TokenIds, token_id_bytes(spec, needs.chunk));
     if spec.shared.is_some() {
@@ -106,12 +105,12 @@ impl Recorder<'_> {
             token_ids: self.buffers.get(BufferId::TokenIds).slice(0, token_id_bytes(spec, self.plan.pace.chunk)),
             misses: self.buffers.get(BufferId::Misses),
             hidden: row_for_each_choice(BufferId::Hidden, spec.expert.ffn_size),
-            outputs: row_for_each_choice(BufferId::ExpertOutputs, hidden_size),
+            outputs: row_for_each_choice(BufferId::Queries, hidden_size),
             shared_output: spec.shared.map(|_| self.float_rows(BufferId::BlockOutput, hidden_size).rows),
         }
     }
 
-    fn run_experts(&mut self, experts: &Experts, work: &ExpertWork) {
+    pub(super) fn run_experts(&mut self, experts: &Experts, work: &ExpertWork) {
         let passing = self.input(InputSlot::Hidden, work.spec.top_k * work.hidden.columns.next_multiple_of(PITCH));
         for call in self.kernels.experts(experts, &self.stream(), &passing, work) {
             self.graph.push(call);
@@ -133,57 +132,5 @@ impl Recorder<'_> {
         self.graph.bus_bytes += host_copy.as_ref().map_or(0, |_| tokens.len() * work.spec.top_k * work.rows.bytes());
         let place = self.buffers.expert_slots(self.store, shard);
         self.run_experts(&Experts { place, range: shard.experts.clone(), tokens, host_copy }, work);
-    }
-
-    /// For many tokens: each shard's cached experts run first, and then the others pass through the slots in runs.
-    fn stream_experts(&mut self, moe: &MoeLayout, shared: &DenseBlock, work: &ExpertWork) {
-        self.graph.push(self.kernels.group(work));
-        self.graph.fence();
-        let mut awaits_batches = moe.host_copies().any(|host_copy| host_copy.tier != Tier::Pinned);
-        if awaits_batches {
-            let to = self.buffers.get(BufferId::LaneReadBack).slice(0, work.expert_batches.bytes);
-            self.graph.push(Command::Copy { from: work.expert_batches.clone(), to, amount: Amount::Whole });
-            self.graph.hand_over(BufferId::LaneReadBack);
-        }
-        self.record_dense(shared);
-        for (index, shard) in moe.shards.iter().enumerate() {
-            let (cache, absent) =
-                (shard.cache.and_then(|it| self.store.binding(it)), shard.experts.start + shard.slots);
-            if let Some(place) = cache.clone() {
-                self.run_experts(
-                    &Experts { place, range: shard.experts.start..absent, tokens: 0..self.rows(), host_copy: None },
-                    work,
-                );
-            }
-            let Some(host_copy) = shard.host_copy else { continue };
-            if std::mem::take(&mut awaits_batches) {
-                self.graph.on_host(Stage::AwaitExpertBatches { layer: work.layer });
-            }
-            let (pinned, length) = (self.store.binding(host_copy), self.slot_bytes() / work.rows.bytes());
-            for first in (absent..shard.experts.end).step_by(length) {
-                let (expert_batches, slot) = (first..shard.experts.end.min(first + length), self.graph.next_slot());
-                let run = self.buffers.get(BufferId::Slot(slot)).slice(0, expert_batches.len() * work.rows.bytes());
-                let moving = |way, bytes: Range<usize>| self.kernels.move_experts(way, &run, first, bytes, work);
-                match &pinned {
-                    Some(host_copy) => self
-                        .graph
-                        .prefetch(run.bytes, |bytes| moving(Moving::FromHost(host_copy, shard.experts.start), bytes)),
-                    None => self.graph.fill_by(Stage::UploadExpertBatches {
-                        layer: work.layer,
-                        shard: index,
-                        expert_batches: expert_batches.clone(),
-                        slot,
-                    }),
-                }
-                let keep = cache.as_ref().map(|cache| moving(Moving::IntoCache(cache), 0..run.bytes));
-                self.run_experts(
-                    &Experts { place: run, range: expert_batches, tokens: 0..self.rows(), host_copy: None },
-                    work,
-                );
-                if let Some(call) = keep {
-                    self.graph.push(call);
-                }
-            }
-        }
     }
 }
