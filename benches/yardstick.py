@@ -122,7 +122,7 @@ IN_8000_MIB = ("-ngl 99 -lm none -ncmoe 30", CACHED_EXPERTS, f"{CACHED_EXPERTS} 
 # llama.cpp reads a long prompt quickest in one pass, which takes VRAM from the weights.
 ONE_PASS = "-ub 2048"
 HYBRID_IN_VRAM = (f"-ngl 99 {ONE_PASS}",)
-HYBRID_IN_11_GIB = ("-ngl 38 -lm none -ub 1024",)
+HYBRID_IN_11_GIB = ("-ngl 40 -lm none", f"-ngl 34 -lm none {ONE_PASS}")
 HYBRID_IN_7_GIB = (f"-ngl 99 -lm none -ncmoe 34 {ONE_PASS}", f"-ngl 99 -lm none -cmoe {EXPERT_CACHE} 4400")
 ROWS = [
     Row("dense-7b", DENSE_7B, repeats=5, peers=ALL_LAYERS, parallel=(4, 32)),

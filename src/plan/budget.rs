@@ -21,7 +21,7 @@ const MIB: usize = 1 << 20;
 pub(crate) const DEFAULT_CONTEXT: usize = 4096;
 /// Under a sliding window no budget bounds the context, but the page table grows with it.
 pub(crate) const MAX_CONTEXT: usize = 1 << 24;
-/// The most tokens in a chunk of a dense model's prompt. More would take VRAM, and gain little.
+/// The most tokens in a chunk of a dense model's prompt. More would read it faster, but take VRAM from hot weights.
 pub(crate) const SHORT_CHUNK: usize = 512;
 /// The most tokens in any chunk. A mixture needs more, since each expert gets only a few of them.
 pub(crate) const MAX_CHUNK: usize = 2048;
