@@ -8,6 +8,7 @@
 #import threads
 #import segment_tiles
 #import splits
+#import tree
 #import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
@@ -93,6 +94,11 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
         var visible = vec4(position) < min(positions + 1u, vec4(end));
 #if WINDOW
         visible &= vec4(position + WINDOW) > positions;
+#endif
+#if TREES
+#unroll query QUERIES
+        visible[query] &= !is_masked(batch.rows[tokens[query]].mask, positions[query] - position);
+#end
 #endif
         let partial = partial_scores(head_in(tile, key_head, id / KEY_TEAM), id % KEY_TEAM);
         let scores = select(vec4(LOWEST), reduce(thread, partial, KEY_TEAM, SUM), visible);

@@ -8,6 +8,7 @@
 #import batch
 #import cache
 #import segment_tiles
+#import tree
 #import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
@@ -85,6 +86,7 @@ fn main(
     let row = first_row + lane / ROW_LANES;
     let member = lane % ROW_LANES;
     let visible = min(position + row + 1u, end);
+    let mask = batch.rows[min(first_token + row, tokens.y - 1u)].mask;
 
     for (var at = id; at < TOKENS * HEAD_SIZE / 4u; at += THREADS) {
         let token = min(first_token + at / (HEAD_SIZE / 4u), tokens.y - 1u);
@@ -129,6 +131,11 @@ fn main(
 #if WINDOW
         // A token that sees none of a tile gives it weight, and its first real score then wipes that out.
         own_scores[step] = select(vec4(LOWEST), own_scores[step], positions + WINDOW >= vec4(visible));
+#endif
+#if TREES
+#unroll part 4
+        own_scores[step][part] = select(own_scores[step][part], LOWEST, is_masked(mask, visible - 1u - positions[part]));
+#end
 #endif
         tops = max(tops, own_scores[step]);
 #end

@@ -79,6 +79,9 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
             out[token * VALUE_WIDTH + line] = inputs.decay * sums.y + update * sums.z;
         }
     }
+    if batch.is_tentative != 0u {
+        return;
+    }
 #unroll step STEPS
     if step * TEAM + member < HEAD_CHUNKS {
         states[start + step * TEAM + member] = held[step];

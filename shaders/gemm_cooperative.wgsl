@@ -1,5 +1,5 @@
 // GEMM on matrix units: row dot products, or with BY_NEURON scaled row sums, for many tokens.
-// Eight subgroups take TILE outputs × TILE tokens, INNER values a step, and each holds 4 × 2 matrices.
+// Eight subgroups take TILE outputs × TILE tokens, INNER values a step, and each holds COLUMNS × 2 matrices.
 // The next step's loads are in flight while this one is decoded and multiplied.
 //
 // A narrow tile lets few tokens fill the GPU. It has too few matrices for eight subgroups, so INNER_PARTS of them
@@ -13,7 +13,7 @@
 #buffer read input: array<vec4<u32>> // [token][input_pitch / 8], f16
 #buffer read input_scales: array<f32> // [token]
 
-const OUTPUT_PARTS = TILE / (4u * SIDE);
+const OUTPUT_PARTS = TILE / (COLUMNS * SIDE);
 const PART_THREADS = INNER_PARTS * SUBGROUP_WIDTH;
 const MATRIX_PAIRS = SIDE * SIDE / 2u;
 // Pitches count vec4<f16>. Eight spare halves a row keep the rows on different banks.
@@ -34,7 +34,7 @@ const WEIGHT_PITCH = 8u * WEIGHT_GROUPS + 2u;
 var<workgroup> weight_tile: array<vec4<f16>, WEIGHT_ROWS * WEIGHT_PITCH>;
 var<workgroup> input_tile: array<vec4<f16>, TILE * INPUT_PITCH>;
 // One matrix of each subgroup, [token][output], on its way to `epilogue`.
-var<workgroup> results: array<vec2<f32>, 8u * MATRIX_PAIRS>;
+var<workgroup> results: array<vec2<f32>, SUBGROUPS * MATRIX_PAIRS>;
 
 struct Loads {
     weights: array<Raw, WEIGHT_LOADS>,
@@ -94,14 +94,14 @@ fn multiply_tile(subgroup: u32, lane: u32, first: vec2<u32>) {
     let id = subgroup * SUBGROUP_WIDTH + lane;
     // The corner of the subgroup's matrices within the tile.
     let part = subgroup / INNER_PARTS;
-    let corner = vec2(part % OUTPUT_PARTS * 4u, part / OUTPUT_PARTS * 2u) * SIDE;
+    let corner = vec2(part % OUTPUT_PARTS * COLUMNS, part / OUTPUT_PARTS * 2u) * SIDE;
     let first_slice = subgroup % INNER_PARTS * INNER_SLICES;
     let steps = (params.input_pitch + INNER - 1u) / INNER;
 #if HOLDS_CODEBOOK
     hold_codebook(id);
 #endif
 
-    var sums: array<Sums, 8>;
+    var sums: array<Sums, MATRICES>;
     var loads = load_step(id, first, 0u);
     for (var step = 0u; step < steps; step++) {
         let own_loads = loads;
@@ -114,7 +114,7 @@ fn multiply_tile(subgroup: u32, lane: u32, first: vec2<u32>) {
             coopLoadT<Left>(&input_tile[corner.y * INPUT_PITCH + slice * SIDE / 4u], INPUT_PITCH),
             coopLoadT<Left>(&input_tile[(corner.y + SIDE) * INPUT_PITCH + slice * SIDE / 4u], INPUT_PITCH),
         );
-#unroll column 4
+#unroll column COLUMNS
         let output = corner.x + column * SIDE;
 #if BY_NEURON
         let block = coopLoadT<Right>(&weight_tile[slice * SIDE * WEIGHT_PITCH + output / 4u], WEIGHT_PITCH);
@@ -122,16 +122,16 @@ fn multiply_tile(subgroup: u32, lane: u32, first: vec2<u32>) {
         let block = coopLoad<Right>(&weight_tile[output * WEIGHT_PITCH + slice * SIDE / 4u], WEIGHT_PITCH);
 #endif
         sums[column] = coopMultiplyAdd(inputs[0], block, sums[column]);
-        sums[4u + column] = coopMultiplyAdd(inputs[1], block, sums[4u + column]);
+        sums[COLUMNS + column] = coopMultiplyAdd(inputs[1], block, sums[COLUMNS + column]);
 #end
 #end
         workgroupBarrier();
     }
 
-#unroll index 8
+#unroll index MATRICES
     coopStoreT(sums[index], &results[subgroup * MATRIX_PAIRS], SIDE / 2u);
     workgroupBarrier();
-    let start = first + corner + vec2(index % 4u, index / 4u) * SIDE;
+    let start = first + corner + vec2(index % COLUMNS, index / COLUMNS) * SIDE;
     for (var at = id % PART_THREADS; at < MATRIX_PAIRS; at += PART_THREADS) {
         var total = vec2(0.0);
 #unroll other INNER_PARTS

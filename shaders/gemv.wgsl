@@ -125,8 +125,8 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
         }
 #else
 #if SEVERAL_TOKENS
-#if LAST_ROWS
-        let tokens = batch.segment_count;
+#if OUTPUT_ROWS
+        let tokens = batch.output_count;
 #else
         let tokens = batch.tokens;
 #endif

@@ -1,6 +1,6 @@
-// Readies each token for `gemv`: as planes of floats, and as groups of 32 signed bytes. With LAST_ROWS,
-// the tokens are the last of each segment.
-// The host and the sketches read the floats in their own order.
+// Readies each token for `gemv`: as planes of floats, and as groups of 32 signed bytes. With OUTPUT_ROWS,
+// the tokens are the batch's outputs.
+// The host and the sketches read the floats in their own order. With FLOATS_ONLY, nothing else is written.
 // The values come from a row of floats or, with MERGE, from the splits of attention.
 
 #import batch
@@ -47,8 +47,8 @@ fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
 #import source
 
 fn values_of(thread: Thread, index: u32, chunk: u32) -> vec4<f32> {
-#if LAST_ROWS
-    let token = batch.segments[index].end_row - 1u;
+#if OUTPUT_ROWS
+    let token = batch.outputs[index / 4u][index % 4u];
 #else
     let token = index;
 #endif
@@ -75,5 +75,11 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let chunk = workgroup.x * THREADS + thread_id(thread);
     let token = workgroup.y;
     let values = values_of(thread, token, min(chunk, 8u * params.groups - 1u));
+#if FLOATS_ONLY
+    if chunk < params.input_pitch / 4u {
+        input[token * params.input_pitch / 4u + chunk] = values;
+    }
+#else
     store_input(thread, token, chunk, values);
+#endif
 }

@@ -1,16 +1,16 @@
 // Lists every logit from some bar upwards, in no order, so that the host need not read them all.
 // The bar is the LEASTth of the threads' own highest logits, so at least that many reach it.
-// A workgroup takes the logits of one segment.
+// A workgroup takes the logits of one output.
 
-#buffer read logits: array<vec4<f32>> // [segment][vocabulary / 4, rounded up]
+#buffer read logits: array<vec4<f32>> // [output][vocabulary / 4, rounded up]
 // Entry 0 is the count of listed logits, which passes CAPACITY if there are too many or any logit is not finite.
 // The other entries are (token, logit).
-#buffer write out: array<array<vec2<u32>, 1u + CAPACITY>> // [segment]
+#buffer write out: array<array<vec2<u32>, 1u + CAPACITY>> // [output]
 #param vocabulary
 
 const LOWEST = -3.4028234e38;
 
-var<private> segment: u32;
+var<private> output: u32;
 var<workgroup> highest: array<f32, THREADS>;
 var<workgroup> highest_by_four: array<vec4<f32>, THREADS / 4u>;
 var<workgroup> bar: f32;
@@ -20,7 +20,7 @@ var<workgroup> count: atomic<u32>;
 fn load(chunk: u32) -> vec4<f32> {
     let inside = 4u * chunk + vec4(0u, 1u, 2u, 3u) < vec4(params.vocabulary);
     let chunks = (params.vocabulary + 3u) / 4u;
-    return select(vec4(LOWEST), logits[segment * chunks + min(chunk, chunks - 1u)], inside);
+    return select(vec4(LOWEST), logits[output * chunks + min(chunk, chunks - 1u)], inside);
 }
 
 fn list(chunk: u32, least: f32) {
@@ -29,7 +29,7 @@ fn list(chunk: u32, least: f32) {
         if values[part] >= least && 4u * chunk + part < params.vocabulary {
             let at = atomicAdd(&count, 1u);
             if at < CAPACITY {
-                out[segment][1u + at] = vec2(4u * chunk + part, bitcast<u32>(values[part]));
+                out[output][1u + at] = vec2(4u * chunk + part, bitcast<u32>(values[part]));
             }
         }
     }
@@ -37,7 +37,7 @@ fn list(chunk: u32, least: f32) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
-    segment = workgroup.y;
+    output = workgroup.y;
     var tops = vec4(LOWEST);
     var sizes = vec4(0u);
     for (var start = id; 4u * start < params.vocabulary; start += 8u * THREADS) {
@@ -86,6 +86,6 @@ fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgro
     }
     workgroupBarrier();
     if id == 0u {
-        out[segment][0] = vec2(atomicLoad(&count), 0u);
+        out[output][0] = vec2(atomicLoad(&count), 0u);
     }
 }

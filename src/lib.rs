@@ -44,8 +44,8 @@ pub use cancel::Cancel;
 #[doc(hidden)]
 pub use cli::run_command_line;
 pub use engine::{
-    Activity, Event, FinishReason, LayerActivity, Model, ModelBuilder, ModelInfo, OwnedReply, Plan, Progress, Reply,
-    ReplyOptions, Session, Statistics, catalogue,
+    Activity, Draft, Event, FinishReason, LayerActivity, Model, ModelBuilder, ModelInfo, OwnedReply, Plan, Progress,
+    Reply, ReplyOptions, Session, Statistics, catalogue,
 };
 pub use error::{Error, Result};
 pub use model::{CacheType, Quantisation};

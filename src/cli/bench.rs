@@ -82,7 +82,7 @@ impl Arguments {
         let name = self.model.required()?;
         let own_text = self.text.as_ref().map(TextFile::read).transpose()?;
         let bars = Bars::default();
-        let ModelFiles { name: shown_name, weights, text } =
+        let ModelFiles { name: shown_name, weights, text, .. } =
             ModelFiles::open(name, self.load.quant, &bars.on_progress())?;
         let bench_text = BenchText::new(&text.tokenizer, own_text.as_deref().unwrap_or(bench::DEFAULT_TEXT))
             .map_err(|error| Failure::in_file(self.text.as_ref().map_or(name, TextFile::name), error))?;

@@ -13,6 +13,7 @@ pub(super) fn translate(mut arguments: impl Iterator<Item = OsString>) -> Outcom
     while let Some(argument) = arguments.next() {
         match argument.to_str().unwrap_or_default() {
             "-hf" => translated.push("--hf-repo".into()),
+            "-md" => translated.push("--draft".into()),
             "--" => translated.extend([argument].into_iter().chain(&mut arguments)),
             flag if TEXT_FLAGS.contains(&flag) => translated.extend([argument].into_iter().chain(arguments.next())),
             flag if LAYER_FLAGS.contains(&flag.split('=').next().unwrap_or(flag)) => {

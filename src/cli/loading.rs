@@ -10,7 +10,7 @@ use super::{Failure, Outcome, output, values};
 use crate::engine::{Engine, on_load};
 use crate::format::locate::DEFAULT_MODEL;
 use crate::model::{CacheType, Config, Quantisation, Weights};
-use crate::plan::{DEFAULT_CONTEXT, DeviceChoice, Lane, Options, SideBySide, Summary};
+use crate::plan::{DEFAULT_CONTEXT, DeviceChoice, Guessing, Lane, Options, SideBySide, Summary};
 use crate::{Cancel, Result};
 
 #[derive(Args)]
@@ -141,6 +141,7 @@ impl LoadFlags {
             replies: self.replies,
             threads: self.threads,
             capture: None,
+            guessing: Guessing::default(),
         }
     }
 }
@@ -185,7 +186,10 @@ pub(super) fn in_words(summary: &Summary, speed: Option<f64>) -> String {
     if matches!(summary.selector, "classifier" | "sketch") {
         parts.push("skipping neurons".into());
     }
+    if summary.draft_bytes > 0 {
+        parts.push(format!("guessing ahead by {}", summary.draft.join(" and ")));
+    }
     parts.push(format!("a context of {} tokens", summary.context));
-    parts.extend(speed.map(output::speed));
+    parts.extend(summary.expected_tokens_per_second_with_draft.or(speed).map(output::speed));
     parts.join("; ")
 }

@@ -7,6 +7,7 @@ mod chat;
 mod check;
 mod completions;
 mod devices;
+mod drafting;
 mod eval;
 mod failure;
 mod habits;

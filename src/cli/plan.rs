@@ -7,13 +7,15 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::bars::Bars;
+use super::drafting::DraftFlags;
 use super::loading::{self, LoadFlags, ModelName};
 use super::output::{self, Table};
 use super::quants::{self, Quant};
 use super::{Outcome, report};
 use crate::Cancel;
 use crate::engine::{Engine, preview};
-use crate::plan::Summary;
+use crate::model::Weights;
+use crate::plan::{Options, Summary};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,12 +31,15 @@ pub(super) struct Arguments {
 
     #[command(flatten)]
     load: LoadFlags,
+
+    #[command(flatten)]
+    drafting: DraftFlags,
 }
 
 impl Arguments {
     pub(super) fn run(&self, json: bool) -> Outcome {
         let name = self.model.required()?;
-        let quants = quants::plan_each(name, &self.load);
+        let quants = quants::plan_each(name, &self.load, &|weights| self.plan_of(name, weights));
         let summary = quants::usual_plan(&quants).map_or_else(|| self.plan(name), Ok);
         // The table of quants serves even if the repository has no usual one, or that one does not fit.
         let summary = if quants.is_empty() { Some(summary?) } else { summary.ok() };
@@ -62,7 +67,12 @@ impl Arguments {
 
     fn plan(&self, name: &Path) -> crate::Result<Summary> {
         let weights = preview::shapes(name, self.load.quant, &Bars::default().on_progress(), &Cancel::new())?;
-        Engine::plan(&weights, &self.load.options(self.load.context(&weights.config)))
+        self.plan_of(name, &weights)
+    }
+
+    fn plan_of(&self, name: &Path, weights: &Weights) -> crate::Result<Summary> {
+        let guessing = self.drafting.request(self.load.quant, &Bars::default()).for_plan(name, weights)?;
+        Engine::plan(weights, &Options { guessing, ..self.load.options(self.load.context(&weights.config)) })
     }
 }
 
@@ -92,5 +102,8 @@ fn table(summary: &Summary) -> Table {
     table.row_if("lanes", loading::lanes(summary));
     table.row("threads", summary.threads);
     table.row_if("speed", summary.expected_tokens_per_second.map(output::speed));
+    table.row_if("guesses", (!summary.draft.is_empty()).then(|| summary.draft.join(", ")));
+    table.row_if("  memory", if_any(summary.draft_bytes));
+    table.row_if("  speed", summary.expected_tokens_per_second_with_draft.map(output::speed));
     table
 }

@@ -9,12 +9,14 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::bars::Bars;
+use super::drafting::DraftFlags;
 use super::loading::ModelName;
 use super::{Failure, Outcome, output};
 use crate::Cancel;
 use crate::engine::{on_download, preview};
 use crate::format::hub::Hub;
 use crate::format::locate::{Location, Name, interpret, resolve};
+use crate::model::Quantisation;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -33,6 +35,9 @@ impl Arguments {
         let hub = Hub::from_environment(&Cancel::new());
         let before = hub.find_cached(&model);
         let location = hub.pull(&model, Some(preview::check), &on_download(&Bars::default().on_progress()))?;
+        if before.is_none() {
+            DraftFlags::default().request(Quantisation::default(), &Bars::default()).fetch_paired(name)?;
+        }
         let status = match before {
             None => "downloaded",
             Some(before) if blobs(&before) == blobs(&location) => "up to date",

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::loading::LoadFlags;
 use super::{Failure, Outcome, output};
+use crate::model::Weights;
 use crate::plan::Summary;
 
 #[derive(Serialize)]
@@ -38,11 +39,13 @@ pub(super) fn check_any_fits(quants: &[Quant]) -> Outcome {
 
 /// From the smallest up. There are none unless `name` is a repository of several, names no quant, and the hub answers.
 #[cfg(feature = "hub")]
-pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
-    use crate::engine::Engine;
+pub(super) fn plan_each(
+    name: &Path,
+    load: &LoadFlags,
+    plan: &dyn Fn(&Weights) -> crate::Result<Summary>,
+) -> Vec<Quant> {
     use crate::format::hub::Hub;
     use crate::format::locate::{Location, Name, interpret, resolve};
-    use crate::model::Weights;
 
     let hub = Hub::from_environment(&crate::Cancel::new());
     let Ok(Name::Hub(model)) = interpret(name) else { return Vec::new() };
@@ -66,7 +69,7 @@ pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
             && !is_local
             && weights.as_ref().is_ok_and(|weights| weights.sketches.is_none() && weights.counted_tokens.is_none());
         let bytes = weights.as_ref().ok().map(|weights| weights.contents.type_bytes.values().sum());
-        let plan = weights.and_then(|weights| Engine::plan(&weights, &load.options(load.context(&weights.config))));
+        let plan = weights.and_then(|weights| plan(&weights));
         quants.push(Quant {
             file,
             bytes,
@@ -80,7 +83,7 @@ pub(super) fn plan_each(name: &Path, load: &LoadFlags) -> Vec<Quant> {
 }
 
 #[cfg(not(feature = "hub"))]
-pub(super) fn plan_each(_: &Path, _: &LoadFlags) -> Vec<Quant> {
+pub(super) fn plan_each(_: &Path, _: &LoadFlags, _: &dyn Fn(&Weights) -> crate::Result<Summary>) -> Vec<Quant> {
     Vec::new()
 }
 

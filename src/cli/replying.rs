@@ -7,13 +7,14 @@ use clap::builder::NonEmptyStringValueParser;
 use serde_json::{Value, json};
 
 use super::bars::Bars;
+use super::drafting::DraftFlags;
 use super::loading::{self, LoadFlags, ModelName};
 use super::template::TemplateFlags;
 use super::values::{self, OrNone};
 use super::{Failure, Outcome, input, output};
 use crate::engine::{CONTEXT_STEP, Growth, ModelFiles, OnProgress, Prompt};
 use crate::model::Weights;
-use crate::plan::{Options, Summary};
+use crate::plan::{Guessing, Options, Summary};
 use crate::text::TextModel;
 use crate::{
     Error, Event, FinishReason, Message, Model, Reply, ReplyOptions, Result, Role, Sampling, Session, Statistics,
@@ -39,6 +40,9 @@ pub(super) struct ReplyFlags {
 
     #[command(flatten)]
     sampling: SamplingFlags,
+
+    #[command(flatten)]
+    pub drafting: DraftFlags,
 }
 
 #[derive(Args)]
@@ -96,6 +100,7 @@ impl SamplingFlags {
 pub(super) struct Opened {
     name: String,
     weights: Weights,
+    guessing: Guessing,
     pub text: TextModel,
     /// No prompt can be longer. The budgets may hold less, unless it was given.
     pub longest_context: usize,
@@ -108,7 +113,10 @@ impl Opened {
     }
 
     pub(super) fn at(path: &Path, flags: &ReplyFlags, load: &LoadFlags, bars: &Bars) -> Outcome<Self> {
-        let ModelFiles { name, weights, mut text } = ModelFiles::open(path, load.quant, &bars.on_progress())?;
+        let request = flags.drafting.request(load.quant, bars);
+        let files = ModelFiles::named(path, &request.fetch(path)?, load.quant)?;
+        let guessing = request.for_load(path, &files)?;
+        let ModelFiles { name, weights, mut text, .. } = files;
         text.template = flags.template.template(&text)?;
         let mut options = ReplyOptions {
             max_tokens: flags.max_tokens.0,
@@ -120,7 +128,7 @@ impl Opened {
         options.template_variables = flags.template.variables();
         let grows = load.given_context().is_none();
         let longest_context = if grows { weights.config.max_context } else { load.context(&weights.config) };
-        Ok(Self { name, longest_context, weights, text, options })
+        Ok(Self { name, longest_context, weights, guessing, text, options })
     }
 
     pub(super) fn prompt(&self, messages: &[Message], raw: bool) -> Outcome<Prompt> {
@@ -135,9 +143,9 @@ impl Opened {
         bars: &Bars,
         on_prompt: OnProgress,
     ) -> Result<Model> {
-        let Self { name, weights, text, longest_context, .. } = self;
+        let Self { name, weights, guessing, text, longest_context, .. } = self;
         let start = load.context(&weights.config).max(first_prompt.next_multiple_of(CONTEXT_STEP)).min(longest_context);
-        let options = Options { context_grows: start < longest_context, ..load.options(start) };
+        let options = Options { context_grows: start < longest_context, guessing, ..load.options(start) };
         let mut engine = loading::load_silently(weights.clone(), &options, bars)?;
         let speed = if output::is_quiet() { None } else { engine.expected_speed() };
         loading::say_loaded(&name, engine.summary(), speed);

@@ -14,9 +14,8 @@ use super::bars::Bars;
 use super::loading::{LoadFlags, ModelName};
 use super::replying::{Opened, ReplyFlags};
 use super::{Failure, Outcome, output, stderr_queue, values};
-use crate::engine::fetch;
 use crate::format::at_hand::{self, LocalModel};
-use crate::format::locate::{Location, Needs};
+use crate::format::locate::Location;
 use crate::server::{LoadedModel, Loader, Settings, Stamps, serve};
 
 /// The longest timeout, in seconds.
@@ -120,7 +119,7 @@ impl Arguments {
             [self.model.or_default()].into_iter().chain(self.more.iter().map(PathBuf::as_path)).collect();
         let mut names = self.names(&given)?;
         // All are downloaded and checked now, so that no request starts a download or finds a model that cannot run.
-        let mut locations = given.iter().map(|model| locate(model)).collect::<Outcome<Vec<_>>>()?;
+        let mut locations = given.iter().map(|model| self.locate(model)).collect::<Outcome<Vec<_>>>()?;
         for Location::Gguf(path) | Location::Folder(path) in &locations[1..] {
             Opened::at(path, &self.reply, &self.load, &Bars::default())?;
         }
@@ -184,6 +183,12 @@ impl Arguments {
         Ok(names)
     }
 
+    fn locate(&self, model: &Path) -> Outcome<Location> {
+        let mut location = self.reply.drafting.request(self.load.quant, &Bars::default()).fetch(model)?;
+        make_absolute(&mut location)?;
+        Ok(location)
+    }
+
     fn load(&self, location: &Location) -> Outcome<LoadedModel> {
         let (Location::Gguf(path) | Location::Folder(path)) = location;
         let (stamps, bars) = (Stamps::of(location), Bars::default());
@@ -195,12 +200,6 @@ impl Arguments {
         let model = opened.load(&self.load, 0, &bars, Arc::new(|_| {}))?;
         Ok(LoadedModel::new(model, defaults, stamps)?)
     }
-}
-
-fn locate(model: &Path) -> Outcome<Location> {
-    let mut location = fetch(model, Needs::Everything, &Bars::default().on_progress())?;
-    make_absolute(&mut location)?;
-    Ok(location)
 }
 
 /// An absolute path is never taken for a name on the hub while its file is missing.

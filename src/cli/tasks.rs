@@ -99,7 +99,7 @@ impl Command {
         let (name, report) = (model.required()?, |done, total| bars.questions(done, total));
         // Called after the data is read, so that a fault in that does not wait for a long load.
         let load = || -> Outcome<(Evaluator, Tokenizer)> {
-            let ModelFiles { name, weights, text } = ModelFiles::open(name, load.quant, &bars.on_progress())?;
+            let ModelFiles { name, weights, text, .. } = ModelFiles::open(name, load.quant, &bars.on_progress())?;
             let options = load.options(load.context(&weights.config));
             Ok((Evaluator::new(loading::load(&name, weights, &options, &bars)?), text.tokenizer))
         };

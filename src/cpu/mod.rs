@@ -33,7 +33,7 @@ mod testing;
 mod tests;
 
 pub(crate) use activations::Activations;
-pub(crate) use attention::{LayerCache, Sight, attend};
+pub(crate) use attention::{LayerCache, Places, TreeMask, attend};
 pub(crate) use bandwidth::read_bandwidth;
 pub(crate) use cores::default_threads;
 pub(crate) use delta_net::{DeltaNet, LayerStates};
@@ -45,7 +45,7 @@ pub(crate) use listed::multiply_listed;
 pub(crate) use memory::{HostMemory, ask_for_huge_pages};
 pub(crate) use multiply::multiply;
 pub(crate) use ngrams::Ngrams;
-pub(crate) use norms::{add_to_each, normalise_heads};
+pub(crate) use norms::{add_to_each, normalise, normalise_heads};
 pub(crate) use pool::Pool;
 pub(crate) use ram::Ram;
 pub(crate) use route::route;

@@ -20,7 +20,7 @@ pub(crate) fn normalise_heads(qkv: &mut [f32], weights: &[f32], spec: AttentionS
 }
 
 /// Any biases follow the `weights`.
-pub(super) fn normalise(values: &mut [f32], norm: Norm, weights: &[f32], epsilon: f32) {
+pub(crate) fn normalise(values: &mut [f32], norm: Norm, weights: &[f32], epsilon: f32) {
     if norm == Norm::Layer {
         let mean = mean_of(values, |value| value) as f32;
         values.iter_mut().for_each(|value| *value -= mean);

@@ -4,14 +4,14 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::draft_choice::{Draft, DraftRequest};
 use super::files::ModelFiles;
 use super::info::ModelInfo;
 use super::model::Model;
 use super::placement::Plan;
 use super::preview;
-use super::progress::{OnProgress, Progress, on_download, on_load};
+use super::progress::{OnProgress, Progress, on_load};
 use super::step::Engine;
-use crate::format::locate::{Location, Needs, locate};
 use crate::gpu::BorrowedDevice;
 use crate::model::{CacheType, Quantisation, Weights};
 use crate::plan::{Lane, Options};
@@ -30,6 +30,8 @@ pub struct ModelBuilder {
     borrowed: Option<BorrowedDevice>,
     template: Option<String>,
     quantisation: Quantisation,
+    draft: Draft,
+    draft_rows: Option<usize>,
 }
 
 impl Model {
@@ -53,6 +55,8 @@ impl ModelBuilder {
             borrowed: None,
             template: None,
             quantisation: Quantisation::default(),
+            draft: Draft::default(),
+            draft_rows: None,
         }
     }
 
@@ -165,6 +169,19 @@ impl ModelBuilder {
         self
     }
 
+    /// Chooses what guesses ahead. The default is [`Draft::Auto`]. A drafter shares the device, the threads and the budgets.
+    pub fn draft(mut self, draft: Draft) -> Self {
+        self.draft = draft;
+        self
+    }
+
+    /// Fixes the rows of a pass that verifies guesses, from 1 to 128, with the last known token. By default they follow from
+    /// what a pass costs and from how the reply's guesses have fared.
+    pub fn draft_rows(mut self, rows: usize) -> Self {
+        self.draft_rows = Some(rows);
+        self
+    }
+
     /// Reports on the download, the load and, for as long as the model lives, each prompt.
     ///
     /// `report` may be called from any thread, and from several at once.
@@ -185,8 +202,10 @@ impl ModelBuilder {
         self.cancel.check()?;
         let weights = preview::shapes(&self.name, self.quantisation, &self.on_progress, &self.cancel)?;
         let borrowed = self.borrowed.as_ref().map(BorrowedDevice::afresh);
-        let plan = |hardware| plan_only(hardware, &weights, &self.options);
-        Ok(Plan::new(&self.on_hardware(borrowed.as_ref(), &weights, plan)?))
+        let options =
+            Options { guessing: self.draft_request().for_plan(&self.name, &weights)?, ..self.options.clone() };
+        let plan = |hardware| plan_only(hardware, &weights, &options);
+        Ok(Plan::new(&on_hardware(borrowed.as_ref(), &weights, &options, plan)?))
     }
 
     /// Says what the model is. Of a model on the hub it reads only the headers and the tokenizer.
@@ -197,13 +216,16 @@ impl ModelBuilder {
 
     /// Finds the model, downloads it if it is on the hub and not yet cached, and loads it.
     pub fn load(self) -> Result<Model> {
-        let ModelFiles { weights, mut text, .. } = ModelFiles::at(&self.locate()?, self.quantisation)?;
+        let request = self.draft_request();
+        let files = ModelFiles::named(&self.name, &request.fetch(&self.name)?, self.quantisation)?;
+        let options = Options { guessing: request.for_load(&self.name, &files)?, ..self.options.clone() };
+        let ModelFiles { weights, mut text, .. } = files;
         if let Some(source) = &self.template {
             text.template = Some(ChatTemplate::new(source, &text.tokenizer)?);
         }
         let borrowed = self.borrowed.as_ref().map(BorrowedDevice::afresh);
-        let engine = self.on_hardware(borrowed.as_ref(), &weights, |hardware| {
-            Engine::load_on(hardware, weights.clone(), &self.options, &on_load(&self.on_progress, &self.cancel))
+        let engine = on_hardware(borrowed.as_ref(), &weights, &options, |hardware| {
+            Engine::load_on(hardware, weights.clone(), &options, &on_load(&self.on_progress, &self.cancel))
         })?;
         // Kernels are compiled after the last report.
         self.cancel.check()?;
@@ -213,21 +235,21 @@ impl ModelBuilder {
         Model::new(engine, None, &weights, text, self.on_progress)
     }
 
-    fn locate(&self) -> Result<Location> {
-        self.cancel.check()?;
-        locate(&self.name, Needs::Everything, preview::check, on_download(&self.on_progress), &self.cancel)
+    fn draft_request(&self) -> DraftRequest {
+        let Self { draft, draft_rows: rows, quantisation, on_progress, cancel, .. } = self.clone();
+        DraftRequest { draft, rows, quantisation, on_progress, cancel }
     }
+}
 
-    fn on_hardware<T>(
-        &self,
-        borrowed: Option<&BorrowedDevice>,
-        weights: &Weights,
-        work: impl FnOnce(Hardware) -> Result<T>,
-    ) -> Result<T> {
-        match borrowed {
-            Some(device) => device.catching_errors(|| work(Hardware::borrow(device, weights, &self.options)?)),
-            None => work(Hardware::open(weights, &self.options)?),
-        }
+fn on_hardware<T>(
+    borrowed: Option<&BorrowedDevice>,
+    weights: &Weights,
+    options: &Options,
+    work: impl FnOnce(Hardware) -> Result<T>,
+) -> Result<T> {
+    match borrowed {
+        Some(device) => device.catching_errors(|| work(Hardware::borrow(device, weights, options)?)),
+        None => work(Hardware::open(weights, options)?),
     }
 }
 

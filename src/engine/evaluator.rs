@@ -5,7 +5,8 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use super::batch_room::BatchRoom;
-use super::step::{Admission, Engine, Sequence, check_tokens};
+use super::sequence::Sequence;
+use super::step::{Admission, Engine, check_tokens};
 use crate::Result;
 use crate::kv::{Scope, Token};
 use crate::plan::{MAX_SEGMENTS, Summary};

@@ -61,6 +61,9 @@ pub struct Statistics {
     pub cached_tokens: usize,
     /// Tokens written, counting the one that ended the turn.
     pub reply_tokens: usize,
+    /// The passes of the model that wrote them. They are fewer where it guessed ahead.
+    #[serde(default)]
+    pub passes: usize,
     /// The time to the reply's first token.
     pub prompt_time: Duration,
     /// The time for all its other tokens.
@@ -70,7 +73,7 @@ pub struct Statistics {
 impl Statistics {
     /// The object `timings` of llama.cpp's server. A speed that was not measured is null.
     pub(crate) fn timings(&self) -> Value {
-        let &Self { prompt_tokens, cached_tokens, reply_tokens, prompt_time, decode_time } = self;
+        let &Self { prompt_tokens, cached_tokens, reply_tokens, passes, prompt_time, decode_time } = self;
         let fresh = prompt_tokens - cached_tokens;
         json!({
             "cache_n": cached_tokens,
@@ -80,8 +83,7 @@ impl Statistics {
             "predicted_n": reply_tokens,
             "predicted_ms": decode_time.as_secs_f64() * 1e3,
             "predicted_per_second": self.decode_speed(),
-            // Each pass gives a reply one token.
-            "passes": reply_tokens,
+            "passes": passes,
         })
     }
 
@@ -93,11 +95,13 @@ impl Statistics {
     /// One line for a log.
     pub(crate) fn summary(&self) -> String {
         let at = |speed: Option<f64>| speed.map(|speed| format!(" at {speed:.1} tokens/s")).unwrap_or_default();
-        let &Self { prompt_tokens, cached_tokens, reply_tokens, prompt_time, .. } = self;
+        let &Self { prompt_tokens, cached_tokens, reply_tokens, passes, prompt_time, .. } = self;
         let fresh = prompt_tokens - cached_tokens;
         let new = if cached_tokens > 0 { format!(", {fresh} new") } else { String::new() };
         let (reading, writing) = (at(per_second(fresh, prompt_time)), at(self.decode_speed()));
-        format!("prompt: {prompt_tokens} tokens{new}{reading}; reply: {reply_tokens} tokens{writing}")
+        let yielded = reply_tokens as f64 / passes as f64;
+        let guessed = if passes < reply_tokens { format!(", {yielded:.2} a pass") } else { String::new() };
+        format!("prompt: {prompt_tokens} tokens{new}{reading}; reply: {reply_tokens} tokens{writing}{guessed}")
     }
 }
 

@@ -13,13 +13,19 @@ use crate::{Cancel, Result};
 pub(crate) struct ModelFiles {
     /// What to call it in a message.
     pub name: String,
+    pub location: Location,
     pub weights: Weights,
     pub text: TextModel,
 }
 
 impl ModelFiles {
     pub(crate) fn open(name: &Path, quantisation: Quantisation, on_progress: &OnProgress) -> Result<Self> {
-        let files = Self::at(&fetch(name, Needs::Everything, on_progress)?, quantisation)?;
+        Self::named(name, &fetch(name, Needs::Everything, on_progress)?, quantisation)
+    }
+
+    /// The model that was found by this `name`.
+    pub(crate) fn named(name: &Path, location: &Location, quantisation: Quantisation) -> Result<Self> {
+        let files = Self::at(location, quantisation)?;
         Ok(if name.exists() { files } else { Self { name: name.display().to_string(), ..files } })
     }
 
@@ -28,7 +34,7 @@ impl ModelFiles {
         let path = location.path();
         text.tokenizer.limit_to(path, weights.config.vocab_size);
         weights.symbols = thresholds::symbols(&text.tokenizer, weights.config.vocab_size);
-        Ok(Self { name: short_name(location), weights, text })
+        Ok(Self { name: short_name(location), location: location.clone(), weights, text })
     }
 }
 

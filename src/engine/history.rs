@@ -1,6 +1,6 @@
 //! A session's tokens, as its user sees them and as the cache compares them.
 
-use super::step::Sequence;
+use super::sequence::Sequence;
 use crate::kv::{Scope, Token};
 
 /// The most tokens of a reply that there is room for before it starts. A longer one allocates as it goes.

@@ -33,12 +33,12 @@ pub struct ModelInfo {
     pub tools: bool,
     /// Whether its reasoning is told apart from its answer.
     pub reasoning: bool,
-    /// Whether an MTP head guesses tokens ahead for it. This version runs no such head.
+    /// Whether its files hold an MTP head that can guess tokens ahead for it.
     pub mtp: bool,
 }
 
 impl ModelInfo {
-    pub(crate) fn new(Weights { config, contents, .. }: &Weights, text: &TextModel) -> Self {
+    pub(crate) fn new(Weights { config, contents, mtp, .. }: &Weights, text: &TextModel) -> Self {
         Self {
             family: contents.family.into(),
             parameters: contents.parameters,
@@ -50,7 +50,7 @@ impl ModelInfo {
             chat: text.template.is_some(),
             tools: text.template.as_ref().is_some_and(|template| template.teaches_calls()),
             reasoning: text.template.as_ref().is_some_and(|template| template.marks_reasoning()),
-            mtp: false,
+            mtp: matches!(mtp, Some(Ok(_))),
         }
     }
 }

@@ -1,12 +1,14 @@
 //! One caller's work in the scheduler, and the queue by which its results reach that caller.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::batch_room::BatchRoom;
+use super::draft::{Guesser, Member};
 use super::generation::{Generation, Sampled};
-use super::step::{Admission, Engine, Sequence};
+use super::sequence::Sequence;
+use super::step::{Admission, Engine};
 use crate::plan::PAGE_TOKENS;
 use crate::text::TextModel;
 use crate::{Cancel, Error, Result};
@@ -29,8 +31,14 @@ pub(super) enum Output {
         done: usize,
         total: usize,
     },
-    /// A reply's next token, and the time that the job's steps have taken since the one before.
-    Token(Sampled, Duration),
+    /// A reply's next token.
+    Token {
+        sampled: Sampled,
+        /// What the job's steps have taken since the one before.
+        time: Duration,
+        /// Whether it follows a guess, and so took no pass of its own.
+        was_guessed: bool,
+    },
     Logits(Vec<f32>),
 }
 
@@ -59,9 +67,14 @@ pub(super) struct Job {
     pub sequence: Sequence,
     /// Whether it was in a batch that failed. Its next step then shows whether the fault is its own.
     pub runs_alone: bool,
+    /// Only a reply has one, and only if the model guesses ahead.
+    pub guesser: Option<Guesser>,
+    /// After a step, the row of its guesses whose logits it needs next, and the last whose logits it has used.
+    pub wanted_row: Option<usize>,
+    pub kept_row: usize,
     goal: Goal,
     cancel: Cancel,
-    outputs: Weak<Queue>,
+    outputs: Arc<Queue>,
     /// How many tokens its first step found in the cache.
     cached: Option<usize>,
     is_reading_prompt: bool,
@@ -71,14 +84,16 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) fn new(sequence: Sequence, goal: Goal, cancel: Cancel) -> (Self, Ticket) {
-        // The last chunk of a prompt gives two outputs at once.
-        let queue = Arc::new(Mutex::new(VecDeque::with_capacity(LOOK_AHEAD + 1)));
+        let queue = Arc::new(Mutex::new(VecDeque::with_capacity(LOOK_AHEAD + Guesser::MOST_TOKENS)));
         let job = Self {
             sequence,
             runs_alone: false,
+            guesser: None,
+            wanted_row: None,
+            kept_row: 0,
             goal,
             cancel,
-            outputs: Arc::downgrade(&queue),
+            outputs: Arc::clone(&queue),
             cached: None,
             is_reading_prompt: true,
             is_over: false,
@@ -92,13 +107,29 @@ impl Job {
         if let Err(error) = self.cancel.check() {
             self.fail(error);
         }
-        self.is_over || self.outputs.strong_count() == 0
+        self.is_over || !self.has_caller()
+    }
+
+    fn has_caller(&self) -> bool {
+        Arc::strong_count(&self.outputs) > 1
+    }
+
+    /// Leaves its pages to the cache. Tokens that the caller will never read are no part of the text that ends here.
+    pub(super) fn finish(mut self, engine: &mut Engine) {
+        let unread = lock(&self.outputs).iter().filter(|output| matches!(output, Ok(Output::Token { .. }))).count();
+        let is_abandoned = !self.has_caller() || self.cancel.check().is_err();
+        if is_abandoned && unread > 0 && !engine.cache.is_recurrent() {
+            let computed = self.sequence.computed().min(self.sequence.tokens.len() - 1);
+            let length = computed.saturating_sub(unread).max(self.sequence.prompt_length);
+            engine.truncate(&mut self.sequence, length);
+        }
+        engine.finish(&mut self.sequence);
     }
 
     /// Whether its caller has read enough of its outputs. A job that was set aside waits until they are all read.
     pub(super) fn is_wanted(&self) -> bool {
         let most = if self.sequence.is_open() { LOOK_AHEAD } else { 1 };
-        self.outputs.upgrade().is_some_and(|queue| lock(&queue).len() < most)
+        self.has_caller() && lock(&self.outputs).len() < most
     }
 
     /// Whether an `older` job is about to compute tokens that this one, which has not started, could then reuse.
@@ -128,47 +159,60 @@ impl Job {
         engine.schedule(&mut self.sequence, room)
     }
 
-    /// Hands the caller what comes of the job's `segment` of the engine's last step, which began at `start`.
-    pub(super) fn deliver(
-        &mut self,
-        engine: &mut Engine,
-        segment: usize,
-        start: Instant,
-        text: &TextModel,
-    ) -> Result<()> {
-        self.runs_alone = false;
+    /// The job as a drafter needs it, if it has been scheduled to decode a reply's token.
+    pub(super) fn for_guessing(&mut self) -> Option<Member<'_>> {
+        let Goal::Reply(generation) = &self.goal else { return None };
+        let may_guess = self.sequence.is_decoding() && !self.is_reading_prompt && !self.runs_alone;
+        let guesser = self.guesser.as_mut().filter(|_| may_guess)?;
+        Some(Member { sequence: &mut self.sequence, guesser, tokens_left: generation.room() })
+    }
+
+    /// Follows a step that has computed the job's chunk.
+    pub(super) fn report_step(&mut self, engine: &mut Engine, start: Instant) {
+        (self.runs_alone, self.kept_row) = (false, 0);
+        self.wanted_row = self.sequence.is_computed().then_some(0);
         if self.is_reading_prompt {
             let cached = *self.cached.get_or_insert(self.sequence.chunk.start);
             let (done, total) = (self.sequence.chunk.end.saturating_sub(cached), self.sequence.tokens.len() - cached);
             self.send(Ok(Output::Prompt { cached, done, total }));
         }
-        if !self.sequence.is_computed() {
-            self.unreported_time += start.elapsed();
-            return Ok(());
-        }
-
-        if std::mem::take(&mut self.is_reading_prompt) {
+        if self.sequence.is_computed() && std::mem::take(&mut self.is_reading_prompt) {
             engine.mark_end(&self.sequence);
         }
-        let output = match &mut self.goal {
-            Goal::Logits => {
+        self.unreported_time += start.elapsed();
+    }
+
+    /// Hands the caller what comes of the wanted row, and of each guess that turns out right, as far as the engine holds their
+    /// logits. The job has waited for those since `start`.
+    pub(super) fn deliver(&mut self, engine: &mut Engine, mut start: Instant, text: &TextModel) -> Result<()> {
+        while let Some(row) = self.wanted_row
+            && let Some(output) = engine.output_of(&self.sequence, row)
+        {
+            self.wanted_row = None;
+            let Goal::Reply(generation) = &mut self.goal else {
                 self.is_over = true;
-                Output::Logits(engine.runner.scores(segment).logits.to_vec())
-            }
-            Goal::Reply(generation) => {
-                let sampled = generation.choose(engine, segment, text, &self.cancel)?;
-                self.is_over = generation.is_over();
-                self.sequence.tokens.push(sampled.token);
-                Output::Token(sampled, std::mem::take(&mut self.unreported_time) + start.elapsed())
-            }
-        };
-        self.send(Ok(output));
+                self.send(Ok(Output::Logits(engine.runner.scores(output).logits.to_vec())));
+                break;
+            };
+            let sampled = generation.choose(engine, output, text, &self.cancel)?;
+            (self.is_over, self.kept_row) = (generation.is_over(), row);
+            // A recurrent state that had gone past the reply's end would be of no use to the next turn.
+            let goes_on = !self.is_over && !sampled.may_be_last;
+            self.wanted_row = self.sequence.row_of_guess(sampled.token.id, row).filter(|_| goes_on);
+            self.sequence.tokens.push(sampled.token);
+            let time = std::mem::take(&mut self.unreported_time) + start.elapsed();
+            start = Instant::now();
+            self.send(Ok(Output::Token { sampled, time, was_guessed: row > 0 }));
+        }
         Ok(())
     }
 
+    /// Counts time that the job's step took after its last token.
+    pub(super) fn add_time(&mut self, time: Duration) {
+        self.unreported_time += time;
+    }
+
     fn send(&self, output: Result<Output>) {
-        if let Some(queue) = self.outputs.upgrade() {
-            lock(&queue).push_back(output);
-        }
+        lock(&self.outputs).push_back(output);
     }
 }

@@ -22,8 +22,14 @@ pub struct Plan {
     pub lanes: Vec<&'static str>,
     /// The tokens that a prompt and its reply may have together.
     pub context: usize,
-    /// An estimate for decoding, if the machine has been measured.
+    /// An estimate for decoding with no guessing ahead, if the machine has been measured.
     pub expected_tokens_per_second: Option<f64>,
+    /// What guesses ahead: `"lookup"`, `"mtp"`, or the name of a draft model.
+    pub draft: Vec<String>,
+    /// The bytes that a draft model or an MTP head takes. They are part of `vram_bytes`, or with no GPU of `host_bytes`.
+    pub draft_bytes: u64,
+    /// An estimate for decoding, if that drafter's first choice is right seven times in ten.
+    pub expected_tokens_per_second_with_draft: Option<f64>,
     /// What the user should be told, a sentence each.
     pub notes: Vec<String>,
 }
@@ -40,6 +46,9 @@ impl Plan {
             lanes: summary.lanes.iter().map(|lane| lane.name()).collect(),
             context: summary.context,
             expected_tokens_per_second: summary.expected_tokens_per_second,
+            draft: summary.draft.clone(),
+            draft_bytes: summary.draft_bytes,
+            expected_tokens_per_second_with_draft: summary.expected_tokens_per_second_with_draft,
             notes: summary.notes.clone(),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::iter::FusedIterator;
 
+use super::draft::Guesser;
 use super::event::{Event, FinishReason, Statistics};
 use super::generation::{Generation, Sampled};
 use super::history::History;
@@ -12,6 +13,7 @@ use super::progress::Progress;
 use super::prompt::Prompt;
 use super::reply_options::ReplyOptions;
 use crate::kv::Token;
+use crate::plan::MAX_TREE_ROWS;
 use crate::text::{Ending, Logprobs, Part, ReplyParser, ReplyReader, Sampler, TextModel, TextStream};
 use crate::{Cancel, Error, Result};
 
@@ -58,7 +60,8 @@ impl<'a> Reply<'a> {
         if let Some(token) = named.find(|&&token| token as usize >= model.vocab_size) {
             return Err(Error::InvalidInput(format!("token {token} is not among the model's {}", model.vocab_size)));
         }
-        let mut sampler = Sampler::new(options.sampling.as_ref().unwrap_or(&model.text.sampling), model.vocab_size)?;
+        let sampling = options.sampling.as_ref().unwrap_or(&model.text.sampling);
+        let mut sampler = Sampler::new(sampling, model.vocab_size)?;
         for &token in &prompt.tokens {
             sampler.observe(token);
         }
@@ -66,10 +69,19 @@ impl<'a> Reply<'a> {
         let room = options.max_tokens.unwrap_or(usize::MAX).min(model.plan.context - tokens.len());
         let statistics = Statistics { prompt_tokens: tokens.len(), ..Statistics::default() };
         let cancel = options.cancel.clone().unwrap_or_default();
-        let goal = Goal::Reply(Box::new(Generation::new(sampler, constraint, options, room, &model.text)));
+        let mut generation = Box::new(Generation::new(sampler, constraint, options, room, &model.text));
+        generation.single_call = single_call;
+        if !model.plan.draft.is_empty() && !options.stop.is_empty() {
+            generation.stops = Some(TextStream::new(&options.stop, drops_leading_space)?);
+        }
+        let goal = Goal::Reply(generation);
         let mut sequence = history.replace(tokens, room);
         sequence.checkpoints.extend(model.text.parting_points(&prompt.tokens));
-        let (job, ticket) = Job::new(sequence, goal, cancel.clone());
+        let (mut job, ticket) = Job::new(sequence, goal, cancel.clone());
+        if !model.plan.draft.is_empty() {
+            job.sequence.guesses.reserve(MAX_TREE_ROWS);
+            job.guesser = Some(Guesser::new(sampling.temperature));
+        }
         Ok(Self {
             model,
             history,
@@ -163,7 +175,8 @@ impl<'a> Reply<'a> {
                 self.statistics.cached_tokens = cached;
                 (self.model.on_progress)(Progress::Prompt { done, total });
             }
-            Output::Token(sampled, time) => {
+            Output::Token { sampled, time, was_guessed } => {
+                self.statistics.passes += usize::from(!was_guessed);
                 let Statistics { reply_tokens, prompt_time, decode_time, .. } = &mut self.statistics;
                 let total = if *reply_tokens == 0 { prompt_time } else { decode_time };
                 *total += time;
@@ -174,7 +187,7 @@ impl<'a> Reply<'a> {
         Ok(true)
     }
 
-    fn write(&mut self, Sampled { token, logprobs, completes }: Sampled) {
+    fn write(&mut self, Sampled { token, logprobs, completes, .. }: Sampled) {
         let text = &self.model.text;
         self.history.push(token);
         self.history.mark_computed();

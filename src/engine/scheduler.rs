@@ -3,7 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
+use arrayvec::ArrayVec;
+
 use super::batch_room::BatchRoom;
+use super::draft::guess_for;
 use super::growth::Growth;
 use super::job::Job;
 use super::step::{Admission, Engine};
@@ -41,14 +44,20 @@ impl Scheduler {
         let start = Instant::now();
         match (self.catching_panics(Self::run_batch), &self.batch[..]) {
             (Ok(()), _) => self.deliver(start, text),
-            (Err(error), &[only]) => self.jobs[only].fail(error),
-            (Err(_), several) => {
-                for &index in several {
-                    self.jobs[index].runs_alone = true;
-                }
-            }
+            (Err(error), &[only]) if self.jobs[only].sequence.guesses.is_empty() => self.jobs[only].fail(error),
+            (Err(_), _) => self.run_alone_next(),
+        }
+        for job in members(&mut self.jobs, &self.batch) {
+            job.sequence.guesses.clear();
         }
         self.retire();
+    }
+
+    /// After a failure, each job of the batch runs by itself and with no guesses, which shows whether the fault is its own.
+    fn run_alone_next(&mut self) {
+        for job in members(&mut self.jobs, &self.batch) {
+            job.runs_alone = true;
+        }
     }
 
     /// If the context cannot grow, only the jobs that need more of it fail.
@@ -86,8 +95,20 @@ impl Scheduler {
         let left_out = others.find(|&index| !self.batch.contains(&index) && self.is_ready(index));
         self.turn = left_out.unwrap_or(first + 1);
         self.batch.sort_unstable();
-        let members = self.jobs.iter_mut().enumerate().filter(|(index, _)| self.batch.contains(index));
-        self.engine.step(members.map(|(_, job)| &mut job.sequence), None)
+        for job in members(&mut self.jobs, &self.batch) {
+            if let Some(guesser) = &mut job.guesser {
+                guesser.keep_up(&mut self.engine, &mut job.sequence);
+            }
+        }
+        // The rows of prompts, and of replies that were left out, come before guesses.
+        if left_out.is_none() && self.engine.runner.plan().guessing.is_on() {
+            let replies: Option<ArrayVec<_, MAX_SEGMENTS>> =
+                members(&mut self.jobs, &self.batch).map(Job::for_guessing).collect();
+            if let Some(mut replies) = replies {
+                guess_for(&mut self.engine, &mut replies);
+            }
+        }
+        self.engine.step(members(&mut self.jobs, &self.batch).map(|job| &mut job.sequence), None)
     }
 
     fn fill_batch(&mut self) {
@@ -111,19 +132,60 @@ impl Scheduler {
     }
 
     fn deliver(&mut self, start: Instant, text: &TextModel) {
-        for segment in 0..self.batch.len() {
-            let index = self.batch[segment];
-            let deliver = |this: &mut Self| this.jobs[index].deliver(&mut this.engine, segment, start, text);
-            if let Err(error) = self.catching_panics(deliver) {
-                self.jobs[index].fail(error);
+        for job in members(&mut self.jobs, &self.batch) {
+            job.report_step(&mut self.engine, start);
+        }
+        let is_sampled = self.sample(text);
+        let start = Instant::now();
+        if self.catching_panics(Self::accept).and(is_sampled).is_err() {
+            self.run_alone_next();
+        }
+        for job in members(&mut self.jobs, &self.batch) {
+            job.add_time(start.elapsed());
+        }
+    }
+
+    /// Samples along each job's guesses while they are right. Where a job takes a branch whose logits were not computed, the
+    /// output head runs again.
+    fn sample(&mut self, text: &TextModel) -> Result<()> {
+        let mut start = Instant::now();
+        loop {
+            for member in 0..self.batch.len() {
+                let index = self.batch[member];
+                if let Err(error) = self.catching_panics(|this| this.jobs[index].deliver(&mut this.engine, start, text))
+                {
+                    self.jobs[index].fail(error);
+                }
+            }
+            if self.batch.iter().all(|&index| self.jobs[index].wanted_row.is_none()) {
+                return Ok(());
+            }
+            start = Instant::now();
+            self.catching_panics(|Self { engine, jobs, batch, .. }| {
+                let wanted = members(jobs, batch).filter_map(|job| Some((&job.sequence, job.wanted_row?)));
+                engine.score(&wanted.collect::<ArrayVec<_, MAX_SEGMENTS>>())
+            })?;
+        }
+    }
+
+    /// Keeps the guesses that were right.
+    fn accept(&mut self) -> Result<()> {
+        for job in members(&mut self.jobs, &self.batch) {
+            if let Some(guesser) = &mut job.guesser {
+                guesser.learn(&self.engine, &job.sequence, job.kept_row);
             }
         }
+        if self.batch.iter().all(|&index| self.jobs[index].sequence.guesses.is_empty()) {
+            return Ok(());
+        }
+        let kept = members(&mut self.jobs, &self.batch).map(|job| (&mut job.sequence, job.kept_row));
+        self.engine.accept(&mut kept.collect::<ArrayVec<_, MAX_SEGMENTS>>())
     }
 
     fn retire(&mut self) {
         for index in (0..self.jobs.len()).rev() {
             if self.jobs[index].has_ended() {
-                self.engine.finish(&mut self.jobs.remove(index).sequence);
+                self.jobs.remove(index).finish(&mut self.engine);
                 self.turn -= usize::from(index < self.turn);
             }
         }
@@ -156,4 +218,9 @@ impl Scheduler {
         let mut holders = (0..self.jobs.len()).rev().filter(can_give_way);
         holders.clone().find(|&other| !self.jobs[other].is_wanted()).or_else(|| holders.find(|&other| other > index))
     }
+}
+
+/// The jobs whose indices are in a `batch`, in the order of their indices.
+fn members<'a>(jobs: &'a mut [Job], batch: &[usize]) -> impl Iterator<Item = &'a mut Job> {
+    jobs.iter_mut().enumerate().filter(|(index, _)| batch.contains(index)).map(|(_, job)| job)
 }

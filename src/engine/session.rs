@@ -127,7 +127,7 @@ impl Session {
                     self.logits = logits;
                     return Ok(&self.logits);
                 }
-                Output::Token(..) => unreachable!("a job for logits samples nothing"),
+                Output::Token { .. } => unreachable!("a job for logits samples nothing"),
             }
         }
     }

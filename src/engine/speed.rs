@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::batch_room::BatchRoom;
-use super::step::{Admission, Engine, Sequence};
+use super::sequence::Sequence;
+use super::step::{Admission, Engine};
 use crate::kv::{Scope, Token};
 
 /// Tokens are timed until this has passed, since a GPU's first ones are slow.

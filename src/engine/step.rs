@@ -5,78 +5,14 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use super::batch_room::BatchRoom;
+use super::sequence::Sequence;
 use super::thresholds::{SELECTS_ALL, Thresholds};
-use crate::kv::{KvCache, OpenSequence, Prefix, Scope, Token};
+use crate::cpu::TreeMask;
+use crate::kv::{KvCache, Prefix, Scope};
 use crate::model::Weights;
-use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, Summary};
-use crate::runner::{self, Batch, CaptureRequest, Hardware, OnLoad, Row, Runner, Segment};
+use crate::plan::{CacheSizes, GEMV_TOKENS, MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, Summary};
+use crate::runner::{self, Batch, CaptureRequest, Hardware, OnLoad, OutputRow, Row, Runner, Segment};
 use crate::{Error, Result};
-
-/// Some tokens, and the pages of those that have been computed.
-#[derive(Debug)]
-pub(super) struct Sequence {
-    pub tokens: Vec<Token>,
-    /// The tokens after so many are decoded.
-    pub prompt_length: usize,
-    pub scope: Scope,
-    /// Whether the classifiers select every neuron for it. Its scope must then be its own.
-    pub exact: bool,
-    /// See [`Prefix::trusted`].
-    trusted: usize,
-    /// The lengths at which other texts are likely to part from it. A recurrent state is saved at each.
-    pub checkpoints: ArrayVec<usize, 2>,
-    /// `None` before its first step, and while it is set aside.
-    pages: Option<OpenSequence>,
-    /// The positions that were last scheduled.
-    pub chunk: Range<usize>,
-    /// Whether only the highest of its next logits are needed.
-    pub top_k_suffices: bool,
-}
-
-impl Sequence {
-    pub(super) fn new(tokens: Vec<Token>, scope: Scope, trusted: usize) -> Self {
-        Self {
-            prompt_length: tokens.len(),
-            tokens,
-            scope,
-            exact: false,
-            trusted,
-            checkpoints: ArrayVec::new(),
-            pages: None,
-            chunk: 0..0,
-            top_k_suffices: false,
-        }
-    }
-
-    fn is_decoded(&self, position: usize) -> bool {
-        position >= self.prompt_length || self.tokens[position].is_sketched
-    }
-
-    /// How many of the tokens that wait can make one segment. Its rows are all of one kind, and a sketched one is alone.
-    fn alike_rows(&self) -> usize {
-        let are_decoded = self.is_decoded(self.computed());
-        let is_alike = |&index: &usize| self.is_decoded(index) == are_decoded && !self.tokens[index].is_sketched;
-        (self.computed()..self.tokens.len()).take(MAX_CHUNK).take_while(is_alike).count().max(1)
-    }
-
-    /// Whether it waits for one token, as a reply does.
-    pub(super) fn is_decoding(&self) -> bool {
-        self.computed() + 1 == self.tokens.len()
-    }
-
-    pub(super) fn is_open(&self) -> bool {
-        self.pages.is_some()
-    }
-
-    /// How many of its tokens its pages hold.
-    pub(super) fn computed(&self) -> usize {
-        self.pages.as_ref().map_or(0, OpenSequence::length)
-    }
-
-    pub(super) fn is_computed(&self) -> bool {
-        self.computed() == self.tokens.len()
-    }
-}
 
 #[derive(Debug, PartialEq, Eq)]
 #[must_use]
@@ -108,7 +44,14 @@ pub(crate) struct Engine {
     /// The options that change what a token computes to, in words.
     arithmetic: String,
     thresholds: Thresholds,
+    /// The draft model or the MTP head, on the same device.
+    pub(super) drafter: Option<Box<Self>>,
+    /// For an MTP head's next step. See [`Batch::hidden`].
+    pub(super) hidden: Vec<f32>,
+    /// Those of the last batch.
     rows: Vec<Row>,
+    /// The rows whose logits the runner holds.
+    outputs: ArrayVec<OutputRow, MAX_SEGMENTS>,
 }
 
 impl Engine {
@@ -122,13 +65,36 @@ impl Engine {
         let Options { exact, threshold, adaptive_threshold, .. } = options;
         let arithmetic = format!("{} {exact} {threshold:?} {adaptive_threshold}", weights.layers[0].query.format);
         let runner = Runner::load(hardware, weights, options, on_load)?;
-        Ok(Self {
+        let mut engine = Self::new(runner, thresholds, arithmetic);
+        engine.load_drafter(None)?;
+        Ok(engine)
+    }
+
+    fn new(runner: Runner, thresholds: Thresholds, arithmetic: String) -> Self {
+        Self {
             cache: KvCache::new(runner.plan().cache.sizes()),
             runner,
             arithmetic,
             thresholds,
+            drafter: None,
+            hidden: Vec::new(),
             rows: Vec::with_capacity(MAX_CHUNK + MAX_SEGMENTS),
-        })
+            outputs: ArrayVec::new(),
+        }
+    }
+
+    /// Loads any drafter that the plan has. It takes over what an `earlier` one had cached.
+    fn load_drafter(&mut self, earlier: Option<Box<Self>>) -> Result<()> {
+        let Some(runner) = self.runner.load_drafter()? else { return Ok(()) };
+        let drafter = self.runner.plan().guessing.drafter.as_ref().expect("the plan names the drafter that it has");
+        let mut drafter = Self::new(runner, Thresholds::new(&drafter.weights, &Options::default()), String::new());
+        if let Some(earlier) = earlier {
+            drafter.cache = earlier.cache;
+            drafter.cache.resize(drafter.runner.plan().cache.sizes());
+            drafter.runner.inherit_swap(earlier.runner);
+        }
+        self.drafter = Some(Box::new(drafter));
+        Ok(())
     }
 
     /// What `load` would put where. It loads no weights.
@@ -168,9 +134,10 @@ impl Engine {
         }
         let was_open = sequence.is_open();
         if !was_open {
-            let Sequence { ref tokens, scope, trusted, .. } = *sequence;
+            let Sequence { ref tokens, scope, trusted, reuses_only_trusted, .. } = *sequence;
             // The last token is always computed, for its logits.
-            sequence.pages = self.cache.open(Prefix { scope, tokens, trusted, most: tokens.len() - 1 });
+            let most = (tokens.len() - 1).min(if reuses_only_trusted { trusted } else { usize::MAX });
+            sequence.pages = self.cache.open(Prefix { scope, tokens, trusted, most });
         }
         let position = sequence.computed();
         let mut length = sequence.alike_rows().min(room.longest_chunk(position));
@@ -195,28 +162,167 @@ impl Engine {
         Admission::Scheduled
     }
 
-    /// Computes the chunks that were scheduled for one batch. The runner then has a segment's scores for each.
+    /// Reserves pages for so many `rows` after what a sequence has computed. Returns false if others hold them.
+    pub(super) fn reserve(&mut self, sequence: &mut Sequence, rows: usize) -> bool {
+        sequence.pages.as_mut().is_some_and(|pages| self.cache.reserve(pages, rows))
+    }
+
+    /// Computes the chunks that were scheduled for one batch, and any guesses after them. The runner's first outputs are then
+    /// those of each chunk's last row. If there were guesses, [`Self::accept`] must follow.
     pub(super) fn step<'a>(
         &mut self,
         sequences: impl IntoIterator<Item = &'a mut Sequence>,
         capture: Option<&mut CaptureRequest>,
     ) -> Result<()> {
         let mut sequences: ArrayVec<_, MAX_SEGMENTS> = sequences.into_iter().collect();
-        let outcome = self.carry_out_transfers().and_then(|()| self.run(sequences.iter().map(|it| &**it), capture));
-        if outcome.is_err() && self.cache.is_recurrent() {
-            // The pass may have advanced the states of some layers, so each sequence must go back to a saved one.
-            for pages in sequences.iter_mut().filter_map(|sequence| sequence.pages.take()) {
+        if let Err(error) = self.carry_out_transfers().and_then(|()| self.run(&mut sequences, capture)) {
+            self.give_up_states(sequences.into_iter());
+            return Err(error);
+        }
+        for sequence in sequences {
+            self.commit(sequence, sequence.chunk.len());
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, sequences: &mut [&mut Sequence], capture: Option<&mut CaptureRequest>) -> Result<()> {
+        let is_trial = capture.as_ref().is_some_and(|capture| capture.choices.is_some());
+        self.rows.clear();
+        self.outputs.clear();
+        for sequence in sequences.iter_mut() {
+            for index in sequence.chunk.clone() {
+                let (token, before) =
+                    (sequence.tokens[index], index.checked_sub(1).map(|before| sequence.tokens[before].id));
+                self.rows.push(Row {
+                    token: token.id,
+                    threshold: self.threshold(sequence, before, token.id),
+                    is_decoded: sequence.is_decoded(index),
+                    is_sketched: token.is_sketched || is_trial,
+                    mask: TreeMask::NONE,
+                });
+            }
+            sequence.root_row = self.rows.len() - 1;
+            self.add_guessed_rows(sequence, 0);
+            let top_k_suffices = sequence.top_k_suffices || sequence.chunk.end < sequence.tokens.len();
+            self.outputs.push(OutputRow { row: sequence.root_row, top_k_suffices });
+        }
+        for sequence in sequences.iter() {
+            self.want_chain(sequence, 1..sequence.chain_from(0).end, self.chain_length(sequences.len()) - 1);
+        }
+        if self.runner.plan().guessing.is_mtp_head {
+            self.outputs.clear();
+        }
+        let segments: ArrayVec<_, MAX_SEGMENTS> = sequences.iter().map(|sequence| last_segment(sequence)).collect();
+        let is_tentative = sequences.iter().any(|sequence| !sequence.guesses.is_empty());
+        let Self { rows, outputs, hidden, .. } = self;
+        self.runner.run(Batch { rows, segments: &segments, outputs, is_tentative, hidden }, capture)
+    }
+
+    fn threshold(&self, sequence: &Sequence, before: Option<u32>, token: u32) -> f32 {
+        if sequence.exact { SELECTS_ALL } else { self.thresholds.of(before, token) }
+    }
+
+    /// Adds the rows of a sequence's guesses from the `first` on.
+    fn add_guessed_rows(&mut self, sequence: &Sequence, first: usize) {
+        for guess in &sequence.guesses[first..] {
+            let root = || sequence.tokens[sequence.chunk.end - 1].id;
+            let before = guess.parent.checked_sub(1).map_or_else(root, |index| sequence.guesses[index].token);
+            let threshold = self.threshold(sequence, Some(before), guess.token);
+            self.rows.push(Row {
+                token: guess.token,
+                threshold,
+                is_decoded: true,
+                is_sketched: false,
+                mask: guess.mask,
+            });
+        }
+    }
+
+    /// How many rows of each of so many `sequences` get their logits at once. The head is read once for a GEMV's rows, and most
+    /// of a tree's are never reached.
+    fn chain_length(&self, sequences: usize) -> usize {
+        (self.runner.limits().segments.min(GEMV_TOKENS) / sequences).max(1)
+    }
+
+    /// Adds at most so many `rows` of a sequence's tree to the outputs.
+    fn want_chain(&mut self, sequence: &Sequence, rows: Range<usize>, most: usize) {
+        for row in rows.take(most) {
+            self.outputs.push(OutputRow { row: sequence.root_row + row, top_k_suffices: sequence.top_k_suffices });
+        }
+    }
+
+    /// Which of the runner's outputs is that of a row of a sequence's tree, if any is.
+    pub(super) fn output_of(&self, sequence: &Sequence, row: usize) -> Option<usize> {
+        self.outputs.iter().position(|output| output.row == sequence.root_row + row)
+    }
+
+    /// Replaces the outputs of the last step with those of a row of each sequence's tree, and of the rows that follow it.
+    pub(super) fn score(&mut self, wanted: &[(&Sequence, usize)]) -> Result<()> {
+        self.outputs.clear();
+        for &(sequence, row) in wanted {
+            self.want_chain(sequence, sequence.chain_from(row), self.chain_length(wanted.len()));
+        }
+        self.runner.score(&self.outputs)
+    }
+
+    /// Ends a step that had guesses. Each of its sequences keeps the path to a row, whose tokens it must have been given.
+    pub(super) fn accept(&mut self, kept: &mut [(&mut Sequence, usize)]) -> Result<()> {
+        // After a panic the cache has been started afresh.
+        if !kept.iter().all(|(sequence, _)| sequence.is_open()) {
+            return Ok(());
+        }
+        let segments: ArrayVec<_, MAX_SEGMENTS> = kept.iter().map(|(sequence, _)| last_segment(sequence)).collect();
+        self.outputs.clear();
+        for (sequence, row) in kept.iter() {
+            self.want_chain(sequence, *row..row + 1, 1);
+        }
+        let batch =
+            Batch { rows: &self.rows, segments: &segments, outputs: &self.outputs, is_tentative: true, hidden: &[] };
+        let outcome = self.runner.commit(batch);
+        drop(segments);
+        if outcome.is_err() {
+            self.give_up_states(kept.iter_mut().map(|(sequence, _)| &mut **sequence));
+            return outcome;
+        }
+        for (sequence, row) in kept {
+            self.commit(sequence, sequence.path_back_from(*row).count());
+        }
+        Ok(())
+    }
+
+    /// For a drafter: runs the guesses of a sequence that is all computed, and commits nothing. Those before the `first` have
+    /// run, and each of the others is an output.
+    pub(super) fn try_guesses(&mut self, sequence: &Sequence, first: usize) -> Result<()> {
+        // A recurrent state has not moved past the last known token.
+        let start = if self.cache.is_recurrent() { 0 } else { first };
+        self.rows.clear();
+        self.outputs.clear();
+        self.add_guessed_rows(sequence, start);
+        if !self.runner.plan().guessing.is_mtp_head {
+            self.outputs.extend((first - start..self.rows.len()).map(|row| OutputRow { row, top_k_suffices: true }));
+        }
+        self.carry_out_transfers()?;
+        let segments = &[segment(sequence, 0..self.rows.len(), sequence.computed() + start)];
+        let Self { rows, outputs, hidden, .. } = self;
+        self.runner.run(Batch { rows, segments, outputs, is_tentative: true, hidden }, None)
+    }
+
+    /// Records that a sequence's pages hold so many more of its `tokens`.
+    fn commit(&mut self, sequence: &mut Sequence, tokens: usize) {
+        let end = sequence.computed() + tokens;
+        if let Some(pages) = &mut sequence.pages {
+            self.cache.commit(pages, &sequence.tokens[end - tokens..end]);
+        }
+        sequence.trusted = end.max(sequence.trusted);
+    }
+
+    /// A pass that failed may have advanced the states of some layers, so each sequence must go back to a saved one.
+    fn give_up_states<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>) {
+        if self.cache.is_recurrent() {
+            for pages in sequences.filter_map(|sequence| sequence.pages.take()) {
                 self.cache.abandon(pages);
             }
         }
-        outcome?;
-        for Sequence { tokens, pages, chunk, trusted, .. } in sequences {
-            if let Some(pages) = pages {
-                self.cache.commit(pages, &tokens[chunk.clone()]);
-            }
-            *trusted = chunk.end.max(*trusted);
-        }
-        Ok(())
     }
 
     pub(super) fn carry_out_transfers(&mut self) -> Result<()> {
@@ -225,48 +331,22 @@ impl Engine {
 
     /// Loads the model again under other `options`. What is cached waits in the swap space. No sequence may be open.
     pub(super) fn reload(&mut self, weights: &Weights, options: &Options) -> Result<()> {
-        let sizes = self.runner.plan_under(weights, options)?.cache.sizes();
-        self.cache.vacate(sizes);
-        if let Err(error) = self.carry_out_transfers() {
-            self.reset(std::iter::empty());
-            return Err(error);
+        let plan = self.runner.plan_under(weights, options)?;
+        let sizes = plan.cache.sizes();
+        self.vacate(sizes)?;
+        let mut earlier = self.drafter.take();
+        if let Some(drafter) = &mut earlier {
+            drafter.vacate(plan.drafter.map(|plan| plan.cache.sizes()).unwrap_or_default())?;
+            drafter.runner.unload();
         }
         self.runner.reload(weights, options, sizes)?;
         self.cache.resize(self.runner.plan().cache.sizes());
-        Ok(())
+        self.load_drafter(earlier)
     }
 
-    fn run<'a>(
-        &mut self,
-        sequences: impl Iterator<Item = &'a Sequence>,
-        capture: Option<&mut CaptureRequest>,
-    ) -> Result<()> {
-        let is_trial = capture.as_ref().is_some_and(|capture| capture.choices.is_some());
-        let mut segments = ArrayVec::<_, MAX_SEGMENTS>::new();
-        self.rows.clear();
-        for sequence in sequences {
-            let first_row = self.rows.len();
-            for index in sequence.chunk.clone() {
-                let (token, before) =
-                    (sequence.tokens[index], index.checked_sub(1).map(|before| sequence.tokens[before].id));
-                self.rows.push(Row {
-                    token: token.id,
-                    threshold: if sequence.exact { SELECTS_ALL } else { self.thresholds.of(before, token.id) },
-                    is_decoded: sequence.is_decoded(index),
-                    is_sketched: token.is_sketched || is_trial,
-                });
-            }
-            let pages = sequence.pages.as_ref().expect("a sequence that runs is open");
-            segments.push(Segment {
-                rows: first_row..self.rows.len(),
-                position: sequence.chunk.start,
-                text: &sequence.tokens,
-                page_tables: pages.page_tables(),
-                state: pages.state(),
-                top_k_suffices: sequence.top_k_suffices || sequence.chunk.end < sequence.tokens.len(),
-            });
-        }
-        self.runner.run(Batch { rows: &self.rows, segments: &segments }, capture)
+    fn vacate(&mut self, next_sizes: CacheSizes) -> Result<()> {
+        self.cache.vacate(next_sizes);
+        self.carry_out_transfers().inspect_err(|_| self.reset(std::iter::empty()))
     }
 
     /// Keeps only a sequence's first `length` tokens.
@@ -288,10 +368,16 @@ impl Engine {
         if let Some(pages) = sequence.pages.take() {
             self.cache.close(pages);
         }
+        if let (Some(drafter), Some(draft)) = (&mut self.drafter, &mut sequence.draft) {
+            drafter.set_aside(draft);
+        }
     }
 
     /// Ends a sequence. Its pages stay cached, unless no other could find them.
     pub(super) fn finish(&mut self, sequence: &mut Sequence) {
+        if let (Some(drafter), Some(draft)) = (&mut self.drafter, &mut sequence.draft) {
+            drafter.finish(draft);
+        }
         self.mark_end(sequence);
         self.set_aside(sequence);
         if let Scope::Private(_) = sequence.scope {
@@ -302,8 +388,22 @@ impl Engine {
     /// Starts the cache afresh, after a panic that may have left it half written.
     pub(super) fn reset<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>) {
         self.cache = KvCache::new(self.runner.plan().cache.sizes());
+        if let Some(drafter) = &mut self.drafter {
+            drafter.cache = KvCache::new(drafter.runner.plan().cache.sizes());
+        }
         for sequence in sequences {
-            sequence.pages = None;
+            (sequence.pages, sequence.draft) = (None, None);
         }
     }
+}
+
+/// A sequence's part of the last batch: its chunk and its guesses.
+fn last_segment(sequence: &Sequence) -> Segment<'_> {
+    let after_chunk = sequence.root_row + 1;
+    segment(sequence, after_chunk - sequence.chunk.len()..after_chunk + sequence.guesses.len(), sequence.chunk.start)
+}
+
+fn segment(sequence: &Sequence, rows: Range<usize>, position: usize) -> Segment<'_> {
+    let pages = sequence.pages.as_ref().expect("a sequence that runs is open");
+    Segment { rows, position, text: &sequence.tokens, page_tables: pages.page_tables(), state: pages.state() }
 }

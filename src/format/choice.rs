@@ -126,6 +126,35 @@ pub(super) fn gguf_models(files: &[String]) -> Vec<&str> {
     files.iter().map(String::as_str).filter(|file| starts_a_gguf(file) && !is_side_file(file)).collect()
 }
 
+/// The `files` that could be the MTP head of the GGUF `model`: those whose names, after `mtp-`, begin as its does, and those
+/// that name only a quant. The more they share, the earlier they come.
+pub(crate) fn mtp_heads_for<'a>(model: &str, files: &'a [String]) -> Vec<&'a str> {
+    let words = |file: &str| -> Vec<String> {
+        let name = file.rsplit('/').next().unwrap_or(file).to_ascii_lowercase();
+        name.trim_end_matches(".gguf").split('-').map(Into::into).collect()
+    };
+    if is_side_file(model) {
+        return Vec::new();
+    }
+    let own = words(model);
+    let mut heads = Vec::new();
+    for file in files.iter().filter(|file| starts_a_gguf(file)) {
+        let mut theirs = words(file);
+        if theirs[0] == "mtp" {
+            theirs.remove(0);
+        } else if !file.to_ascii_lowercase().starts_with("mtp/") {
+            continue;
+        }
+        let common = own.iter().zip(&theirs).take_while(|(own, theirs)| own == theirs).count();
+        // The last word may be another quant's.
+        if common + 1 >= theirs.len() {
+            heads.push((std::cmp::Reverse(common), file.as_str()));
+        }
+    }
+    heads.sort_unstable();
+    heads.into_iter().map(|(_, file)| file).collect()
+}
+
 pub(super) fn is_weights(file: &str) -> bool {
     file.ends_with(".gguf") || file.ends_with(".safetensors")
 }

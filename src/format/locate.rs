@@ -96,6 +96,17 @@ pub(crate) fn locate(
     }
 }
 
+/// Where a model lies, if all its files are on this machine. The hub is asked nothing.
+pub(crate) fn find_at_hand(name: &Path) -> Option<Location> {
+    match resolve(name).ok()? {
+        Name::Local(location) => Some(location),
+        #[cfg(feature = "hub")]
+        Name::Hub(model) => Hub::from_environment(&Cancel::new()).find_cached(&model),
+        #[cfg(not(feature = "hub"))]
+        Name::Hub(_) => None,
+    }
+}
+
 /// A model on this machine, or what was made of the headers of one that is not.
 pub(crate) enum Found<T> {
     Local(Location),

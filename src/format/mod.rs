@@ -15,6 +15,7 @@ pub(crate) mod locate;
 #[cfg(test)]
 pub(crate) mod mutation;
 mod ollama;
+pub(crate) mod pairs;
 pub(crate) mod prepared;
 pub(crate) mod replacement;
 pub(crate) mod safetensors;

@@ -9,14 +9,16 @@ use crate::plan::MAX_SEGMENTS;
 pub(crate) struct Extent {
     /// The rows of each segment.
     pub segments: ArrayVec<usize, MAX_SEGMENTS>,
-    /// How many of the first segments have all their logits read back.
+    /// The rows whose logits are wanted.
+    pub outputs: usize,
+    /// How many of the first outputs have all their logits read back.
     pub whole_logits: usize,
 }
 
 impl Extent {
     /// One segment of so many `tokens`.
     pub(crate) fn of(tokens: usize) -> Self {
-        Self { segments: ArrayVec::from_iter([tokens]), whole_logits: 0 }
+        Self { segments: ArrayVec::from_iter([tokens]), outputs: 1, whole_logits: 0 }
     }
 
     pub(crate) fn tokens(&self) -> usize {
@@ -33,6 +35,7 @@ pub(super) enum Height {
     /// One workgroup for every so many tokens of each segment.
     PerTile(usize),
     PerSegments(usize),
+    PerOutputs(usize),
 }
 
 impl Height {
@@ -47,6 +50,7 @@ impl Height {
             Self::PerTokens(each) => extent.tokens().div_ceil(each),
             Self::PerTile(each) => extent.segments.iter().map(|rows| rows.div_ceil(each)).sum(),
             Self::PerSegments(each) => extent.segments.len().div_ceil(each),
+            Self::PerOutputs(each) => extent.outputs.div_ceil(each),
         }
     }
 }
@@ -58,7 +62,8 @@ pub(crate) enum Amount {
     Whole,
     PerToken(usize),
     PerSegment(usize),
-    /// So many for each segment whose logits are all read back.
+    PerOutput(usize),
+    /// So many for each output whose logits are all read back.
     PerWholeLogits(usize),
 }
 
@@ -68,6 +73,7 @@ impl Amount {
             Self::Whole => whole,
             Self::PerToken(bytes) => bytes * extent.tokens(),
             Self::PerSegment(bytes) => bytes * extent.segments.len(),
+            Self::PerOutput(bytes) => bytes * extent.outputs,
             Self::PerWholeLogits(bytes) => bytes * extent.whole_logits,
         }
     }

@@ -22,7 +22,7 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "post" "gemm_input" "gemv_input" "gemm_cooperative" "gemm_tiled" "gemv" "gemv_transposed" "top_k" "sum_lanes"
     "lib/activation" "lib/batch" "lib/bias" "lib/cache" "lib/cooperative" "lib/input" "lib/list" "lib/mask" "lib/quantised"
     "lib/sixteen_bits" "lib/source" "lib/splits" "lib/counters" "lib/threads" "lib/tile_weights" "lib/weights"
-    "lib/halves" "lib/pages" "lib/window"
+    "keep_path" "lib/halves" "lib/pages" "lib/tree" "lib/window"
     "lib/epilogue/activate" "lib/epilogue/gated" "lib/epilogue/glu" "lib/epilogue/rope" "lib/epilogue/store" "lib/epilogue/threshold"
     "lib/format/bf16" "lib/format/f16" "lib/format/f32" "lib/format/q4_0" "lib/format/q4_k" "lib/format/q5_0"
     "lib/format/q6_k" "lib/format/q8_0" "lib/format/q4_1" "lib/format/q5_1" "lib/format/q2_k" "lib/format/q3_k"

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use super::checks::{self, unsupported};
 use super::config_json::{ConfigJson, FULL_LAYER, INDEXED_LAYER, LINEAR_LAYER, SLIDING_LAYER};
 use super::families::{Family, Role, SAFETENSORS_FAMILIES};
+use super::mtp::HeadTensors;
 use super::rope::Rope;
 use super::source::TensorSource;
 use super::{Config, Quantisation, Weights, neutral, ngram_reader, streams_reader, tensor_names};
@@ -65,7 +66,10 @@ pub(super) fn assemble(
     }
     let tied = json.required("tie_word_embeddings", Some(family.ties_embeddings))?;
     let ngram_hash = config.ngrams.map(|spec| ngram_reader::folder_hash(&mut source, spec)).transpose()?;
-    Weights::assemble(config, source, tied, ngram_hash, quantisation)
+    let head = HeadTensors::in_folder(&source);
+    let mut weights = Weights::assemble(config, source, tied, ngram_hash, quantisation)?;
+    weights.mtp = head.map(|head| head.read_or_explain(&weights, quantisation));
+    Ok(weights)
 }
 
 /// Falcon and its early fine-tunes came with code of their own, which had other names for the same things.

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::checks::{self, unsupported};
 use super::families::{FIRST_POSITION_ROW, Family, GGUF_FAMILIES, GgufLayer, Role};
 use super::gguf_keys::{Keys, required};
+use super::mtp::HeadTensors;
 use super::rope::{self, Rope, Yarn};
 use super::source::TensorSource;
 use super::{
@@ -62,6 +63,7 @@ pub(super) fn assemble(metadata: &Metadata, powerinfer: bool, tensors: Tensors) 
     }
     let mut source = TensorSource { path, family: Family::find(GGUF_FAMILIES, architecture, path)?, tensors };
     let keys = Keys::new(metadata, architecture)?;
+    let head = HeadTensors::in_gguf(&source);
     source.drop_layers(keys.layers..keys.layers + keys.draft_layers);
     let config = keys.describe(powerinfer, &mut source)?;
     checks::config(path, &config)?;
@@ -69,6 +71,7 @@ pub(super) fn assemble(metadata: &Metadata, powerinfer: bool, tensors: Tensors) 
     let tied = !source.has(Role::Output, 0);
     let ngram_hash = config.ngrams.map(|spec| ngram_reader::gguf_hash(&keys, spec)).transpose()?;
     let mut weights = Weights::assemble(config, source, tied, ngram_hash, Quantisation::None)?;
+    weights.mtp = head.map(|head| head.read_or_explain(&weights, Quantisation::None));
 
     weights.contents.note = indexer_reader::gguf_note(&keys, &weights.config)?;
     weights.predictor_threshold = metadata.float("powerinfer.sparse_threshold")?.unwrap_or(0.0);

@@ -248,6 +248,8 @@ impl MadeUp {
             predictor_threshold: 0.0,
             symbols: Arc::default(),
             counted_tokens: None,
+            mtp: None,
+            mtp_input: None,
             sketches: sketches.map(|layers| Sketches { layers, layer_kl: vec![1.0; LAYERS], kl: Default::default() }),
         })
     }

@@ -19,6 +19,7 @@ mod inventory;
 mod layer_reader;
 pub(crate) mod made_up;
 mod matrix;
+pub(crate) mod mtp;
 mod neutral;
 mod ngram_reader;
 mod ngram_table;
@@ -51,5 +52,5 @@ pub(crate) use ngram_table::NgramTable;
 pub use quantisation::Quantisation;
 pub(crate) use weights::{
     DeltaNetVectors, DenseWeights, Down, Expert, GateBias, HyperConnection, IndexerWeights, LayerVectors, LayerWeights,
-    MoeWeights, NgramWeights, Predictor, Weights,
+    MoeWeights, MtpInput, NgramWeights, Predictor, Weights,
 };

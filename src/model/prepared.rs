@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::families::Role;
 use super::sketch::{CONTAINER, HOT_SHARES, PICKED_SHARES, Sketch, Sketches, record_words, stored_words};
-use super::{Matrix, Quantisation, Weights, from_folder, from_gguf, spare};
+use super::{Matrix, Quantisation, Weights, from_folder, from_gguf, mtp, spare};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::gguf::{Element, Gguf, Keys, Metadata};
@@ -188,7 +188,9 @@ impl Original {
                 Self { weights, tensors, keys }
             }
         };
-        original.tensors.retain(|name, _| !name.starts_with(PREFIX) && !spare::is_spare(name));
+        let has_head = matches!(original.weights.mtp, Some(Ok(_)));
+        let is_used = |name: &str| !spare::is_spare(name) || (has_head && mtp::is_of_head(name));
+        original.tensors.retain(|name, _| !name.starts_with(PREFIX) && is_used(name));
         original.keys.string(key::ARCHITECTURE, prepared::ARCHITECTURE);
         original.keys.integer(key::VERSION, prepared::VERSION as u32);
         Ok(original)

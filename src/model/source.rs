@@ -119,7 +119,11 @@ impl TensorSource<'_> {
 
     /// The weights of a norm, which some families store less 1.
     pub(super) fn take_norm_weights(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<f32>> {
-        let mut weights = self.take_vector(role, layer, length)?;
+        self.take_named_norm(&self.name(role, layer), length)
+    }
+
+    pub(super) fn take_named_norm(&mut self, name: &str, length: usize) -> Result<Vec<f32>> {
+        let mut weights = self.take_named(name, 1, length)?.read_vector()?;
         if self.family.centres_norms {
             for weight in &mut weights {
                 *weight += 1.0;
@@ -169,7 +173,7 @@ impl TensorSource<'_> {
         Ok(values.into())
     }
 
-    fn take_named(&mut self, name: &str, rows: usize, columns: usize) -> Result<Matrix> {
+    pub(super) fn take_named(&mut self, name: &str, rows: usize, columns: usize) -> Result<Matrix> {
         self.take_shaped(name, &[rows, columns])
     }
 

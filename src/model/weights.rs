@@ -196,6 +196,19 @@ pub(crate) struct Weights {
     /// Only a prepared model whose neurons are never quite off has sketches.
     pub sketches: Option<Sketches>,
     pub contents: Contents,
+    /// The MTP head in the model's own files, or why that cannot run.
+    pub mtp: Option<Result<Arc<Self>, String>>,
+    /// Only an MTP head has it. Such weights have one layer, and use their model's `output`.
+    pub mtp_input: Option<MtpInput>,
+}
+
+/// What turns a token, and a model's output for the token before, into the residual stream of an MTP head.
+#[derive(Clone, Debug)]
+pub(crate) struct MtpInput {
+    pub embedding_norm: Arc<[f32]>,
+    pub hidden_norm: Arc<[f32]>,
+    /// `width × 2 width`: the columns for the embedding come first.
+    pub projection: Matrix,
 }
 
 impl Weights {
@@ -221,6 +234,10 @@ impl Weights {
     /// Whether single neurons can be run or skipped.
     pub(crate) fn is_by_neuron(&self) -> bool {
         self.dense_blocks().any(|dense| matches!(dense.down, Down::ByNeuron(_)))
+    }
+
+    pub(crate) fn is_mtp_head(&self) -> bool {
+        self.mtp_input.is_some()
     }
 
     pub(crate) fn has_experts(&self) -> bool {
@@ -289,6 +306,8 @@ impl Weights {
             counted_tokens: None,
             sketches: None,
             contents,
+            mtp: None,
+            mtp_input: None,
         })
     }
 }

@@ -49,6 +49,19 @@ impl Allowance {
         }
     }
 
+    /// What is left once another model has so much `vram` and `ram`.
+    pub(super) fn without(self, vram: u64, ram: u64) -> Self {
+        let left = self.ram.saturating_sub(ram);
+        Self {
+            vram: self.vram.saturating_sub(vram),
+            ram: left,
+            together: self.together.map(|bytes| bytes.saturating_sub(vram + ram)),
+            vram_and_pinned: self.vram_and_pinned.map(|bytes| bytes.saturating_sub(vram)),
+            spill_margin: self.spill_margin.min(left / 2),
+            ..self
+        }
+    }
+
     /// For a plan that uses the disk, and so fills whatever RAM it is given. By default it leaves a tenth. One memory
     /// is divided so that RAM has at least `cache_bytes`, and all that a GPU which would take `vram` leaves.
     pub(super) fn for_spilling(self, cache_bytes: u64, vram: u64) -> Self {

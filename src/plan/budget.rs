@@ -11,7 +11,7 @@ use super::replies::with_states_for_replies;
 use super::summary::{Totals, summarise};
 use super::{
     ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
-    Options, Pace, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
+    Options, Pace, PassCosts, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
 };
 use crate::error::Size;
 use crate::model::Weights;
@@ -28,12 +28,17 @@ pub(crate) const MAX_CHUNK: usize = 2048;
 /// Larger slots make prompts no quicker.
 const MAX_SLOT: usize = 128 * MIB;
 
-pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
-    with_states_for_replies(options, |options| plan_as_given(weights, machine, options))
+/// Plans one model, and nothing of any drafter but what the model must keep for it.
+pub(super) fn plan_within(
+    weights: &Weights,
+    machine: &Machine,
+    options: &Options,
+    allowance: Allowance,
+) -> Result<Plan> {
+    with_states_for_replies(options, |options| plan_as_given(weights, machine, options, allowance))
 }
 
-fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
-    options.validate()?;
+fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options, allowance: Allowance) -> Result<Plan> {
     let trained = weights.config.max_context;
     let context = options.context.unwrap_or(DEFAULT_CONTEXT.min(trained));
     if weights.positions.is_some() && context > trained {
@@ -42,9 +47,8 @@ fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options) -> Res
     }
     let ranking = Ranking::new(weights);
     let mut rules = Rules::for_cpu(weights, !options.exact);
-    (rules.trial, rules.head) = (options.is_trial(), options.computes_logits());
+    (rules.trial, rules.head) = (options.is_trial(), options.computes_logits() && !weights.is_mtp_head());
     rules.sketches = weights.sketches.as_ref().filter(|_| rules.trial);
-    let allowance = Allowance::new(machine, options);
     let pace = Pace { chunk: Pace::UNMEASURED.chunk.min(context), ..Pace::UNMEASURED };
     let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, pace, states: CPU_STATES };
     let mut plan = planner.within_ram(None)?;
@@ -78,7 +82,11 @@ pub(crate) fn prefers_cpu(weights: &Weights, machine: &Machine, options: &Option
         return false;
     }
     // Memory that firmware has set aside may hold a model that RAM cannot.
-    let disk_bytes = |machine: &Machine| plan(weights, machine, options).ok().map(|plan| plan.summary.disk_bytes);
+    let disk_bytes = |machine: &Machine| {
+        plan_within(weights, machine, options, Allowance::new(machine, options))
+            .ok()
+            .map(|plan| plan.summary.disk_bytes)
+    };
     match (disk_bytes(&Machine { gpu: None, ..machine.clone() }), disk_bytes(machine)) {
         (None, _) | (Some(1..), Some(0)) => false,
         (Some(_), _) => true,
@@ -249,7 +257,21 @@ impl Planner<'_> {
         let exchange = posts_early && summary.lanes.contains(&Lane::Direct) && summary.lanes.len() > 1;
         let lanes = self.options.lanes.clone().unwrap_or_else(|| Lane::ALL.to_vec());
         let hand_over = self.machine.rates.map(|rates| HandOver { rates, lanes });
-        Ok(Plan { layout, cache, workspace, upload_bytes, pace: planner.pace, exchange, hand_over, summary })
+        let (pace, guessing) = (planner.pace, self.options.guessing.clone());
+        let costs = PassCosts::new(&planner.rules, &layout, self.machine, &cache);
+        Ok(Plan {
+            layout,
+            cache,
+            workspace,
+            upload_bytes,
+            pace,
+            exchange,
+            hand_over,
+            costs,
+            guessing,
+            drafter: None,
+            summary,
+        })
     }
 
     /// The rules and the largest hot set for a GPU. Where VRAM and pinned RAM share a heap, VRAM comes first.
@@ -413,7 +435,8 @@ impl Planner<'_> {
     fn draft(&self, memory: &GpuMemory, hot: &HotSet) -> Draft {
         let layout = self.rules.lay_out(hot);
         let (Rules { weights, slot_bytes, .. }, Pace { chunk, segments, .. }) = (self.rules, self.pace);
-        let shape = WorkspaceShape { weights, layout: &layout, cache: &self.cache(chunk), chunk, segments, slot_bytes };
+        let (cache, guessing) = (&self.cache(chunk), &self.options.guessing);
+        let shape = WorkspaceShape { weights, layout: &layout, cache, chunk, segments, slot_bytes, guessing };
         let workspace = (self.machine.workspace_rules.all)(&shape);
         let upload_bytes = self.rules.slot_bytes.min(layout.bytes_in(Tier::Vram));
         let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);

@@ -1,11 +1,25 @@
 //! How the lanes' shares follow the rows of a pass. The CPU's arithmetic grows with the rows, and the bus's work does not.
 
+use std::ops::Range;
+
 use super::{Lane, Parts, Rates, Share, Tier, Units};
 
 /// Up to so many rows keep the shares of one, and so its bits: the CPU rounds differently from the GPU.
-const ROWS_WITH_FIXED_SHARES: usize = 4;
+pub(super) const ROWS_WITH_FIXED_SHARES: usize = 4;
 /// How much quicker a layer must become for its shares to change.
-const LEAST_GAIN: f64 = 1.1;
+const LEAST_GAIN: f64 = 1.05;
+/// The CPU lane can hand over so many pieces of a layer, each of this part of its share and of at least so many bytes.
+const PIECES: usize = 3;
+const PIECE_PARTS: usize = 7;
+const LEAST_PIECE_BYTES: usize = 8 << 20;
+
+/// Cuts the CPU lane's `units` of `unit_bytes` each, so that it can hand over about as many as it should. The rest come last.
+pub(super) fn cut_for_hand_over(units: Range<usize>, unit_bytes: usize) -> Vec<Range<usize>> {
+    let length = (units.len() / PIECE_PARTS).max(LEAST_PIECE_BYTES.div_ceil(unit_bytes));
+    let pieces = PIECES.min(units.len() / 2 / length);
+    let end = |piece: usize| if piece == pieces { units.end } else { units.start + (piece + 1) * length };
+    (0..=pieces).map(|piece| units.start + piece * length..end(piece)).collect()
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct HandOver {
@@ -31,11 +45,15 @@ impl HandOver {
                 continue;
             }
             handed_over[index].shares = vec![Share { lane, parts: Parts::WHOLE }];
-            if LEAST_GAIN * layer_seconds(&handed_over, rows, rates) < layer_seconds(&best, rows, rates) {
+            if layer_seconds(&handed_over, rows, rates) < layer_seconds(&best, rows, rates) {
                 best.clone_from(&handed_over);
             }
         }
-        best
+        if LEAST_GAIN * layer_seconds(&best, rows, rates) < layer_seconds(units, rows, rates) {
+            best
+        } else {
+            units.to_vec()
+        }
     }
 }
 

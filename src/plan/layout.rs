@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Choice, DiskCache, Lane, MoeLayout, Parts, Share};
+use super::{Choice, DiskCache, GEMV_TOKENS, Lane, MoeLayout, Parts, Share};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::file::Gatherer;
@@ -333,6 +333,8 @@ pub(crate) struct Layout {
     pub slabs: Vec<Slab>,
     /// Every norm and bias, by offset.
     pub vectors: Vec<Vector>,
+    /// Makes the residual stream of an MTP head.
+    pub mtp_projection: Option<WeightMatrix>,
     pub layers: Vec<LayerLayout>,
     /// What each layer runs, if there are sketches.
     pub choices: Vec<Choice>,
@@ -344,10 +346,12 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) fn matrix_shards(&self) -> impl Iterator<Item = &MatrixShard> {
+        let in_head = self.head.iter().flat_map(HeadLayout::matrix_shards);
         self.layers
             .iter()
             .flat_map(LayerLayout::matrix_shards)
-            .chain(self.head.iter().flat_map(HeadLayout::matrix_shards))
+            .chain(in_head)
+            .chain(self.mtp_projection.iter().flatten())
     }
 
     pub(crate) fn units(&self) -> impl Iterator<Item = &Units> {
@@ -356,6 +360,18 @@ impl Layout {
 
     pub(crate) fn moe_layers(&self) -> impl Iterator<Item = &MoeLayout> {
         self.layers.iter().filter_map(|layer| layer.moe.as_ref())
+    }
+
+    /// Whether what a row reads depends on the row, because there are experts or neurons that can be skipped.
+    pub(crate) fn selects(&self) -> bool {
+        self.moe_layers().next().is_some() || self.units().any(|units| units.by_neuron)
+    }
+
+    /// The most rows that a GPU's GEMVs take if some are of one sequence. Such a row runs every neuron that no ReLU switches
+    /// off, and where those are stored by neuron, GEMVs list them for each row apart.
+    pub(crate) fn gemv_rows_of_one_sequence(&self) -> usize {
+        let lists_all = self.units().any(|units| units.by_neuron && !units.activation.is_relu());
+        if lists_all { 2 } else { GEMV_TOKENS }
     }
 
     /// The places that are not in VRAM.

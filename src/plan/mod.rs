@@ -2,7 +2,9 @@
 
 mod allowance;
 mod budget;
+mod costs;
 mod disk;
+mod drafting;
 mod fetch;
 mod hand_over;
 mod lanes;
@@ -14,6 +16,7 @@ mod pace;
 mod pages;
 mod placement;
 mod ranking;
+mod reads;
 mod replies;
 pub(crate) mod routes;
 mod summary;
@@ -21,8 +24,10 @@ mod summary;
 mod tests;
 mod workspace;
 
-pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, SHORT_CHUNK, kl_curve, plan, prefers_cpu};
+pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, SHORT_CHUNK, kl_curve, prefers_cpu};
+pub(crate) use costs::{PassCosts, most_tentative_rows};
 pub(crate) use disk::DiskCache;
+pub(crate) use drafting::{USUAL_HIT_RATE, best_size, plan};
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use hand_over::HandOver;
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
@@ -33,15 +38,15 @@ pub(crate) use layout::{
 pub(crate) use machine::{DirectRates, GpuMemory, HostHeap, Machine, MultiplyAdds, Rates};
 pub(crate) use moe::{ExpertRows, ExpertShard, MoeLayout};
 pub use options::Lane;
-pub(crate) use options::{Capture, DeviceChoice, MAX_THREADS, Options, SideBySide};
+pub(crate) use options::{Capture, DeviceChoice, Drafter, Guessing, MAX_THREADS, Options, SideBySide};
 pub(crate) use pace::Pace;
 pub(crate) use pages::{
     CacheLayout, CachePart, CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL, blocks_in_page, cached_head_bytes,
 };
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{
-    Accumulator, BATCH_BYTES, BufferId, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, MAX_SLICES, MAX_SPLITS, PITCH, SLOTS,
-    STAGING_RING, TOP_K_CAPACITY, Workspace, WorkspaceRules, WorkspaceShape,
+    Accumulator, BATCH_BYTES, BufferId, GEMV_TOKENS, InputSlot, MAX_SEGMENTS, MAX_SLICES, MAX_SPLITS, MAX_TREE_ROWS,
+    PITCH, SLOTS, STAGING_RING, TOP_K_CAPACITY, Workspace, WorkspaceRules, WorkspaceShape,
 };
 
 #[derive(Clone, Debug)]
@@ -58,5 +63,10 @@ pub(crate) struct Plan {
     pub exchange: bool,
     /// `None` if the machine has not been timed.
     pub hand_over: Option<HandOver>,
+    pub costs: PassCosts,
+    /// What was asked for, without what cannot run.
+    pub guessing: Guessing,
+    /// The plan of `guessing`'s drafter, until that is loaded. The summary counts it.
+    pub drafter: Option<Box<Plan>>,
     pub summary: Summary,
 }

@@ -3,10 +3,12 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::model::CacheType;
+use super::MAX_TREE_ROWS;
+use crate::model::{CacheType, Weights};
 use crate::{Error, Result};
 
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -38,6 +40,47 @@ pub(crate) struct Options {
     pub threads: Option<usize>,
     /// What batches may be asked to hand back, beside their logits.
     pub capture: Option<Capture>,
+    pub guessing: Guessing,
+}
+
+/// What guesses a reply's next tokens, so that one pass can verify several.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Guessing {
+    /// Whether guesses are looked up in the text so far.
+    pub looks_up: bool,
+    pub drafter: Option<Drafter>,
+    /// Whether the user named the source. Any other is left out where it would not help.
+    pub is_named: bool,
+    /// The rows of a verifying pass for each reply, with the last known token, if they are not to be chosen.
+    pub rows: Option<usize>,
+    /// Why there is no drafter, where the user might expect one.
+    pub note: Option<String>,
+    /// Whether this model itself guesses for another, and whether it does so as an MTP head.
+    pub is_drafter: bool,
+    pub is_mtp_head: bool,
+}
+
+/// A small model, or an MTP head.
+#[derive(Clone, Debug)]
+pub(crate) struct Drafter {
+    /// What to call it in a message.
+    pub name: String,
+    pub weights: Arc<Weights>,
+}
+
+impl Guessing {
+    pub(crate) fn is_on(&self) -> bool {
+        self.looks_up || self.drafter.is_some()
+    }
+
+    /// Whether each pass hands back the residual stream after its last layer. An MTP head reads its model's, and then its own.
+    pub(crate) fn returns_residual(&self) -> bool {
+        self.is_mtp_head || self.has_mtp_head()
+    }
+
+    pub(crate) fn has_mtp_head(&self) -> bool {
+        self.drafter.as_ref().is_some_and(|drafter| drafter.weights.is_mtp_head())
+    }
 }
 
 /// So many `sequences`, of so many `tokens` each, that are all open at once.
@@ -83,6 +126,8 @@ impl Options {
             "the context must hold at least one token".into()
         } else if self.threads.is_some_and(|threads| !(1..=MAX_THREADS).contains(&threads)) {
             format!("the number of threads must lie between 1 and {MAX_THREADS}")
+        } else if self.guessing.rows.is_some_and(|rows| !(1..=MAX_TREE_ROWS).contains(&rows)) {
+            format!("the rows of a verifying pass must lie between 1 and {MAX_TREE_ROWS}")
         } else if self.lanes.as_ref().is_some_and(Vec::is_empty) {
             "name at least one lane: staged, direct or cpu".into()
         } else {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::hand_over::cut_for_hand_over;
 use super::lanes::LaneMix;
 use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
@@ -113,7 +114,7 @@ impl<'a> Rules<'a> {
 
     /// The matrices of each product, in the order in which they are placed.
     pub(super) fn products(&self) -> Vec<Vec<&'a Matrix>> {
-        let mut products = Vec::new();
+        let mut products = Vec::from_iter(self.weights.mtp_input.as_ref().map(|input| vec![&input.projection]));
         for layer in &self.weights.layers {
             products.extend(layer.ngrams.iter().map(|it| vec![&it.key, &it.value]));
             products.extend(layer.connections.iter().flatten().flat_map(HyperConnection::products));
@@ -173,6 +174,7 @@ impl<'a> Rules<'a> {
             pinned_share: pinned_share.min(1.0),
             pinned_for_experts: pinned_limit.saturating_sub(cold_products + cold_neurons),
         };
+        let mtp_projection = self.weights.mtp_input.as_ref().map(|input| placer.product(&[&input.projection], &None));
         // Sketches go cold before any product does.
         let sketch_tier = if cold_products == 0 { self.hot_tier } else { Tier::Host };
         let place_layer = |index: usize| {
@@ -189,7 +191,7 @@ impl<'a> Rules<'a> {
         let head = self.head.then(|| placer.head());
         let Placer { slabs, vectors, .. } = placer;
         let disk_cache = hot.disk_cache.filter(|_| slabs.iter().any(|slab| slab.tier == Tier::Disk));
-        Layout { slabs, vectors, layers, choices: Vec::new(), head, disk_cache }
+        Layout { slabs, vectors, mtp_projection, layers, choices: Vec::new(), head, disk_cache }
     }
 }
 
@@ -376,11 +378,16 @@ impl<'a> Placer<'a> {
                 continue;
             }
             // With nothing to select, each lane's share is the same for every token.
-            spans.extend(mix.shares(direct, 0).into_iter().map(|Share { lane, parts }| {
+            for Share { lane, parts } in mix.shares(direct, 0) {
                 let units = parts.of(neurons.len() / unit);
-                let neurons = neurons.start + units.start * unit..neurons.start + units.end * unit;
-                Span { neurons, tier, shares: vec![Share { lane, parts: Parts::WHOLE }] }
-            }));
+                let can_hand_over = lane == Lane::Cpu && self.rules.hot_tier == Tier::Vram;
+                let pieces =
+                    if can_hand_over { cut_for_hand_over(units, dense_bytes(dense, unit)) } else { vec![units] };
+                for units in pieces {
+                    let neurons = neurons.start + units.start * unit..neurons.start + units.end * unit;
+                    spans.push(Span { neurons, tier, shares: vec![Share { lane, parts: Parts::WHOLE }] });
+                }
+            }
         }
         // The disk is far slower than any lane, so its neurons run where they arrive.
         let shares = vec![Share { lane: Lane::Cpu, parts: Parts::WHOLE }];

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::{CacheLayout, Layout};
+use super::{CacheLayout, Guessing, Layout};
 use crate::model::Weights;
 
-/// No back end takes more segments in a batch.
+/// No back end takes more segments in a batch, or gives the logits of more rows at once.
 pub(crate) const MAX_SEGMENTS: usize = 32;
 /// The most tokens that a GEMV multiplies by one read of its weights.
 pub(crate) const GEMV_TOKENS: usize = 8;
-/// What the GPU is told of each pass: four words, four more for each segment, and eight for each row.
-pub(crate) const BATCH_BYTES: usize = 16 + 16 * MAX_SEGMENTS + 32 * super::MAX_CHUNK;
+/// What the GPU is told of each pass: four words, five more for each segment, and twelve for each row.
+pub(crate) const BATCH_BYTES: usize = 16 + 20 * MAX_SEGMENTS + 48 * super::MAX_CHUNK;
+/// The most rows of a pass that holds guesses.
+pub(crate) const MAX_TREE_ROWS: usize = u128::BITS as usize;
 /// The most parts that decoding cuts the context into.
 pub(crate) const MAX_SPLITS: usize = 64;
 /// The most partial sums that the rows of `down` are dealt into.
@@ -46,6 +48,8 @@ pub(crate) enum BufferId {
     Vectors,
     /// A layer's keys and values, its recurrent states, or a further [`CachePart`](super::CachePart).
     Cache(usize),
+    /// A recurrent layer's projected rows of guesses, which are kept until it is known how many were right.
+    Guessed(usize),
     /// One layer's part of a page, on its way to another page of the same buffer.
     PageCopy,
     Batch,
@@ -66,6 +70,8 @@ pub(crate) enum BufferId {
     BlockCandidates,
     /// The places in the cache of the positions that each token sees in sparse attention.
     VisibleSlots,
+    /// What an MTP head projects to its residual stream.
+    MtpInput,
     /// A mixer's queries, and later in the layer each token's output from each of its experts.
     Queries,
     Attended,
@@ -155,6 +161,7 @@ pub(crate) struct WorkspaceShape<'a> {
     pub segments: usize,
     /// The most bytes that move to the GPU in one step.
     pub slot_bytes: usize,
+    pub guessing: &'a Guessing,
 }
 
 /// How the planner asks the GPU back end what it needs. Each block declares that beside the code that records it.

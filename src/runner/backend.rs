@@ -1,25 +1,42 @@
 //! What the runner needs of a device.
 
-use super::batch::{BatchLimits, Outputs, Row, Segment};
+use super::batch::{BatchLimits, OutputRow, Outputs, Row, Segment};
 use super::capture::Trace;
 use super::meter::Meter;
 use super::profile::Profile;
 use crate::Result;
 use crate::cpu::Pool;
-use crate::gpu::Gpu;
 use crate::lanes::Store;
 use crate::plan::{Choice, Plan};
 
+/// What a pass does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Work {
+    Forward,
+    /// Gives the logits of some rows of the last forward pass. It has no rows or segments of its own.
+    Head,
+    /// Gives the logits of rows that the caller has normalised, and put in place of the residual stream.
+    HeadOfGiven,
+    /// Follows a tentative forward pass, with its rows and segments. Each segment's output is the last row of the path to keep.
+    Commit,
+}
+
 /// A batch with its inputs made.
 pub(super) struct Pass<'a> {
+    pub work: Work,
     pub plan: &'a Plan,
     pub pool: &'a Pool,
     pub rows: &'a [Row],
     pub segments: &'a [Segment<'a>],
+    pub output_rows: &'a [OutputRow],
+    pub is_tentative: bool,
     /// What each layer runs of its neurons, if there are sketches or this is a trial.
     pub choices: &'a [Choice],
-    /// `[token][hidden_size]`. It holds the embeddings, and a back end may use it as the residual stream.
+    /// `[token][hidden_size]`. It holds the embeddings, and a back end may use it as the residual stream. Where the plan
+    /// returns that stream, it is left here.
     pub residual: &'a mut [f32],
+    /// `[token][2 × hidden_size]` for an MTP head, and otherwise empty.
+    pub mtp_input: &'a [f32],
     /// `[token][head_size / 2]` of cosine and sine.
     pub rotations: &'a [[f32; 2]],
     /// `[token][pitch]` of the rows of the n-gram table, if there is one.
@@ -29,13 +46,13 @@ pub(super) struct Pass<'a> {
     pub meter: &'a mut Meter,
 }
 
-/// It owns the weights, the KV cache's pages and any device.
+/// It owns the weights and the KV cache's pages.
 pub(super) trait Backend: Send {
     fn run(&mut self, pass: Pass) -> Result<()>;
 
     fn limits(&self) -> BatchLimits;
-    /// Replaces the highest logits of a segment of the last pass with all of them.
-    fn read_logits(&mut self, segment: usize, outputs: &mut Outputs) -> Result<()>;
+    /// Replaces the highest logits of an output of the last pass with all of them.
+    fn read_logits(&mut self, output: usize, outputs: &mut Outputs) -> Result<()>;
 
     fn copy_page(&mut self, pool: usize, from: u32, to: u32) -> Result<()>;
     /// Replaces `bytes` with a page's contents in every layer of the pool, in a form that `write_page` takes.
@@ -47,7 +64,4 @@ pub(super) trait Backend: Send {
     fn take_profile(&mut self) -> Profile;
 
     fn store(&self) -> &Store;
-    fn gpu(&self) -> Option<&Gpu>;
-    /// Frees everything else.
-    fn into_gpu(self: Box<Self>) -> Option<Gpu>;
 }

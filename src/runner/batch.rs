@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::Result;
+use crate::cpu::TreeMask;
 use crate::kv::Token;
 use crate::plan::POOLS;
 use crate::text::{Candidate, Sampler};
@@ -10,8 +11,11 @@ use crate::text::{Candidate, Sampler};
 /// What a back end takes in one batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BatchLimits {
+    /// The most segments, and the most outputs.
     pub segments: usize,
     pub sharing: Sharing,
+    /// The most rows of a tentative batch.
+    pub tentative_rows: usize,
 }
 
 /// What may share a pass with a segment of several rows. Such segments together have at most the plan's chunk of rows.
@@ -35,13 +39,14 @@ pub(crate) struct Row {
     pub is_decoded: bool,
     /// Whether a sketch may skip neurons for it. Such a row must be alone in its segment, except in a trial.
     pub is_sketched: bool,
+    pub mask: TreeMask,
 }
 
 /// Neighbouring rows of one sequence.
 pub(crate) struct Segment<'a> {
     /// Where they are in the batch.
     pub rows: Range<usize>,
-    /// The position of the first in its sequence.
+    /// The place of the first in the cache. Outside a tree, that is its position in its sequence.
     pub position: usize,
     /// The sequence's tokens from its start: at least those before the rows, and any that later passes will take.
     pub text: &'a [Token],
@@ -50,7 +55,13 @@ pub(crate) struct Segment<'a> {
     /// The page of [`STATE_POOL`](crate::plan::STATE_POOL) that holds its recurrent state, if the model has one. At position
     /// 0, what that page holds is ignored.
     pub state: Option<u32>,
-    /// Whether only the highest of the last row's logits are needed.
+}
+
+/// A row whose logits are wanted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OutputRow {
+    pub row: usize,
+    /// Whether only the highest are needed.
     pub top_k_suffices: bool,
 }
 
@@ -59,24 +70,36 @@ pub(crate) struct Segment<'a> {
 pub(crate) struct Batch<'a> {
     pub rows: &'a [Row],
     pub segments: &'a [Segment<'a>],
+    pub outputs: &'a [OutputRow],
+    /// Whether some rows are guesses. Recurrent states then stay as they are, until the right rows are committed.
+    pub is_tentative: bool,
+    /// For an MTP head, `[row][hidden_size]`: the normalised output that came before each row's token.
+    pub hidden: &'a [f32],
 }
 
-/// What a pass says of the tokens that follow its segments.
+impl<'a> Batch<'a> {
+    /// For a pass of the output head alone.
+    pub(super) fn of_outputs(outputs: &'a [OutputRow]) -> Self {
+        Self { rows: &[], segments: &[], outputs, is_tentative: false, hidden: &[] }
+    }
+}
+
+/// What a pass says of the tokens that follow its outputs' rows.
 pub(super) struct Outputs {
-    /// `[segment][vocab_size]`. A segment's are stale unless its `top_k` is empty.
+    /// `[output][vocab_size]`. An output's are stale unless its `top_k` is empty.
     pub logits: Vec<f32>,
-    /// Each segment's highest logits, if the back end picked them and found all its logits finite.
+    /// Each output's highest logits, if the back end picked them and found all its logits finite.
     pub top_k: Vec<Vec<Candidate>>,
 }
 
 impl Outputs {
-    pub(super) fn logits_mut(&mut self, segment: usize) -> &mut [f32] {
+    pub(super) fn logits_mut(&mut self, output: usize) -> &mut [f32] {
         let vocab_size = self.logits.len() / self.top_k.len();
-        &mut self.logits[segment * vocab_size..][..vocab_size]
+        &mut self.logits[output * vocab_size..][..vocab_size]
     }
 }
 
-/// One segment's part of the [`Outputs`].
+/// One output's part of the [`Outputs`].
 #[derive(Clone, Copy)]
 pub(crate) struct Scores<'a> {
     pub logits: &'a [f32],

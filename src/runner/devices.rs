@@ -77,7 +77,7 @@ impl DeviceListing {
         let tests = KernelTest::for_formats(&[Format::Q4_0], &[]);
         let gpu = adapter.map(|adapter| Gpu::open_checked(adapter, &tests)).transpose()?;
         let mut hardware = Hardware::new(gpu, threads)?;
-        if let Some(Gpu { tuning, .. }) = &hardware.gpu {
+        if let Some(Gpu { tuning, .. }) = hardware.gpu.as_deref() {
             let features = [
                 ("subgroups", tuning.subgroup_width > 0),
                 ("integer-dot", tuning.integer_dot),

@@ -3,6 +3,7 @@
 use crate::model::{AttentionSpec, DeltaNetSpec, Mixer, NormSpec};
 use crate::plan::{
     ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, Layout, MoeLayout, NgramLayout, PredictorLayout, Vector,
+    WeightMatrix,
 };
 
 /// Steps over the residual stream. `index` is the number of the `layer`.
@@ -10,6 +11,8 @@ use crate::plan::{
 /// In a model with several streams, the residual holds only the last block's output, or at first the embedding. That joins
 /// the streams when they are next read, so a block adds to the residual in the same way in every model.
 pub(super) trait Steps {
+    /// residual = projection · the rows that an MTP head is given
+    fn project_mtp_input(&mut self, projection: &WeightMatrix);
     /// input = norm(residual)
     fn normalise(&mut self, weights: &Vector, norm: NormSpec);
     /// As `normalise`, for the layer's feed-forward block, whose lanes may want their input early.
@@ -43,11 +46,14 @@ pub(super) trait Steps {
     fn moe(&mut self, index: usize, layer: &LayerLayout, moe: &MoeLayout);
     /// residual += bias
     fn add_bias(&mut self, bias: &Vector);
-    /// logits = output · any norm(the residual of each segment's last row)
+    /// logits = output · any norm(the residual of each output's row)
     fn head(&mut self, head: &HeadLayout);
 }
 
 pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
+    if let Some(projection) = &layout.mtp_projection {
+        steps.project_mtp_input(projection);
+    }
     if layout.layers[0].connections.is_some() {
         steps.clear_streams();
     }

@@ -1,5 +1,7 @@
 //! Opens the chosen device, and describes it to the planner.
 
+use std::sync::Arc;
+
 use super::gpu::WORKSPACE_RULES;
 use crate::Result;
 use crate::cpu::{Pool, Ram, default_threads, simd_name};
@@ -9,10 +11,12 @@ use crate::lanes::{self, Workload};
 use crate::model::Weights;
 use crate::plan::{DeviceChoice, Machine, Options, prefers_cpu};
 
+/// Clones share the device and the threads.
+#[derive(Clone)]
 pub(crate) struct Hardware {
     pub machine: Machine,
-    pub gpu: Option<Gpu>,
-    pub pool: Pool,
+    pub gpu: Option<Arc<Gpu>>,
+    pub pool: Arc<Pool>,
     /// Tells a user who named no device why there is no GPU.
     why_cpu: Option<String>,
     /// The device, if it is the application's.
@@ -39,11 +43,23 @@ pub(crate) fn kernel_tests(weights: &Weights) -> Vec<KernelTest> {
     tests
 }
 
+/// The same, with any drafter's.
+fn all_kernel_tests(weights: &Weights, options: &Options) -> Vec<KernelTest> {
+    let mut tests = kernel_tests(weights);
+    for test in options.guessing.drafter.iter().flat_map(|drafter| kernel_tests(&drafter.weights)) {
+        if !tests.contains(&test) {
+            tests.push(test);
+        }
+    }
+    tests
+}
+
 impl Hardware {
     pub(crate) fn open(weights: &Weights, options: &Options) -> Result<Self> {
         options.validate()?;
         let adapter = find_adapter(&options.device)?;
-        let gpu = adapter.map(|adapter| Gpu::open_checked(&adapter, &kernel_tests(weights))).transpose()?;
+        let gpu =
+            adapter.map(|adapter| Gpu::open_checked(&adapter, &all_kernel_tests(weights, options))).transpose()?;
         let hardware = Self::new(gpu, options.threads)?;
         if options.device == DeviceChoice::Auto { hardware.or_faster_cpu(weights, options) } else { Ok(hardware) }
     }
@@ -51,7 +67,7 @@ impl Hardware {
     pub(crate) fn borrow(device: &BorrowedDevice, weights: &Weights, options: &Options) -> Result<Self> {
         options.validate()?;
         let again = |tuning| Gpu::borrow_with(device, tuning);
-        let gpu = Gpu::borrow(device)?.with_working_kernels(&kernel_tests(weights), again)?;
+        let gpu = Gpu::borrow(device)?.with_working_kernels(&all_kernel_tests(weights, options), again)?;
         Ok(Self { borrowed: Some(device.clone()), ..Self::new(Some(gpu), options.threads)? })
     }
 
@@ -68,7 +84,7 @@ impl Hardware {
             workspace_rules: WORKSPACE_RULES,
             rates: None,
         };
-        Ok(Self { machine, gpu, pool, why_cpu: None, borrowed: None })
+        Ok(Self { machine, gpu: gpu.map(Arc::new), pool: Arc::new(pool), why_cpu: None, borrowed: None })
     }
 
     /// Chooses for a user who named no device. An integrated GPU must be measured to be faster than the CPU.
@@ -94,7 +110,7 @@ impl Hardware {
     pub(crate) fn measure(&mut self, budget: u64, workload: Workload) -> Result<()> {
         let reserve = self.gpu.as_ref().map_or(0, |gpu| gpu.memory.driver_reserve);
         let room = usize::try_from(budget).unwrap_or(usize::MAX).saturating_sub(reserve);
-        self.machine.rates = Some(lanes::rates(&self.machine, self.gpu.as_ref(), &self.pool, room, workload)?);
+        self.machine.rates = Some(lanes::rates(&self.machine, self.gpu.as_deref(), &self.pool, room, workload)?);
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use super::hardware::Hardware;
 use crate::error::Size;
 use crate::lanes::{Refusal, Store, Workload};
 use crate::model::Weights;
-use crate::plan::{Options, Plan, Summary, plan};
+use crate::plan::{Capture, Options, Plan, Summary, plan};
 use crate::{Error, Result};
 
 /// How many plans are tried when the driver refuses memory, each smaller than the last.
@@ -35,7 +35,10 @@ pub(super) fn load(
         let mut plan =
             measured_plan(weights, hardware, &options, false).map_err(|error| refused.take().unwrap_or(error))?;
         let device_note = hardware.note();
-        let Refusal { error, pinned_bytes } = match place(weights, &plan, hardware, &options, on_load) {
+        if let Some(gpu) = &hardware.gpu {
+            gpu.limit_vram(usize::try_from(plan.summary.vram_budget_bytes).unwrap_or(usize::MAX));
+        }
+        let Refusal { error, pinned_bytes } = match place(weights, &plan, hardware, options.capture, on_load) {
             Ok(backend) => {
                 plan.summary.notes.extend(notes.into_iter().chain(device_note));
                 // The bands would keep the files open.
@@ -58,9 +61,10 @@ pub(super) fn load(
     }
 }
 
-/// A card is measured only for a model that needs its lanes, unless the speed to expect is wanted. An integrated GPU
-/// always is, since its speed sets the size of its submissions.
+/// A card is measured only for a model that needs its lanes, unless the speed to expect is wanted, or a drafter's guesses
+/// must be weighed. An integrated GPU always is, since its speed sets the size of its submissions.
 fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options, for_speed: bool) -> Result<Plan> {
+    let for_speed = for_speed || options.guessing.drafter.is_some();
     if hardware.machine.rates.is_none() && (for_speed || hardware.gpu.is_some()) {
         // What goes to RAM depends on the lanes, so its budget is left for the real plan.
         let rough = plan(weights, &hardware.machine, &Options { ram_budget: Some(u64::MAX), ..options.clone() })?;
@@ -73,21 +77,15 @@ fn measured_plan(weights: &Weights, hardware: &mut Hardware, options: &Options, 
     plan(weights, &hardware.machine, options)
 }
 
-/// The back end takes the GPU, unless this fails.
-fn place(
+pub(super) fn place(
     weights: &Weights,
     plan: &Plan,
-    hardware: &mut Hardware,
-    options: &Options,
+    hardware: &Hardware,
+    capture: Option<Capture>,
     on_load: OnLoad,
 ) -> Result<Box<dyn Backend>, Refusal> {
-    let Some(gpu) = &hardware.gpu else {
-        let store = Store::load(plan, None, &hardware.pool, on_load)?;
-        return Ok(Box::new(CpuBackend::new(weights, plan, store, options.capture)));
-    };
-    gpu.limit_vram(usize::try_from(plan.summary.vram_budget_bytes).unwrap_or(usize::MAX));
-    let store = Store::load(plan, Some(gpu), &hardware.pool, on_load)?;
-    let recording = Recording::new(gpu, &weights.config, plan, &store, options.capture)?;
-    let gpu = hardware.gpu.take().expect("it was there above");
-    Ok(Box::new(GpuBackend::new(gpu, store, recording, &weights.config, plan)))
+    let store = Store::load(plan, hardware.gpu.as_deref(), &hardware.pool, on_load)?;
+    let Some(gpu) = &hardware.gpu else { return Ok(Box::new(CpuBackend::new(weights, plan, store, capture))) };
+    let recording = Recording::new(gpu, &weights.config, plan, &store, capture)?;
+    Ok(Box::new(GpuBackend::new(gpu.clone(), store, recording, &weights.config, plan)))
 }

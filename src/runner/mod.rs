@@ -16,7 +16,7 @@ mod ngram_rows;
 mod profile;
 mod swap;
 
-pub(crate) use batch::{Batch, BatchLimits, Row, Scores, Segment, Sharing};
+pub(crate) use batch::{Batch, BatchLimits, OutputRow, Row, Scores, Segment, Sharing};
 pub(crate) use capture::{CaptureRequest, Trace};
 pub(crate) use devices::{DeviceListing, list_devices};
 #[cfg(test)]

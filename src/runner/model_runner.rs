@@ -1,31 +1,39 @@
 //! A model's weights in place, ready for batches.
 
-use super::backend::{Backend, Pass};
-use super::batch::{Batch, BatchLimits, Outputs, Row, Scores, Segment, Sharing};
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::backend::{Backend, Pass, Work};
+use super::batch::{Batch, BatchLimits, OutputRow, Outputs, Row, Scores, Segment, Sharing};
 use super::capture::CaptureRequest;
 use super::embedding::Embedding;
 use super::hardware::Hardware;
-use super::load::{OnLoad, load};
+use super::load::{OnLoad, load, place};
 use super::meter::{Meter, Traffic};
 use super::ngram_rows::NgramRows;
 use super::profile::Profile;
 use super::swap::SwapSpace;
+use crate::cpu::TreeMask;
 use crate::gpu::Gpu;
 use crate::kv::Transfer;
-use crate::model::{Config, Weights};
+use crate::model::{Config, MtpInput, Weights};
 use crate::plan::{CacheSizes, Capture, MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, Plan, TOP_K_CAPACITY, plan};
 use crate::{Error, Result, cpu};
 
 pub(crate) struct Runner {
     /// `None` once the weights could not be loaded again.
     backend: Option<Box<dyn Backend>>,
-    /// Its GPU has gone to the back end.
     hardware: Hardware,
     plan: Plan,
     config: Config,
     capture: Option<Capture>,
     embedding: Embedding,
     ngram_rows: Option<NgramRows>,
+    output_norm: Arc<[f32]>,
+    mtp_input: Option<MtpInput>,
+    /// `[token][2 × hidden_size]`, if this is an MTP head.
+    mtp_rows: Vec<f32>,
     swap: SwapSpace,
     meter: Meter,
     /// `[token][hidden_size]`
@@ -38,15 +46,53 @@ pub(crate) struct Runner {
 impl Runner {
     pub(crate) fn load(mut hardware: Hardware, weights: Weights, options: &Options, on_load: OnLoad) -> Result<Self> {
         let (backend, plan) = load(&mut hardware, &weights, options, on_load)?;
-        let Weights { config, embedding, positions, ngram_table, .. } = weights;
+        Ok(Self::new(hardware, weights, backend, plan, options.capture))
+    }
+
+    /// Loads the drafter that this runner's plan has room for, on the same device and threads.
+    pub(crate) fn load_drafter(&mut self) -> Result<Option<Self>> {
+        let (Some(drafter), Some(mut plan)) = (&self.plan.guessing.drafter, self.plan.drafter.take()) else {
+            return Ok(None);
+        };
+        let weights = Weights::clone(&drafter.weights);
+        let backend =
+            match place(&weights, &plan, &self.hardware, None, &|_, _| Ok(())).map_err(|refusal| refusal.error) {
+                Err(error @ Error::OutOfMemory(_)) => {
+                    self.plan.summary.drop_drafter(format!("{} does not guess ahead, since {error}", drafter.name));
+                    return Ok(None);
+                }
+                outcome => outcome?,
+            };
+        // The bands would keep the files open.
+        plan.layout.slabs.clear();
+        Ok(Some(Self::new(self.hardware.clone(), weights, backend, *plan, None)))
+    }
+
+    /// Takes over the pages that an earlier runner of the same model had swapped out.
+    pub(crate) fn inherit_swap(&mut self, earlier: Self) {
+        self.swap = earlier.swap;
+        self.swap.shrink_to(self.plan.cache.sizes());
+    }
+
+    fn new(
+        hardware: Hardware,
+        weights: Weights,
+        backend: Box<dyn Backend>,
+        plan: Plan,
+        capture: Option<Capture>,
+    ) -> Self {
+        let Weights { config, embedding, positions, ngram_table, output_norm, mtp_input, .. } = weights;
         let logits = vec![0.0; MAX_SEGMENTS * config.vocab_size];
         let top_k = (0..MAX_SEGMENTS).map(|_| Vec::with_capacity(TOP_K_CAPACITY)).collect();
-        Ok(Self {
-            capture: options.capture,
+        Self {
+            capture,
             embedding: Embedding::new(embedding, positions),
             ngram_rows: ngram_table.map(NgramRows::new),
+            output_norm,
+            mtp_input,
+            mtp_rows: Vec::new(),
             swap: SwapSpace::default(),
-            meter: Meter::new(&plan.layout, backend.gpu().is_some(), options.capture == Some(Capture::Energy)),
+            meter: Meter::new(&plan.layout, hardware.gpu.is_some(), capture == Some(Capture::Energy)),
             residual: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.hidden_size],
             rotations: vec![[0.0; 2]; (MAX_CHUNK + MAX_SEGMENTS) * config.rope.frequencies.len()],
             outputs: Outputs { logits, top_k },
@@ -54,7 +100,7 @@ impl Runner {
             hardware,
             plan,
             config,
-        })
+        }
     }
 
     /// The plan that `reload` would make, as far as can be told without measuring anything.
@@ -75,7 +121,7 @@ impl Runner {
         }
         let (backend, plan) = load(&mut self.hardware, weights, options, &|_, _| Ok(()))?;
         self.swap.shrink_to(plan.cache.sizes());
-        self.meter = Meter::new(&plan.layout, backend.gpu().is_some(), self.capture == Some(Capture::Energy));
+        self.meter = Meter::new(&plan.layout, self.gpu().is_some(), self.capture == Some(Capture::Energy));
         (self.backend, self.plan) = (Some(backend), plan);
         Ok(())
     }
@@ -86,10 +132,9 @@ impl Runner {
         self.hardware
     }
 
-    fn unload(&mut self) {
-        if let Some(backend) = self.backend.take() {
-            self.hardware.gpu = backend.into_gpu();
-        }
+    /// Frees the weights and the pages, and keeps the swap space.
+    pub(crate) fn unload(&mut self) {
+        self.backend = None;
     }
 
     pub(crate) fn plan(&self) -> &Plan {
@@ -101,25 +146,33 @@ impl Runner {
     }
 
     pub(crate) fn gpu(&self) -> Option<&Gpu> {
-        self.backend.as_ref()?.gpu()
+        self.hardware.gpu.as_deref()
     }
 
-    /// The scores of a segment of the last batch.
-    pub(crate) fn scores(&self, segment: usize) -> Scores<'_> {
+    /// The scores of one of the last outputs.
+    pub(crate) fn scores(&self, output: usize) -> Scores<'_> {
         let (Outputs { logits, top_k }, vocab_size) = (&self.outputs, self.config.vocab_size);
-        Scores { logits: &logits[segment * vocab_size..][..vocab_size], top_k: &top_k[segment] }
+        Scores { logits: &logits[output * vocab_size..][..vocab_size], top_k: &top_k[output] }
     }
 
-    /// Reads back all the logits of a segment of the last batch, if only the highest were.
-    pub(crate) fn need_all_logits(&mut self, segment: usize) -> Result<()> {
-        if self.outputs.top_k[segment].is_empty() {
+    /// Reads back all the logits of one of the last outputs, if only the highest were.
+    pub(crate) fn need_all_logits(&mut self, output: usize) -> Result<()> {
+        if self.outputs.top_k[output].is_empty() {
             return Ok(());
         }
-        self.hardware.catching_errors(|| loaded(&mut self.backend)?.read_logits(segment, &mut self.outputs))
+        self.hardware.catching_errors(|| loaded(&mut self.backend)?.read_logits(output, &mut self.outputs))
+    }
+
+    /// Appends what the output head would multiply for a row of the last batch. The plan must return the residual stream.
+    pub(crate) fn append_hidden(&self, row: usize, out: &mut Vec<f32>) {
+        let (start, width, norm) = (out.len(), self.config.hidden_size, self.config.output_norm);
+        out.extend(&self.residual[row * width..][..width]);
+        cpu::normalise(&mut out[start..], norm.kind, &self.output_norm, norm.epsilon);
     }
 
     pub(crate) fn limits(&self) -> BatchLimits {
-        self.backend.as_ref().map_or(BatchLimits { segments: 1, sharing: Sharing::Nothing }, |backend| backend.limits())
+        let unloaded = BatchLimits { segments: 1, sharing: Sharing::Nothing, tentative_rows: 0 };
+        self.backend.as_ref().map_or(unloaded, |backend| backend.limits())
     }
 
     pub(crate) fn transfer(&mut self, transfer: Transfer) -> Result<()> {
@@ -137,56 +190,90 @@ impl Runner {
     }
 
     pub(crate) fn run(&mut self, batch: Batch, mut capture: Option<&mut CaptureRequest>) -> Result<()> {
-        let Batch { rows, segments } = batch;
-        for segment in segments {
+        for segment in batch.segments {
             self.check_pages(segment);
-            self.make_inputs(rows, segment, capture.as_ref().and_then(|capture| capture.inputs))?;
+            self.make_inputs(batch.rows, segment, capture.as_ref().and_then(|capture| capture.inputs))?;
         }
-        let ngram_rows = match &mut self.ngram_rows {
-            Some(ngram_rows) => ngram_rows.read(batch, &self.hardware.pool)?,
-            None => &[],
-        };
-        let residual = &mut self.residual[..rows.len() * self.config.hidden_size];
-        let rotations = &self.rotations[..rows.len() * self.config.rope.frequencies.len()];
+        self.make_mtp_rows(batch.hidden);
         // A back end traces the stream after attention, and the predictor of a parallel layer reads it before.
         let is_parallel = self.capture == Some(Capture::Layer) && self.config.layers[0].parallel;
-        let layer_input = is_parallel.then(|| residual.to_vec());
-
-        for top_k in &mut self.outputs.top_k {
-            top_k.clear();
-        }
-        let pass = Pass {
-            plan: &self.plan,
-            pool: &self.hardware.pool,
-            rows,
-            segments,
-            choices: capture.as_ref().and_then(|capture| capture.choices).unwrap_or(&self.plan.layout.choices),
-            residual,
-            rotations,
-            ngram_rows,
-            trace: capture.as_mut().map(|capture| &mut *capture.trace),
-            outputs: &mut self.outputs,
-            meter: &mut self.meter,
-        };
-        self.hardware.catching_errors(|| loaded(&mut self.backend)?.run(pass))?;
-
+        let layer_input = is_parallel.then(|| self.residual[..batch.rows.len() * self.config.hidden_size].to_vec());
+        self.pass(Work::Forward, batch, capture.as_deref_mut())?;
         if let Some((capture, input)) = capture.zip(layer_input) {
             let traced = &mut capture.trace.predictor_inputs;
             traced.truncate(traced.len() - input.len());
             traced.extend(input);
         }
-        let is_finite = |segment| {
-            let Scores { logits, top_k } = self.scores(segment);
+        self.check_finite(batch.outputs)
+    }
+
+    /// Replaces the last batch's outputs with those of others of its rows.
+    pub(crate) fn score(&mut self, outputs: &[OutputRow]) -> Result<()> {
+        self.pass(Work::Head, Batch::of_outputs(outputs), None)?;
+        self.check_finite(outputs)
+    }
+
+    /// Multiplies `rows` that are already normalised by the output head. There is an output for each, and the last batch's rows
+    /// are forgotten.
+    pub(crate) fn score_given(&mut self, rows: &[f32]) -> Result<()> {
+        let outputs = (0..rows.len() / self.config.hidden_size).map(|row| OutputRow { row, top_k_suffices: true });
+        let outputs: ArrayVec<_, MAX_SEGMENTS> = outputs.collect();
+        self.residual[..rows.len()].copy_from_slice(rows);
+        self.pass(Work::HeadOfGiven, Batch::of_outputs(&outputs), None)?;
+        self.check_finite(&outputs)
+    }
+
+    /// Follows a tentative batch, and is given it again with an output for each segment: the last row of the path to keep.
+    /// Each sequence's cache and state are then as if only that path had run.
+    pub(crate) fn commit(&mut self, batch: Batch) -> Result<()> {
+        let is_in_place = batch.outputs.iter().all(|output| batch.rows[output.row].mask == TreeMask::NONE);
+        if is_in_place && !self.config.is_recurrent() { Ok(()) } else { self.pass(Work::Commit, batch, None) }
+    }
+
+    fn pass(&mut self, work: Work, batch: Batch, capture: Option<&mut CaptureRequest>) -> Result<()> {
+        let Batch { rows, segments, outputs, is_tentative, .. } = batch;
+        let residual_rows = outputs.iter().map(|output| output.row + 1).fold(rows.len(), usize::max);
+        for top_k in &mut self.outputs.top_k {
+            top_k.clear();
+        }
+        let ngram_rows = match &mut self.ngram_rows {
+            Some(ngram_rows) if work == Work::Forward => ngram_rows.read(batch, &self.hardware.pool)?,
+            _ => &[],
+        };
+        let pass = Pass {
+            work,
+            plan: &self.plan,
+            pool: &self.hardware.pool,
+            rows,
+            segments,
+            output_rows: outputs,
+            is_tentative,
+            choices: capture.as_ref().and_then(|capture| capture.choices).unwrap_or(&self.plan.layout.choices),
+            residual: &mut self.residual[..residual_rows * self.config.hidden_size],
+            mtp_input: &self.mtp_rows,
+            ngram_rows,
+            rotations: &self.rotations[..rows.len() * self.config.rope.frequencies.len()],
+            trace: capture.map(|capture| &mut *capture.trace),
+            outputs: &mut self.outputs,
+            meter: &mut self.meter,
+        };
+        self.hardware.catching_errors(|| loaded(&mut self.backend)?.run(pass))
+    }
+
+    fn check_finite(&self, outputs: &[OutputRow]) -> Result<()> {
+        let is_finite = |output| {
+            let Scores { logits, top_k } = self.scores(output);
             // Not `all`, whose early exit keeps it from being vectorised.
             !top_k.is_empty() || logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
         };
-        if (0..segments.len()).all(is_finite) { Ok(()) } else { Err(Error::NotFinite) }
+        if (0..outputs.len()).all(is_finite) { Ok(()) } else { Err(Error::NotFinite) }
     }
 
     /// Fills a segment's part of the residual stream and of the rotations. `given` stand in for the embeddings.
     fn make_inputs(&mut self, rows: &[Row], segment: &Segment, given: Option<&[f32]>) -> Result<()> {
         let (width, pairs) = (self.config.hidden_size, self.config.rope.frequencies.len());
-        for (position, row) in (segment.position..).zip(segment.rows.clone()) {
+        for (place, row) in (segment.position..).zip(segment.rows.clone()) {
+            let position = place - rows[row].mask.hidden();
             let out = &mut self.residual[row * width..][..width];
             match given {
                 Some(given) => out.copy_from_slice(&given[position * width..][..width]),
@@ -195,6 +282,20 @@ impl Runner {
             self.config.rope.rotations(position, &mut self.rotations[row * pairs..][..pairs]);
         }
         Ok(())
+    }
+
+    /// Joins each row's embedding, which the residual stream holds, to its part of `hidden`.
+    fn make_mtp_rows(&mut self, hidden: &[f32]) {
+        let Some(input) = &self.mtp_input else { return };
+        let (width, norm) = (self.config.hidden_size, self.config.output_norm);
+        self.mtp_rows.clear();
+        for (embedding, hidden) in self.residual.chunks(width).zip(hidden.chunks(width)) {
+            for (part, weights) in [(embedding, &input.embedding_norm), (hidden, &input.hidden_norm)] {
+                let start = self.mtp_rows.len();
+                self.mtp_rows.extend(part);
+                cpu::normalise(&mut self.mtp_rows[start..], norm.kind, weights, norm.epsilon);
+            }
+        }
     }
 
     /// Shaders run without bounds checks, so a wrong page must not reach one.

@@ -53,7 +53,7 @@ impl NgramRows {
         failure.into_inner().map_or(Ok(values), Err)
     }
 
-    fn list_wanted(&mut self, Batch { rows, segments }: Batch) {
+    fn list_wanted(&mut self, Batch { rows, segments, .. }: Batch) {
         self.wanted.clear();
         for Segment { rows: own, position: first, text, .. } in segments {
             let token_at = |position: usize| match position.checked_sub(*first) {

@@ -179,6 +179,7 @@ impl Worker {
     fn count(&mut self, choice: usize, statistics: &Statistics) {
         self.server.metrics.add(statistics);
         self.usage.reply_tokens += statistics.reply_tokens;
+        self.usage.passes += statistics.passes;
         self.usage.decode_time += statistics.decode_time;
         if choice.is_multiple_of(self.request.job.samples) {
             self.usage.prompt_tokens += statistics.prompt_tokens;

@@ -14,6 +14,7 @@ mod eval;
 mod experts;
 mod gpu;
 mod growth;
+mod guessing;
 mod hybrids;
 mod library;
 mod load;

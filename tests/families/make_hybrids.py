@@ -3,11 +3,10 @@
 
 usage: make_hybrids.py CONVERT_HF_TO_GGUF.py [FOLDER...]        (needs torch, transformers and gguf)
 
-Each has a layer that drafts further tokens, as the published models do. qwen35 lies inside a multimodal checkpoint.
+Each has an MTP head, as the published models do. qwen35 lies inside a multimodal checkpoint.
 """
 
 import itertools
-import json
 import runpy
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 from make import COMMON, Config, convert, fresh_folder, logits, new_model, routes_firmly, save
+from make_mtp import add_head, guesses, new_head
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedModel
 
@@ -88,20 +88,6 @@ def inside_multimodal(model: PreTrainedModel, config: Config) -> PreTrainedModel
     return whole.float().eval()
 
 
-def add_draft_layer(folder: Path, model: PreTrainedModel) -> None:
-    """Transformers saves none, so a copy of an attention layer stands in."""
-    tensors, width = load_file(folder / "model.safetensors"), model.config.hidden_size
-    layer = f".layers.{model.config.layer_types.index(FULL)}."
-    draft = {"mtp.layers.0." + name.split(layer)[1]: it.clone() for name, it in tensors.items() if layer in name}
-    draft["mtp.fc.weight"] = torch.ones(width, 2 * width).half()
-    for norm in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]:
-        draft[f"mtp.{norm}.weight"] = torch.ones(width).half()
-    save_file(tensors | draft, folder / "model.safetensors", {"format": "pt"})
-    settings = json.loads((folder / "config.json").read_text())
-    settings.get("text_config", settings)["mtp_num_hidden_layers"] = 1
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-
-
 def widen_rates(folder: Path) -> None:
     """The converter takes their exponential in the type that they are stored in, which as f16 would round them."""
     tensors = load_file(folder / "model.safetensors")
@@ -114,11 +100,14 @@ def make(converter: dict[str, Any], config: Config, folder: Path, is_multimodal:
     model = next(it for it in (new_hybrid(config, seed) for seed in itertools.count()) if routes_firmly(it, tokens))
     whole = inside_multimodal(model, config) if is_multimodal else model
     reference = {"logits": logits(whole, tokens), "tokens": tokens}
+    head = new_head(model)
+    guessed = {"logits": guesses(model, head, tokens)}
     save(whole, folder)
-    add_draft_layer(folder, model)
+    add_head(folder, head)
     widen_rates(folder)
     convert(converter, folder)
     save_file(reference, folder / "reference.safetensors")
+    save_file(guessed, folder / "mtp_reference.safetensors")
 
 
 def main(converter_path: str, only: list[str]) -> None:

@@ -1,10 +1,13 @@
 //! Causal attention with grouped queries, over a cache that is cut into pages of positions.
 
 mod page;
+mod tree_mask;
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use self::page::{MAX_HEADS, PAGE, PageLayout, Reader};
+pub(crate) use self::tree_mask::TreeMask;
 use super::disjoint::Tile;
 use super::kernels::Kernels;
 use super::memory::Aligned;
@@ -39,18 +42,35 @@ impl LayerCache {
             head.copy_within(self.layout.page_range(from), self.layout.page_range(to).start);
         }
     }
+
+    /// Moves the keys and values of the row at this `place`, and of its ancestors, to their positions in their text.
+    pub(crate) fn keep_path(&mut self, page_table: &[u32], place: usize, mask: TreeMask) {
+        let (head_bytes, layout) = (self.bytes.len() / self.spec.kv_heads, self.layout);
+        for head in self.bytes.chunks_mut(head_bytes) {
+            for (from, to) in mask.displaced(place) {
+                let [source, target] = [from, to].map(|it| layout.page_range(page_table[it / PAGE]).start);
+                layout.for_position_parts(from, to, |part, start| {
+                    head.copy_within(source + part.start..source + part.end, target + start);
+                });
+            }
+        }
+    }
 }
 
-/// Where a sequence's positions lie, and which of them its tokens see.
+/// Where some rows of one sequence go in the cache, and what they see there.
 #[derive(Clone, Copy)]
-pub(crate) struct Sight<'a> {
-    /// The page for each run of positions.
+pub(crate) struct Places<'a> {
+    /// The page for each run of places.
     pub page_table: &'a [u32],
+    /// The first row's place.
+    pub first: usize,
+    /// Gives the mask of the row with this index.
+    pub mask: &'a (dyn Fn(usize) -> TreeMask + Sync),
     /// In sparse attention, `[token][page]` of a bit for each position that the token sees.
-    pub masks: Option<&'a [u64]>,
+    pub visible: Option<&'a [u64]>,
 }
 
-/// Rotates the queries and keys of tokens from `position` on, adds their keys and values to the cache, and attends.
+/// Rotates the queries and keys of some tokens, adds their keys and values to the cache, and attends.
 ///
 /// `qkv` is `[token][projected_width]`, `rotations` is `[token][head_size / 2]` of `[cos, sin]`, and
 /// `out` is `[token][query_width]`.
@@ -58,12 +78,12 @@ pub(crate) struct Sight<'a> {
 pub(crate) fn attend(
     pool: &Pool,
     cache: &mut LayerCache,
-    Sight { page_table, masks }: Sight,
+    places: Places,
     qkv: &mut [f32],
     rotations: &[[f32; 2]],
-    position: usize,
     out: &mut [f32],
 ) {
+    let Places { page_table, first: position, .. } = places;
     let spec @ AttentionSpec { heads, kv_heads, head_size, .. } = cache.spec;
     let (query_width, kv_width, layout) = (spec.query_width(), spec.kv_width(), cache.layout);
     let (pitch, window) = (spec.projected_width(), spec.window.unwrap_or(usize::MAX));
@@ -110,11 +130,13 @@ pub(crate) fn attend(
         let (queries, pages, out) = unsafe {
             (qkv.read(part(token * pitch)), bytes.read(head_range(kv_head)), out.slice(part(token * query_width)))
         };
-        let visible = (position + token + 1).saturating_sub(window)..position + token + 1;
+        let (place, mask) = (position + token, (places.mask)(token));
+        let end = place + 1 - mask.hidden();
+        let visible = end.saturating_sub(window)..end;
         // Later tokens find the pages in the processor's cache.
         let prefetches = token == 0;
-        let masks = masks.map(|masks| &masks[token * (masks.len() / tokens)..]);
-        let pages = Pages { layout, bytes: pages, table: page_table, masks };
+        let selected = places.visible.map(|all| &all[token * (all.len() / tokens)..]);
+        let pages = Pages { layout, bytes: pages, table: page_table, visible: selected, place, mask };
         Reader::with(layout, queries, |reader| attend_over(&pages, visible, reader, out, prefetches));
         if spec.has_gate {
             // SAFETY: nothing writes the gates.
@@ -137,13 +159,20 @@ pub(super) fn rotate(head: &mut [f32], rotations: &[[f32; 2]]) {
     }
 }
 
-/// One head's pages, as a sequence sees them.
+/// One head's pages, as the row at some `place` sees them.
 struct Pages<'a> {
     layout: PageLayout,
     bytes: &'a [u8],
     table: &'a [u32],
     /// In sparse attention, a bit for each position of each page that the token sees.
-    masks: Option<&'a [u64]>,
+    visible: Option<&'a [u64]>,
+    place: usize,
+    mask: TreeMask,
+}
+
+thread_local! {
+    /// A page as it would be if a tree held only one row's path.
+    static PATH_PAGE: RefCell<Option<Aligned<u8>>> = const { RefCell::new(None) };
 }
 
 impl Pages<'_> {
@@ -151,8 +180,29 @@ impl Pages<'_> {
         &self.bytes[self.layout.page_range(self.table[index])]
     }
 
-    fn mask(&self, index: usize) -> u64 {
-        self.masks.map_or(u64::MAX, |masks| masks[index])
+    fn visible(&self, index: usize) -> u64 {
+        self.visible.map_or(u64::MAX, |visible| visible[index])
+    }
+
+    /// Lends a page with the row's ancestors at their own positions. Its sums then have the order, and so the bits, that they
+    /// would have with no tree.
+    fn with_path(&self, index: usize, read: impl FnOnce(&[u8])) {
+        let mut displaced = self.mask.displaced(self.place).filter(|(_, to)| to / PAGE == index).peekable();
+        if displaced.peek().is_none() {
+            return read(self.get(index));
+        }
+        PATH_PAGE.with_borrow_mut(|scratch| {
+            let bytes = self.layout.page_bytes();
+            scratch.take_if(|page| page.len() < bytes);
+            let page = &mut scratch.get_or_insert_with(|| Aligned::new(bytes))[..bytes];
+            page.copy_from_slice(self.get(index));
+            for (from, to) in displaced {
+                self.layout.for_position_parts(from, to, |part, start| {
+                    page[start..][..part.len()].copy_from_slice(&self.get(from / PAGE)[part]);
+                });
+            }
+            read(page);
+        });
     }
 }
 
@@ -166,36 +216,38 @@ fn attend_over(pages: &Pages, positions: Range<usize>, reader: &mut Reader<'_>, 
     let mut sums = Tile::new(&mut sums, heads, pitch, pitch);
     let end = positions.end.div_ceil(PAGE);
 
-    for index in (positions.start / PAGE..end).filter(|&index| pages.mask(index) != 0) {
-        let (page, upcoming) = (pages.get(index), &mut Upcoming::default());
+    for index in (positions.start / PAGE..end).filter(|&index| pages.visible(index) != 0) {
+        let upcoming = &mut Upcoming::default();
         if prefetches {
-            upcoming.push(&page[layout.key_bytes()..]);
-            if index + 1 < end && pages.mask(index + 1) != 0 {
+            upcoming.push(&pages.get(index)[layout.key_bytes()..]);
+            if index + 1 < end && pages.visible(index + 1) != 0 {
                 upcoming.push(&pages.get(index + 1)[..layout.key_bytes()]);
             }
         }
-        let mask = pages.mask(index);
-        let used = piece(index, PAGE, positions.end).len().min(mask.ilog2() as usize + 1);
-        let mut weights = Tile::new(&mut scores, heads, PAGE, PAGE);
-        reader.scores(page, used, &mut weights, upcoming);
-        for head in 0..heads {
-            let (weights, old_peak) = (weights.line(head), peaks[head]);
-            weights[..positions.start.saturating_sub(index * PAGE)].fill(f32::NEG_INFINITY);
-            weights[used..].fill(f32::NEG_INFINITY);
-            if mask != u64::MAX {
-                for (offset, weight) in weights.iter_mut().enumerate() {
-                    *weight = if mask >> offset & 1 == 1 { *weight } else { f32::NEG_INFINITY };
+        let visible = pages.visible(index);
+        let used = piece(index, PAGE, positions.end).len().min(visible.ilog2() as usize + 1);
+        pages.with_path(index, |page| {
+            let mut weights = Tile::new(&mut scores, heads, PAGE, PAGE);
+            reader.scores(page, used, &mut weights, upcoming);
+            for head in 0..heads {
+                let (weights, old_peak) = (weights.line(head), peaks[head]);
+                weights[..positions.start.saturating_sub(index * PAGE)].fill(f32::NEG_INFINITY);
+                weights[used..].fill(f32::NEG_INFINITY);
+                if visible != u64::MAX {
+                    for (offset, weight) in weights.iter_mut().enumerate() {
+                        *weight = if visible >> offset & 1 == 1 { *weight } else { f32::NEG_INFINITY };
+                    }
                 }
+                let total = (kernels.exponentiate)(weights, scale, &mut peaks[head]);
+                if peaks[head] != old_peak {
+                    let shrink = (old_peak - peaks[head]).exp();
+                    sums.line(head).iter_mut().for_each(|sum| *sum *= shrink);
+                    totals[head] *= shrink;
+                }
+                totals[head] += total;
             }
-            let total = (kernels.exponentiate)(weights, scale, &mut peaks[head]);
-            if peaks[head] != old_peak {
-                let shrink = (old_peak - peaks[head]).exp();
-                sums.line(head).iter_mut().for_each(|sum| *sum *= shrink);
-                totals[head] *= shrink;
-            }
-            totals[head] += total;
-        }
-        reader.add_values(page, used, &scores, &mut sums, upcoming);
+            reader.add_values(page, used, &scores, &mut sums, upcoming);
+        });
     }
     for (head, out) in out.chunks_exact_mut(head_size).enumerate() {
         let share = totals[head].recip();

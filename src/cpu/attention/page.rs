@@ -66,6 +66,29 @@ impl PageLayout {
         }
     }
 
+    /// Calls `copy` with each run of a page's bytes that belongs to the position `from`, and with where that run starts for the
+    /// position `to`.
+    pub(super) fn for_position_parts(self, from: usize, to: usize, mut copy: impl FnMut(Range<usize>, usize)) {
+        let (from, to, pitch, values) = (from % PAGE, to % PAGE, self.pitch(), self.key_bytes());
+        let mut in_plane = |start: usize, bytes: usize| {
+            copy(start + from * bytes..start + (from + 1) * bytes, start + to * bytes);
+        };
+        match self.cache_type {
+            CacheType::F16 => {
+                for dimension in 0..self.head_size {
+                    in_plane(2 * PAGE * dimension, 2);
+                }
+                in_plane(values, 2 * pitch);
+            }
+            CacheType::Q8_0 => {
+                for start in [0, values] {
+                    in_plane(start, pitch);
+                    in_plane(start + PAGE * pitch, 2 * pitch / GROUP);
+                }
+            }
+        }
+    }
+
     fn store_quantised(self, packed: &mut [u8], slot: usize, head: &[f32]) {
         let (quants, scales) = packed.split_at_mut(PAGE * self.pitch());
         for (group, values) in (slot * self.pitch() / GROUP..).zip(head.chunks(GROUP)) {

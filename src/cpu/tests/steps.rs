@@ -6,16 +6,12 @@ use rand_pcg::Pcg64;
 
 use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
 use crate::cpu::{
-    Activations, FeedForward, LayerCache, Pool, Rows, Sight, Units, Write, attend, multiply, multiply_listed,
+    Activations, FeedForward, LayerCache, Places, Pool, Rows, TreeMask, Units, Write, attend, multiply, multiply_listed,
 };
 use crate::format::block::Format;
 use crate::model::{Activation, AttentionSpec, CacheType, Norm, NormSpec, RopeSpec};
 
 const WIDTH: usize = 256;
-
-fn dense(page_table: &[u32]) -> Sight<'_> {
-    Sight { page_table, masks: None }
-}
 
 fn attention(heads: usize, kv_heads: usize, head_size: usize) -> AttentionSpec {
     AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false, indexer: None }
@@ -278,7 +274,7 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
 
         // What a rewind leaves in the cache must not matter.
         let (mut cache, mut out) = (LayerCache::new(model, 4, cache_type), vec![0.0; TOKENS * width]);
-        attend(&pool, &mut cache, dense(&[3, 0, 2]), &mut vec![f32::NAN; TOKENS * pitch], &rotations, 0, &mut out);
+        attend(&pool, &mut cache, plain(&[3, 0, 2], 0), &mut vec![f32::NAN; TOKENS * pitch], &rotations, &mut out);
         assert!(out.iter().all(|value| value.is_nan()));
         for tokens in [0..1, 1..63, 63..64, 64..65, 65..132, 132..TOKENS] {
             let (batch, rotations) =
@@ -286,10 +282,9 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
             attend(
                 &pool,
                 &mut cache,
-                dense(&[3, 0, 2]),
+                plain(&[3, 0, 2], tokens.start),
                 batch,
                 rotations,
-                tokens.start,
                 &mut out[tokens.start * width..],
             );
         }
@@ -308,13 +303,16 @@ fn one_nan_in_a_key_or_a_value_reaches_the_output() {
             attend(
                 &pool,
                 &mut LayerCache::new(model, 1, cache_type),
-                dense(&[0]),
+                plain(&[0], 0),
                 &mut qkv,
                 &[[1.0, 0.0]; 20],
-                0,
                 &mut out,
             );
             assert!(out[35].is_nan(), "{cache_type}");
         }
     }
+}
+
+fn plain(page_table: &[u32], first: usize) -> Places<'_> {
+    Places { page_table, first, mask: &|_| TreeMask::NONE, visible: None }
 }

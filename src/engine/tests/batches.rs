@@ -9,7 +9,8 @@ use crate::engine::ModelFiles;
 use crate::engine::batch_room::BatchRoom;
 use crate::engine::job::{Goal, Job, Output};
 use crate::engine::scheduler::Scheduler;
-use crate::engine::step::{Admission, Sequence};
+use crate::engine::sequence::Sequence;
+use crate::engine::step::Admission;
 use crate::kv::{Scope, Token};
 use crate::plan::SideBySide;
 

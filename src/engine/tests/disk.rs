@@ -114,7 +114,7 @@ fn where_memory_is_shared_one_budget_holds_one_copy() {
     let moe = RandomModel { experts: Some((12, 3)), neurons: 96, ..sizes };
     let sparse = RandomModel { powerinfer: true, neurons: 1152, ..sizes };
     // A budget this small would vanish within a real driver's reserve.
-    let Some(mut hardware) = gpu().filter(|it| it.gpu.as_ref().is_some_and(Gpu::is_software)) else { return };
+    let Some(mut hardware) = gpu().filter(|it| it.gpu.as_ref().is_some_and(|gpu| gpu.is_software())) else { return };
     hardware.machine.gpu.as_mut().unwrap().unified = true;
     for weights in [moe, sparse].map(|model| open(&floats(model))) {
         let options = Options { context: Some(32), ..Options::default() };

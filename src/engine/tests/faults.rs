@@ -38,7 +38,7 @@ fn whichever_submission_of_a_pass_is_dropped_that_pass_fails() {
                 let error = evaluator.feed(&tokens()[..length]).err();
                 let was_dropped = evaluator.runner().gpu().unwrap().has_dropped_submission();
                 hardware = evaluator.into_hardware();
-                hardware.gpu.as_mut().unwrap().revive();
+                own_gpu(&mut hardware).revive();
                 if !was_dropped {
                     assert!(error.is_none() && dropped >= 2, "{error:?} after {dropped} submissions");
                     break;
@@ -66,7 +66,7 @@ fn a_dropped_upload_fails_the_load() {
 fn upload_buffers_in_ram_give_the_same_results() {
     let [(weights, expected), _] = float_models();
     let Some(mut hardware) = gpu() else { return };
-    hardware.gpu.as_mut().unwrap().upload_from_ram();
+    own_gpu(&mut hardware).upload_from_ram();
     let options = Options { hot_ratio: Some(0.5), lanes: Some(vec![Lane::Staged]), ..Options::default() };
     check(&mut load(hardware, &weights, &options), &expected, FLOAT_ERROR);
 }

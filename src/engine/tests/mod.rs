@@ -8,6 +8,7 @@ mod families;
 mod faults;
 mod gpu_batches;
 mod growth;
+mod guesses;
 mod hybrids;
 mod pages;
 mod qwen4;
@@ -60,6 +61,10 @@ fn with_gpu(gpu: Gpu) -> Hardware {
 
 fn gpu() -> Option<Hardware> {
     testing::adapter().map(|adapter| with_gpu(Gpu::open(&adapter).unwrap()))
+}
+
+fn own_gpu(hardware: &mut Hardware) -> &mut Gpu {
+    std::sync::Arc::get_mut(hardware.gpu.as_mut().unwrap()).unwrap()
 }
 
 fn load(hardware: Hardware, weights: &Weights, options: &Options) -> Evaluator {
@@ -149,7 +154,7 @@ fn a_device_with_default_limits_and_no_feature_matches_the_reference() {
 fn the_shaders_bounds_checks_change_no_bit() {
     let [(dense, _), (sparse, _)] = float_models();
     let (Some(mut unchecked), Some(mut checked)) = (gpu(), gpu()) else { return };
-    checked.gpu.as_mut().unwrap().check_bounds();
+    own_gpu(&mut checked).check_bounds();
     let options = Options { hot_ratio: Some(0.5), lanes: Some(Lane::ALL.into()), ..Options::default() };
     for weights in [dense, sparse, open(&RandomModel::moe())] {
         let mut evaluators = [unchecked, checked].map(|hardware| load(hardware, &weights, &options));

@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::engine::batch_room::BatchRoom;
-use crate::engine::step::{Admission, Sequence};
+use crate::engine::sequence::Sequence;
+use crate::engine::step::Admission;
 use crate::kv::{Scope, Token};
 use crate::model::{AttentionSpec, Mixer};
 

@@ -16,6 +16,7 @@ mod shared_header;
 #[cfg(test)]
 mod tests;
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -189,6 +190,7 @@ impl Hub {
         progress: &Progress,
     ) -> Result<Location> {
         let Listed { remote, cached, commit, files, snapshot } = listed;
+        let is_new = Cell::new(false);
         let approve = |weights: Weights| {
             let (Weights::Gguf(parts) | Weights::Safetensors(parts)) = weights;
             if parts.iter().all(|part| snapshot.join(part).exists()) {
@@ -197,10 +199,24 @@ impl Hub {
             if let Some(check) = check {
                 Previewer::new(listed).read(weights, needs, &|preview| check(preview, needs))?;
             }
+            is_new.set(true);
             download::check_room(listed, parts)
         };
         let obtain = |file: &str| download::download(remote, cached, commit, file, progress);
         let (location, id) = (choice::gather(model, needs, files, snapshot, obtain, approve)?, remote.id());
+        if let Location::Gguf(path) = &location
+            && is_new.get()
+            && needs == Needs::Everything
+            && let Some(head) =
+                choice::mtp_heads_for(&path.file_name().unwrap_or_default().to_string_lossy(), files).first()
+        {
+            // The model runs without its MTP head.
+            match obtain(head) {
+                Err(Error::Cancelled) => return Err(Error::Cancelled),
+                Err(error) => log::warn!("{id} came without its MTP head: {error}"),
+                Ok(()) => {}
+            }
+        }
         if let Some(token) = remote.refused_token() {
             log::warn!("the hub refuses your token in {}, so {id} came without it: {}", token.source(), token.remedy());
         }

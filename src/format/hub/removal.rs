@@ -99,7 +99,13 @@ fn own_entries(cached: &CachedRepository, model: &HubModel, location: &Location)
         };
         let copy = choice::gather(model, Needs::Everything, &files, &snapshot, note, |_| Ok(()));
         if copy.is_ok_and(|copy| gguf_name(&copy) == model.quant) {
-            entries.extend(own.take());
+            let mut own = own.take();
+            // An MTP head serves all of a repository's quants, so it goes with the last.
+            if choice::gguf_models(&files).len() == 1 {
+                let heads = choice::mtp_heads_for(model.quant.as_deref().unwrap_or_default(), &files);
+                own.extend(heads.into_iter().map(|head| snapshot.join(head)));
+            }
+            entries.extend(own);
         }
     }
     Ok(entries)

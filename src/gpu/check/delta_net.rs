@@ -85,7 +85,7 @@ pub(super) fn in_two_passes(bench: &Bench, spec: DeltaNetSpec, segments: &[usize
     let texts: Vec<_> = segments.iter().map(|rows| bench.random(2 * rows, spec.projected_width())).collect();
     let expected: Vec<_> = texts.iter().map(|text| outputs(spec, &vectors, EPSILON, text)).collect();
 
-    let extent = Extent { segments: segments.iter().copied().collect(), whole_logits: 0 };
+    let extent = Extent { segments: segments.iter().copied().collect(), ..Extent::default() };
     let (tokens, columns) = (extent.tokens(), spec.value_width());
     // A sequence must not see what its page held before.
     let states = bench.buffer(&vec![f32::NAN; segments.len() * spec.state_floats()])?;

@@ -14,8 +14,8 @@ use crate::{Error, Result};
 
 /// An error far above any rounding, and far below what a fault does.
 const WRONG: f32 = 0.02;
-/// Tokens for each kind of product: one, a few, narrow tiles, and a wide tile with the start of the next.
-const TOKEN_COUNTS: [usize; 4] = [1, 3, 35, 131];
+/// Tokens for each kind of product: one, a few, each width of narrow tiles, and a wide tile with the start of the next.
+const TOKEN_COUNTS: [usize; 5] = [1, 3, 19, 35, 131];
 
 /// Some kernels that are tested together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use half::f16;
 use super::{Bench, Measure, Table};
 use crate::Result;
 use crate::format::block::{Format, GROUP, subnormal_row};
-use crate::gpu::kernels::{Attention, BlockSearch, Epilogue, FloatRows, Transform};
+use crate::gpu::kernels::{Attention, BlockSearch, Epilogue, FloatRows, NARROWEST_TOKENS, Transform};
 use crate::model::{AttentionSpec, CacheType, IndexerSpec};
 use crate::plan::{GEMV_TOKENS, MAX_SPLITS, PAGE_TOKENS, PITCH, TOP_K_CAPACITY};
 use crate::text::{Candidate, TOP_K_LOGITS};
@@ -159,8 +159,11 @@ pub(super) fn attention(
     };
     let input = bench.input(tokens, width)?;
     bench.run(tokens, bench.kernels(position, tokens)?.attend(&attention, &input))?;
-    let (rows, pitch) =
-        if tokens <= GEMV_TOKENS { (input.values, width.next_multiple_of(PITCH)) } else { (attention.attended, width) };
+    let (rows, pitch) = match tokens {
+        ..=GEMV_TOKENS => (input.values, width.next_multiple_of(PITCH)),
+        ..=NARROWEST_TOKENS => (attention.queries, width),
+        _ => (attention.attended, width),
+    };
     let result = FloatRows { rows, columns: width, pitch };
     Ok(Measure::of_worst(&bench.read(&result, tokens)?, &expected, bench.rounding(tokens)))
 }

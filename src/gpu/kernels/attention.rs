@@ -1,10 +1,10 @@
 //! Attention over the cache.
 
-use super::{BlockSearch, Epilogue, FloatRows, Input, Kernels, Transform};
+use super::{BlockSearch, Epilogue, FloatRows, Input, Kernels, NARROWEST_TOKENS, Transform};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::{AttentionSpec, CacheType};
-use crate::plan::{GEMV_TOKENS, PAGE_TOKENS, cached_head_bytes};
+use crate::plan::{GEMV_TOKENS, MAX_TREE_ROWS, PAGE_TOKENS, cached_head_bytes};
 
 /// The most queries that a workgroup of `attention` takes.
 const QUERIES: usize = 4;
@@ -92,10 +92,16 @@ impl Kernels<'_> {
     }
 
     /// Attends, and leaves the result in `input`.
-    pub(crate) fn attend(&self, attention: &Attention, input: &Input) -> [Call; 2] {
+    pub(crate) fn attend(&self, attention: &Attention, input: &Input) -> Vec<Call> {
         let (spec, columns) = (attention.spec, attention.spec.query_width());
         if !self.tokens.is_many() {
-            return self.attend_in_splits(attention, input);
+            return self.attend_in_splits(attention, input).into();
+        } else if self.tokens.most() <= NARROWEST_TOKENS {
+            // The queries have been used, so their buffer takes the merged splits.
+            let merged = FloatRows { rows: attention.queries.clone(), columns, pitch: columns };
+            let [attend, merge] = self.attend_in_splits(attention, input);
+            let merge = merge.flag("FLOATS_ONLY", true).bind("input", &merged.rows).param("input_pitch", columns);
+            return vec![attend, merge, self.make_input(&merged, &Transform::None, input)];
         }
         let attend =
             self.attend_sparsely(attention).or_else(|| self.attend_cooperatively(attention)).unwrap_or_else(|| {
@@ -103,7 +109,18 @@ impl Kernels<'_> {
                 call.grid(spec.heads, Height::PerTile(QUERIES))
             });
         let attended = FloatRows { rows: attention.attended.clone(), columns, pitch: columns };
-        [attend, attention.gated(self.make_input(&attended, &Transform::None, input))]
+        vec![self.in_trees(attend), attention.gated(self.make_input(&attended, &Transform::None, input))]
+    }
+
+    /// Moves the keys and values of each segment's last row, and of its ancestors, to the segment's first places.
+    pub(crate) fn keep_path(&self, attention: &Attention) -> Call {
+        attention.bind(self.call("keep_path", 64)).grid(2 * attention.spec.kv_heads, Height::PerSegments(1))
+    }
+
+    /// Makes a call of attention heed the rows' masks, if the batch could hold a tree. With no matrix units, the widest
+    /// program takes those batches too.
+    fn in_trees(&self, call: Call) -> Call {
+        call.flag("TREES", self.tokens.most() <= MAX_TREE_ROWS || self.tuning.matrix_side == 0)
     }
 
     /// Splits each token's context among several workgroups, and then merges their results.
@@ -113,7 +130,7 @@ impl Kernels<'_> {
         let splits = self.tuning.attention_splits / self.tokens.most().div_ceil(GEMV_TOKENS);
         let splits = splits.clamp(1, attention.context.div_ceil(self.tuning.attention_tile));
         let queries = attention.heads_together();
-        let attend = self.attend_plainly(attention, splits).number("QUERIES", queries);
+        let attend = self.in_trees(self.attend_plainly(attention, splits)).number("QUERIES", queries);
         let merge = self.in_splits(self.gemv_input(spec.query_width(), input), attention, splits).flag("MERGE", true);
         [
             Call { depth: splits, ..attend.grid(spec.heads / queries, Height::PerTokens(1)) },

@@ -56,8 +56,8 @@ impl Kernels<'_> {
             let call = self.call("gemm_input", FULL_WORKGROUP).flag("HALVES", self.tuning.matrix_side > 0);
             return input.bind(read(call, source, transform), source.columns).grid(1, Height::PerTokens(1));
         }
-        let call = self.gemv_input(source.columns, input).flag("LAST_ROWS", matches!(self.tokens, Tokens::Last(_)));
-        read(call, source, transform)
+        let is_of_outputs = matches!(self.tokens, Tokens::Outputs(_));
+        read(self.gemv_input(source.columns, input).flag("OUTPUT_ROWS", is_of_outputs), source, transform)
     }
 
     /// Adds `bias` to each token's row.

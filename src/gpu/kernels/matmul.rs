@@ -13,6 +13,8 @@ const PLAIN_TILE: usize = 64;
 const SUBGROUPS: usize = 8;
 /// The most tokens for which a GEMM on matrix units has narrow tiles.
 pub(crate) const NARROW_TOKENS: usize = 128;
+/// The most tokens for which it has the narrowest, and for which attention is split over the context as in decoding.
+pub(crate) const NARROWEST_TOKENS: usize = 32;
 /// The most threads that share some rows of a GEMV, for more tokens than a thread takes.
 const BATCH_TEAM: usize = 32;
 
@@ -121,7 +123,7 @@ impl Kernels<'_> {
             .number("TOKEN_PAIRS", own_tokens / 2)
             .number("HALVINGS", if own_tokens <= tuning.subgroup_width { own_tokens.ilog2() as usize } else { 0 })
             .flag("SEVERAL_TOKENS", tokens != Tokens::ONE)
-            .flag("LAST_ROWS", matches!(tokens, Tokens::Last(_)))
+            .flag("OUTPUT_ROWS", matches!(tokens, Tokens::Outputs(_)))
             .grid(workgroups, tokens.height(own_tokens))
     }
 
@@ -132,15 +134,22 @@ impl Kernels<'_> {
             let call = self.decoding(call, rows.layout.format, 2 * PLAIN_TILE * GROUP * size_of::<f32>());
             return call.grid(outputs.div_ceil(PLAIN_TILE), Height::PerTokens(PLAIN_TILE));
         }
-        // A narrow tile has a quarter of the matrices, so four subgroups share each, and a step is twice as long.
-        let (tile, inner, inner_parts) =
-            if self.tokens.most() <= NARROW_TOKENS { (4 * side, 2 * PITCH, 4) } else { (8 * side, PITCH, 1) };
+        // A narrower tile has fewer matrices, so several subgroups share each, and a step is longer. None is narrower than a group.
+        let (tile, inner, inner_parts) = match self.tokens.most() {
+            ..=NARROWEST_TOKENS if 2 * side >= GROUP => (2 * side, 4 * PITCH, 8),
+            ..=NARROW_TOKENS => (4 * side, 2 * PITCH, 4),
+            _ => (8 * side, PITCH, 1),
+        };
+        let columns = (tile / side).min(4);
         // Two tiles of f16 with eight spare in each row, and a matrix of f32 for each subgroup.
         let own_bytes = 2 * (2 * tile * inner + 8 * tile + 8 * tile.max(inner)) + 4 * SUBGROUPS * side * side;
         self.decoding(self.cooperative("gemm_cooperative", threads), rows.layout.format, own_bytes)
             .flag("QUANTISED", rows.layout.format.is_quantised())
             .flag("PASSES_END", inner > PITCH)
+            .number("SUBGROUPS", SUBGROUPS)
             .number("TILE", tile)
+            .number("COLUMNS", columns)
+            .number("MATRICES", 2 * columns)
             .number("INNER", inner)
             .number("INNER_PARTS", inner_parts)
             .number("INNER_SLICES", inner / side / inner_parts)

@@ -25,7 +25,7 @@ pub(crate) use experts::{ExpertWork, Experts, LookUp, Moving};
 pub(crate) use indexer::{BlockSearch, Indexer};
 pub(crate) use input::{FloatRows, Input, Transform};
 pub(crate) use lists::{CommonNeurons, List, Mask};
-pub(crate) use matmul::{GpuRows, NARROW_TOKENS};
+pub(crate) use matmul::{GpuRows, NARROW_TOKENS, NARROWEST_TOKENS};
 pub(crate) use neurons::{NeuronCounts, NeuronRows, NeuronWork};
 pub(crate) use ngrams::Ngrams;
 pub(crate) use sketch::Sketching;
@@ -34,7 +34,7 @@ pub(crate) use streams::Streams;
 use super::extent::Height;
 use super::{Binding, Call, Tuning};
 use crate::format::block::Format;
-use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, SHORT_CHUNK, TOP_K_CAPACITY};
+use crate::plan::{MAX_CHUNK, MAX_SEGMENTS, MAX_TREE_ROWS, SHORT_CHUNK, TOP_K_CAPACITY};
 use crate::text::TOP_K_LOGITS;
 
 /// The most threads in a workgroup that WebGPU promises.
@@ -47,8 +47,8 @@ const GRID_LIMIT: usize = 65535;
 pub(crate) enum Tokens {
     /// A batch that GEMVs take. The number is a power of two.
     Few(usize),
-    /// As `Few`, for the last row of each segment. The grid grows if there are more.
-    Last(usize),
+    /// As `Few`, for the rows whose logits are wanted. The grid grows if there are more.
+    Outputs(usize),
     /// A batch that GEMMs take.
     Many(usize),
 }
@@ -57,7 +57,7 @@ impl Tokens {
     pub(crate) const ONE: Self = Self::Few(1);
 
     pub(crate) fn most(self) -> usize {
-        let (Self::Few(most) | Self::Last(most) | Self::Many(most)) = self;
+        let (Self::Few(most) | Self::Outputs(most) | Self::Many(most)) = self;
         most
     }
 
@@ -67,7 +67,7 @@ impl Tokens {
 
     /// One workgroup for every so many of these rows.
     fn height(self, each: usize) -> Height {
-        if matches!(self, Self::Last(_)) { Height::PerSegments(each) } else { Height::PerTokens(each) }
+        if matches!(self, Self::Outputs(_)) { Height::PerOutputs(each) } else { Height::PerTokens(each) }
     }
 }
 
@@ -91,6 +91,7 @@ impl Kernels<'_> {
             .flag("LONG_BATCH", is_long)
             .number("MAX_ROWS", if is_long { MAX_CHUNK } else { SHORT_CHUNK })
             .number("MAX_SEGMENTS", MAX_SEGMENTS)
+            .number("MAX_TREE_ROWS", MAX_TREE_ROWS)
             .bind("batch", &self.batch.slice(0, if is_long { self.batch.bytes } else { short_bytes }))
     }
 
@@ -99,10 +100,10 @@ impl Kernels<'_> {
         call.with_codebook(format.codebook(), own_bytes, self.tuning.workgroup_bytes)
     }
 
-    /// Lists each segment's highest logits, as `top_k.wgsl` lays them out.
+    /// Lists each output's highest logits, as `top_k.wgsl` lays them out.
     pub(crate) fn top_k(&self, logits: &Binding, vocabulary: usize, out: &Binding) -> Call {
         let call = self.call("top_k", FULL_WORKGROUP).number("LEAST", TOP_K_LOGITS).number("CAPACITY", TOP_K_CAPACITY);
-        call.bind("logits", logits).bind("out", out).param("vocabulary", vocabulary).grid(1, Height::PerSegments(1))
+        call.bind("logits", logits).bind("out", out).param("vocabulary", vocabulary).grid(1, Height::PerOutputs(1))
     }
 
     /// Brings all of `from`, in host memory, into VRAM.

@@ -17,6 +17,9 @@ use crate::gpu::{
 use crate::model::Activation;
 use crate::plan::{BATCH_BYTES, DirectRates, MAX_SLICES, RowLayout, SHORT_CHUNK};
 
+/// The rows of a product that fills any GPU, and the longest that it may be expected to take.
+const FILLING_ROWS: usize = 16384;
+const LONGEST_PRODUCT_SECONDS: f64 = 0.05;
 /// The most products in the submission that times VRAM.
 const MOST_REPEATS: usize = 16;
 
@@ -113,22 +116,31 @@ impl<'a> Bench<'a> {
 
     /// Multiply-adds a second for many tokens, over at most so many `bytes` of weights.
     pub(super) fn prompt_rate(&self, bytes: usize) -> Result<f64> {
-        let (gpu, rows) = (self.gpu, PROMPT_ROWS.min(bytes / ROW));
+        let rate = self.product_rate(PROMPT_TOKENS, PROMPT_ROWS.min(bytes / ROW))?;
+        // That product has too few tiles to fill a large GPU, but one that does could trip the watchdog of a small one.
+        let rows = FILLING_ROWS.min(bytes.saturating_sub(4 * SHORT_CHUNK * WIDTH) / (ROW + 4 * SHORT_CHUNK));
+        let is_quick = ((SHORT_CHUNK * rows * WIDTH) as f64) < rate * LONGEST_PRODUCT_SECONDS;
+        if rows > PROMPT_ROWS && is_quick { Ok(rate.max(self.product_rate(SHORT_CHUNK, rows)?)) } else { Ok(rate) }
+    }
+
+    fn product_rate(&self, tokens: usize, rows: usize) -> Result<f64> {
+        let gpu = self.gpu;
         let layout = RowLayout { rows, stride: ROW, ..self.layer.layouts()[0] };
         let (weights, batch) = (gpu.allocate(layout.bytes())?, gpu.allocate(BATCH_BYTES)?);
         let pitch = rows.next_multiple_of(4);
-        let (values, out) = (gpu.allocate(4 * PROMPT_TOKENS * WIDTH)?, gpu.allocate(4 * PROMPT_TOKENS * pitch)?);
-        let tokens = BatchRecord::new(0, PROMPT_TOKENS);
-        gpu.write(&batch.binding(), bytemuck::bytes_of(&tokens))?;
+        let (values, out) = (gpu.allocate(4 * tokens * WIDTH)?, gpu.allocate(4 * tokens * pitch)?);
+        let record = BatchRecord::new(0, tokens);
+        gpu.write(&batch.binding(), bytemuck::bytes_of(&record))?;
 
         let kernels = Kernels { tuning: &gpu.tuning, tokens: Tokens::Many(SHORT_CHUNK), batch: batch.binding() };
-        let input = Input { values: values.binding(), ..self.input.clone() };
+        let scales = gpu.allocate(4 * tokens)?;
+        let input = Input { values: values.binding(), scales: scales.binding(), ..self.input.clone() };
         let out = FloatRows { rows: out.binding(), columns: rows, pitch };
         let matmul = kernels.matmul(&GpuRows { place: weights.binding(), layout }, &input, Epilogue::Store(&out), 0);
         let command_list = self.link(vec![matmul.into()])?;
         median_rate(|| {
-            self.done.claim(gpu.submit([command_list.encode(gpu, &Extent::of(PROMPT_TOKENS), None)])?);
-            self.done.read(gpu, |_| PROMPT_TOKENS * rows * WIDTH)
+            self.done.claim(gpu.submit([command_list.encode(gpu, &Extent::of(tokens), None)])?);
+            self.done.read(gpu, |_| tokens * rows * WIDTH)
         })
     }
 

@@ -1,3 +1,4 @@
+mod guessing;
 mod hybrids;
 mod machines;
 

@@ -3,13 +3,12 @@
 use super::cache::MixerCache;
 use super::state::{Run, State};
 use crate::cpu::Pool;
-use crate::gpu::Gpu;
 use crate::lanes::{Reader, Store};
 use crate::model::Weights;
-use crate::plan::{Capture, MAX_SEGMENTS, Plan};
-use crate::runner::backend::{Backend, Pass};
+use crate::plan::{Capture, MAX_SEGMENTS, Plan, most_tentative_rows};
+use crate::runner::backend::{Backend, Pass, Work};
 use crate::runner::batch::{BatchLimits, Outputs, Sharing};
-use crate::runner::forward::forward;
+use crate::runner::forward::{Steps, forward};
 use crate::runner::profile::Profile;
 use crate::{Error, Result};
 
@@ -18,12 +17,14 @@ pub(in crate::runner) struct CpuBackend {
     state: State,
     /// The pool that each layer's cache belongs to.
     pools: Vec<usize>,
+    tentative_rows: usize,
 }
 
 impl CpuBackend {
     pub(in crate::runner) fn new(weights: &Weights, plan: &Plan, store: Store, capture: Option<Capture>) -> Self {
         let pools = plan.cache.layers.iter().map(|layer| layer.pool).collect();
-        Self { store, state: State::new(weights, plan, capture), pools }
+        let tentative_rows = most_tentative_rows(&weights.config, plan.pace.chunk);
+        Self { store, state: State::new(weights, plan, capture), pools, tentative_rows }
     }
 
     fn caches_of(&mut self, pool: usize) -> impl Iterator<Item = &mut MixerCache> {
@@ -35,7 +36,17 @@ impl Backend for CpuBackend {
     fn run(&mut self, pass: Pass) -> Result<()> {
         let (layout, weights) = (&pass.plan.layout, Reader { store: &self.store, pool: pass.pool });
         let mut run = Run { state: &mut self.state, weights, pass, outcome: Ok(()) };
-        forward(layout, &mut run);
+        match run.pass.work {
+            Work::Forward => forward(layout, &mut run),
+            Work::Head | Work::HeadOfGiven => {
+                run.head(layout.head.as_ref().expect("a model that is asked for logits has a head"));
+                return Ok(());
+            }
+            Work::Commit => {
+                run.commit();
+                return Ok(());
+            }
+        }
         if let Some(trace) = run.pass.trace {
             trace.outputs.extend_from_slice(run.pass.residual);
         }
@@ -49,11 +60,11 @@ impl Backend for CpuBackend {
     }
 
     fn limits(&self) -> BatchLimits {
-        BatchLimits { segments: MAX_SEGMENTS, sharing: Sharing::BesideChunk }
+        BatchLimits { segments: MAX_SEGMENTS, sharing: Sharing::BesideChunk, tentative_rows: self.tentative_rows }
     }
 
     /// Every pass gives all the logits.
-    fn read_logits(&mut self, _segment: usize, _outputs: &mut Outputs) -> Result<()> {
+    fn read_logits(&mut self, _output: usize, _outputs: &mut Outputs) -> Result<()> {
         Ok(())
     }
 
@@ -94,13 +105,5 @@ impl Backend for CpuBackend {
 
     fn store(&self) -> &Store {
         &self.store
-    }
-
-    fn gpu(&self) -> Option<&Gpu> {
-        None
-    }
-
-    fn into_gpu(self: Box<Self>) -> Option<Gpu> {
-        None
     }
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod cache;
+mod commit;
 mod ffn;
 mod indexer;
 mod moe;

@@ -19,6 +19,10 @@ pub(super) struct State {
     pub output_norm: NormSpec,
     pub capture: Option<Capture>,
     pub caches: Vec<MixerCache>,
+    /// `[layer][row][projected_width]` of the last tentative pass, for the recurrent layers.
+    pub guessed: Vec<Vec<f32>>,
+    /// One layer's state for one sequence, which a tentative pass advances in place of the real one.
+    pub tentative_state: Vec<f32>,
     pub input: Activations,
     /// The input of the products that run while `input` must be kept.
     pub passing_input: Activations,
@@ -50,6 +54,7 @@ impl State {
     pub(super) fn new(weights: &Weights, plan: &Plan, capture: Option<Capture>) -> Self {
         let (config, rows) = (&weights.config, plan.pace.chunk + MAX_SEGMENTS - 1);
         let (width, output_width) = (config.hidden_size, config.most(|layer| layer.mixer.output_width()));
+        let given_width = if weights.is_mtp_head() { 2 * width } else { width };
         let ffn_size = config.most(|layer| layer.ffn.dense_size());
         let rank = weights.layers.iter().filter_map(|layer| Some(layer.predictor()?.reduce.rows)).max().unwrap_or(0);
         let router_rows = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.experts + 1));
@@ -63,8 +68,10 @@ impl State {
             output_norm: config.output_norm,
             capture,
             caches: (0..plan.cache.layers.len()).map(|index| MixerCache::new(config, &plan.cache, index)).collect(),
+            guessed: vec![Vec::new(); config.layers.len()],
+            tentative_state: Vec::new(),
             input: Activations::new(rows, width),
-            passing_input: Activations::new(rows, width.max(output_width).max(rank)),
+            passing_input: Activations::new(rows, given_width.max(output_width).max(rank)),
             ffn: HostFfn::new(config, rows, plan.summary.threads),
             qkv: vec![0.0; rows * config.most(|layer| layer.mixer.projected_width())],
             attended: vec![0.0; rows * output_width],

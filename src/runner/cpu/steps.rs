@@ -1,16 +1,25 @@
 //! Each step of the forward pass, as the CPU runs it.
 
 use super::cache::MixerCache;
+use super::commit::delta_net_of;
 use super::state::{Run, State, part};
-use crate::cpu::{DeltaNet, Sight, Write, add_to_each, attend, normalise_heads};
+use crate::cpu::{Places, Write, add_to_each, attend, normalise_heads};
 use crate::model::{Activation, AttentionSpec, DeltaNetSpec, NormSpec};
 use crate::plan::{
     Choice, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, MoeLayout, NgramLayout, PredictorLayout, Vector,
+    WeightMatrix,
 };
+use crate::runner::backend::Work;
 use crate::runner::batch::Segment;
 use crate::runner::forward::Steps;
 
 impl Steps for Run<'_, '_> {
+    fn project_mtp_input(&mut self, projection: &WeightMatrix) {
+        let width = 2 * self.state.hidden_size;
+        self.state.passing_input.set(self.pass.mtp_input, width, width);
+        self.weights.multiply(projection, &self.state.passing_input, self.pass.residual, Write::Store);
+    }
+
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
         self.state.input.set_normalised(self.pass.residual, self.state.hidden_size, &weights.values, norm);
     }
@@ -53,29 +62,29 @@ impl Steps for Run<'_, '_> {
         for Segment { rows, position, page_tables, .. } in pass.segments {
             let page_table = page_tables[pass.plan.cache.layers[index].pool];
             let (qkv, attended) = (&mut qkv[part(rows, pitch)], &mut attended[part(rows, width)]);
-            let sight = Sight { page_table, masks: spec.indexer.map(|_| state.visibility.masks_of(rows)) };
-            attend(pass.pool, cache, sight, qkv, &pass.rotations[part(rows, pairs)], *position, attended);
+            let own_rows = &pass.rows[rows.clone()];
+            let visible = spec.indexer.map(|_| state.visibility.masks_of(rows));
+            let places = Places { page_table, first: *position, mask: &|row| own_rows[row].mask, visible };
+            attend(pass.pool, cache, places, qkv, &pass.rotations[part(rows, pairs)], attended);
         }
         state.passing_input.set(attended, width, width);
     }
 
     fn delta_net(&mut self, index: usize, layer: &LayerLayout, spec: DeltaNetSpec) {
         let (state, pass, width) = (&mut *self.state, &self.pass, spec.value_width());
-        let (MixerCache::States(states), Some(vectors)) = (&mut state.caches[index], &layer.vectors.delta_net) else {
-            unreachable!("the delta rule has states and vectors");
-        };
-        let delta_net = DeltaNet {
-            spec,
-            convolution: &vectors.convolution.values,
-            decay: &vectors.decay.values,
-            norm: &vectors.norm.values,
-            epsilon: layer.spec.norm.epsilon,
-        };
+        let MixerCache::States(states) = &mut state.caches[index] else { unreachable!("the delta rule has states") };
         let pitch = self.weights.multiply(&layer.qkv, &state.input, &mut state.qkv, Write::Store);
+        if pass.is_tentative {
+            state.qkv[..pass.rows.len() * pitch].clone_into(&mut state.guessed[index]);
+        }
         for Segment { rows, position, state: page, .. } in pass.segments {
-            let own = states.page(page.expect("each sequence of a recurrent model has a state"));
+            let mut own = states.page(page.expect("each sequence of a recurrent model has a state"));
+            if pass.is_tentative {
+                (*own).clone_into(&mut state.tentative_state);
+                own = &mut state.tentative_state;
+            }
             let (projected, out) = (&mut state.qkv[part(rows, pitch)], &mut state.attended[part(rows, width)]);
-            delta_net.run(pass.pool, own, projected, *position, out);
+            delta_net_of(layer, spec).run(pass.pool, own, projected, *position, out);
         }
         state.passing_input.set(&state.attended[..pass.rows.len() * width], width, width);
     }
@@ -143,13 +152,13 @@ impl Steps for Run<'_, '_> {
 
     fn head(&mut self, head: &HeadLayout) {
         let State { hidden_size, output_norm, input, block_output, .. } = &mut *self.state;
-        let last_rows = &mut block_output[..self.pass.segments.len() * *hidden_size];
-        for (segment, out) in self.pass.segments.iter().zip(last_rows.chunks_mut(*hidden_size)) {
-            out.copy_from_slice(&self.pass.residual[(segment.rows.end - 1) * *hidden_size..][..*hidden_size]);
+        let rows = &mut block_output[..self.pass.output_rows.len() * *hidden_size];
+        for (output, out) in self.pass.output_rows.iter().zip(rows.chunks_mut(*hidden_size)) {
+            out.copy_from_slice(&self.pass.residual[output.row * *hidden_size..][..*hidden_size]);
         }
-        match &head.norm {
-            Some(norm) => input.set_normalised(last_rows, *hidden_size, &norm.values, *output_norm),
-            None => input.set(last_rows, *hidden_size, *hidden_size),
+        match head.norm.as_ref().filter(|_| self.pass.work != Work::HeadOfGiven) {
+            Some(norm) => input.set_normalised(rows, *hidden_size, &norm.values, *output_norm),
+            None => input.set(rows, *hidden_size, *hidden_size),
         }
         self.weights.multiply(&head.output, input, &mut self.pass.outputs.logits, Write::Store);
     }

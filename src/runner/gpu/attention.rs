@@ -28,10 +28,10 @@ pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, segmen
 }
 
 impl Recorder<'_> {
-    pub(super) fn record_attention(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
+    pub(super) fn attention(&self, index: usize, spec: AttentionSpec) -> Attention {
         let cache = &self.plan.cache;
         let pool = cache.layers[index].pool;
-        let attention = Attention {
+        Attention {
             spec,
             context: cache.context,
             cache_type: cache.cache_type,
@@ -45,7 +45,11 @@ impl Recorder<'_> {
             gates: spec.has_gate.then(|| self.hidden(spec.projected_width())),
             attended: self.per_token(BufferId::Attended, 4 * spec.query_width()),
             split_weights: self.buffers.get(BufferId::SplitWeights),
-        };
+        }
+    }
+
+    pub(super) fn record_attention(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
+        let attention = self.attention(index, spec);
         let rotations = if spec.has_rope { BufferId::Rotations } else { BufferId::NoRotations };
         let (rotations, bias) = (self.per_token(rotations, 4 * spec.head_size), layer.vectors.qkv_bias.as_ref());
         if let Some(norms) = &layer.vectors.head_norms {

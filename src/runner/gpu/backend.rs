@@ -1,5 +1,7 @@
 //! A GPU as a back end.
 
+use std::sync::Arc;
+
 use bytemuck::cast_slice;
 
 use super::executor::Executor;
@@ -13,7 +15,7 @@ use crate::gpu::{Extent, Gpu, Timer};
 use crate::lanes::Store;
 use crate::model::Config;
 use crate::plan::{BufferId, Choice, Plan};
-use crate::runner::backend::{Backend, Pass};
+use crate::runner::backend::{Backend, Pass, Work};
 use crate::runner::batch::{BatchLimits, Outputs};
 use crate::runner::profile::{HostTimes, Profile};
 use crate::{Error, Result};
@@ -29,11 +31,17 @@ pub(in crate::runner) struct GpuBackend {
     times: HostTimes,
     is_profiling: bool,
     store: Store,
-    gpu: Gpu,
+    gpu: Arc<Gpu>,
 }
 
 impl GpuBackend {
-    pub(in crate::runner) fn new(gpu: Gpu, store: Store, recording: Recording, config: &Config, plan: &Plan) -> Self {
+    pub(in crate::runner) fn new(
+        gpu: Arc<Gpu>,
+        store: Store,
+        recording: Recording,
+        config: &Config,
+        plan: &Plan,
+    ) -> Self {
         Self {
             recording,
             pages: PageMover::new(&plan.cache),
@@ -51,11 +59,12 @@ impl GpuBackend {
         let Self { recording, gpu, store, host, times, .. } = self;
         let extent = Extent {
             segments: pass.segments.iter().map(|segment| segment.rows.len()).collect(),
-            whole_logits: pass.segments.iter().rposition(|segment| !segment.top_k_suffices).map_or(0, |last| last + 1),
+            outputs: pass.output_rows.len(),
+            whole_logits: pass.output_rows.iter().rposition(|output| !output.top_k_suffices).map_or(0, |last| last + 1),
         };
-        let index = recording.program_for(gpu, pass.plan, store, recording.batching.tokens_for(&extent))?;
+        let index = recording.program_for(gpu, pass.plan, store, pass.work, &extent)?;
         let Recording { programs, buffers, tap, .. } = recording;
-        let Program { tokens: size, stages, counted, handed_over, submitter } = &mut programs[index];
+        let Program { tokens: size, stages, counted, handed_over, submitter, .. } = &mut programs[index];
         if self.is_profiling && submitter.encoder.timer.is_none() {
             submitter.encoder.restart();
             submitter.encoder.timer = Some(Timer::new(gpu)?);
@@ -67,13 +76,24 @@ impl GpuBackend {
         batch_io::upload(gpu, buffers, pass, &mut self.batch_record)?;
 
         let (layout, pool, tokens) = (&pass.plan.layout, pass.pool, pass.rows.len());
-        let is_decoding =
-            !size.is_many() && tokens == pass.segments.len() && pass.rows.iter().all(|row| row.is_decoded);
+        // GEMMs count nothing that they select.
+        let is_counted = pass.work == Work::Forward && !(size.is_many() && layout.selects());
+        let is_decoding = is_counted && pass.rows.iter().all(|row| row.is_decoded);
         let meter = is_decoding.then_some(&mut *pass.meter);
         submitter.encoder.begin_pass(&extent);
         let mut executor = Executor { gpu, layout, store, pool, buffers, submitter, host, times, meter, tokens };
         executor.execute(stages)?;
-        executor.collect(counted, pass.segments, pass.outputs)?;
+        if pass.work == Work::Commit {
+            // Nothing comes back, so the host goes on while the GPU works.
+            submitter.encoder.end_pass();
+            return Ok(());
+        }
+        let returns_residual = pass.work == Work::Forward && pass.plan.guessing.returns_residual();
+        let residual = if returns_residual { &mut *pass.residual } else { &mut [] };
+        executor.collect(counted, pass.output_rows, pass.outputs, residual)?;
+        if pass.work != Work::Forward {
+            return Ok(());
+        }
 
         let from_disk = store.end_pass(tokens);
         if is_decoding {
@@ -105,9 +125,9 @@ impl Backend for GpuBackend {
         self.recording.batching.limits
     }
 
-    fn read_logits(&mut self, segment: usize, outputs: &mut Outputs) -> Result<()> {
+    fn read_logits(&mut self, output: usize, outputs: &mut Outputs) -> Result<()> {
         self.gpu.check()?;
-        results::read_logits(&self.gpu, &self.recording.buffers, segment, outputs).map_err(|error| self.fail(error))
+        results::read_logits(&self.gpu, &self.recording.buffers, output, outputs).map_err(|error| self.fail(error))
     }
 
     fn copy_page(&mut self, pool: usize, from: u32, to: u32) -> Result<()> {
@@ -143,13 +163,5 @@ impl Backend for GpuBackend {
 
     fn store(&self) -> &Store {
         &self.store
-    }
-
-    fn gpu(&self) -> Option<&Gpu> {
-        Some(&self.gpu)
-    }
-
-    fn into_gpu(self: Box<Self>) -> Option<Gpu> {
-        Some(self.gpu)
     }
 }

@@ -5,22 +5,32 @@ use bytemuck::{bytes_of, cast_slice};
 use super::buffers::Buffers;
 use super::recorder::{Needs, Recorder};
 use crate::Result;
-use crate::gpu::kernels::{BatchRecord, RowRecord};
+use crate::gpu::kernels::{BatchRecord, Epilogue, RowRecord, Transform};
 use crate::gpu::{Amount, Command, Gpu};
 use crate::model::Config;
-use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, Workspace};
-use crate::runner::backend::Pass;
+use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, WeightMatrix, Workspace};
+use crate::runner::backend::{Pass, Work};
 
-/// What the upload buffer holds, in this order. A pool that no layer uses has no page table, and few models have
-/// n-grams.
-const UPLOADS: [BufferId; 6] = [
+/// What the upload buffer holds, in this order. A pool that no layer uses has no page table, few models have n-grams, and only
+/// an MTP head has the last.
+const UPLOADS: [BufferId; 7] = [
     BufferId::Batch,
     BufferId::PageTable(0),
     BufferId::PageTable(1),
     BufferId::Rotations,
     BufferId::NgramRows,
     BufferId::Residual,
+    BufferId::MtpInput,
 ];
+
+/// Whether a pass that does this `work` is given that buffer anew.
+fn is_uploaded(buffer: BufferId, work: Work) -> bool {
+    match work {
+        Work::Forward => true,
+        Work::HeadOfGiven => matches!(buffer, BufferId::Batch | BufferId::Residual),
+        Work::Head | Work::Commit => buffer == BufferId::Batch,
+    }
+}
 
 fn ngram_pitch(config: &Config) -> usize {
     config.ngrams.map_or(0, |ngrams| ngrams.pitch())
@@ -36,13 +46,25 @@ pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
     needs.input(InputSlot::Stream, 1, config.hidden_size);
 }
 
+pub(super) fn declare_mtp_input(needs: &mut Needs) {
+    needs.floats(BufferId::MtpInput, 2 * needs.hidden_size);
+    needs.input(InputSlot::Hidden, 1, 2 * needs.hidden_size);
+}
+
 pub(super) fn declare(workspace: &mut Workspace) {
     workspace.need(BufferId::Batch, BatchRecord::bytes_for(SHORT_CHUNK));
     workspace.need_copies_of(BufferId::BatchUpload, &UPLOADS);
 }
 
 impl Recorder<'_> {
-    pub(super) fn record_upload(&mut self) {
+    pub(super) fn record_mtp_projection(&mut self, projection: &WeightMatrix) {
+        let given = self.float_rows(BufferId::MtpInput, 2 * self.config.hidden_size);
+        let input = self.input(InputSlot::Hidden, given.columns);
+        self.graph.push(self.kernels.make_input(&given, &Transform::None, &input));
+        self.multiply("mtp input", projection, None, InputSlot::Hidden, Epilogue::Store(&self.residual()));
+    }
+
+    pub(super) fn record_upload(&mut self, work: Work) {
         let (upload, mut offset) = (self.buffers.get(BufferId::BatchUpload), 0);
         for buffer in UPLOADS {
             let Some(to) = self.buffers.find(buffer) else { continue };
@@ -51,11 +73,15 @@ impl Recorder<'_> {
                 BufferId::PageTable(_) => (to.bytes, Amount::PerSegment(4 * self.plan.cache.table_length())),
                 BufferId::Rotations => (to.bytes, Amount::PerToken(8 * self.config.rope.frequencies.len())),
                 BufferId::NgramRows => (to.bytes, Amount::PerToken(4 * ngram_pitch(self.config))),
+                BufferId::MtpInput => (to.bytes, Amount::PerToken(8 * self.config.hidden_size)),
+                _ if work == Work::HeadOfGiven => (to.bytes, Amount::PerOutput(4 * self.config.hidden_size)),
                 _ => (to.bytes, Amount::PerToken(4 * self.config.hidden_size)),
             };
             let from = upload.slice(offset, bytes);
             offset += to.bytes;
-            self.graph.push(Command::Copy { from, to, amount });
+            if is_uploaded(buffer, work) {
+                self.graph.push(Command::Copy { from, to, amount });
+            }
         }
         self.graph.uses(BufferId::BatchUpload);
     }
@@ -73,8 +99,14 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
             threshold: row.threshold,
             ignores_sketch: u32::from(!row.is_sketched),
             state: segment.state.unwrap_or(0),
+            mask: row.mask.words(),
             ..RowRecord::default()
         }));
+    }
+    record.set_outputs(pass.output_rows.iter().map(|output| output.row));
+    record.set_tentative(pass.is_tentative && pass.work != Work::Commit);
+    if pass.work == Work::Commit {
+        record.end_segments_at_outputs();
     }
     buffers.mapped_buffer(BufferId::BatchUpload).write(gpu, |mut out| {
         let mut offset = 0;
@@ -83,6 +115,7 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
             let mut put =
                 |at: usize, bytes: &[u8]| out.slice(offset + at..offset + at + bytes.len()).copy_from_slice(bytes);
             match buffer {
+                _ if !is_uploaded(buffer, pass.work) => {}
                 BufferId::Batch => put(0, &bytes_of(record)[..BatchRecord::bytes_for(pass.rows.len())]),
                 BufferId::PageTable(pool) => {
                     for (index, segment) in pass.segments.iter().enumerate() {
@@ -91,6 +124,7 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
                 }
                 BufferId::Rotations => put(0, cast_slice(pass.rotations)),
                 BufferId::NgramRows => put(0, cast_slice(pass.ngram_rows)),
+                BufferId::MtpInput => put(0, cast_slice(pass.mtp_input)),
                 _ => put(0, cast_slice(pass.residual)),
             }
             offset += binding.bytes;

@@ -1,8 +1,10 @@
 //! Which batches a GPU takes, and which kernels run each.
 
-use crate::gpu::kernels::{NARROW_TOKENS, Tokens};
+use crate::gpu::kernels::{NARROW_TOKENS, NARROWEST_TOKENS, Tokens};
 use crate::gpu::{Extent, Tuning};
-use crate::plan::{Capture, GEMV_TOKENS, Layout, MAX_CHUNK, Plan};
+use crate::model::Config;
+use crate::plan::{Capture, GEMV_TOKENS, Guessing, Layout, MAX_CHUNK, Plan, most_tentative_rows};
+use crate::runner::backend::Work;
 use crate::runner::batch::{BatchLimits, Sharing};
 
 /// GEMMs for a prompt, or for any batch of a capture.
@@ -24,39 +26,87 @@ pub(super) struct Batching {
     /// The most rows that GEMVs take if each is of another sequence, and otherwise.
     decoded_gemv_rows: usize,
     prompt_gemv_rows: usize,
-    has_narrow_tiles: bool,
+    /// The programs of GEMMs that have narrow tiles, by their most rows in rising order.
+    narrow_programs: &'static [usize],
 }
 
 impl Batching {
-    pub(super) fn new(plan: &Plan, tuning: &Tuning, capture: Option<Capture>) -> Self {
+    pub(super) fn new(config: &Config, plan: &Plan, tuning: &Tuning, capture: Option<Capture>) -> Self {
         if matches!(capture, Some(Capture::Layer | Capture::Residual)) {
             // A tap reads the buffers of GEMMs, even for one row.
-            let limits = BatchLimits { segments: 1, sharing: Sharing::Nothing };
-            return Self { limits, decoded_gemv_rows: 0, prompt_gemv_rows: 0, has_narrow_tiles: false };
+            let limits = BatchLimits { segments: 1, sharing: Sharing::Nothing, tentative_rows: 0 };
+            return Self { limits, decoded_gemv_rows: 0, prompt_gemv_rows: 0, narrow_programs: &[] };
         }
         let (layout, segments) = (&plan.layout, most_gemv_rows(&plan.layout, plan.pace.segments));
         // Only where a pass costs its cold bytes is a ride with a prompt worth the change in rounding. And GEMMs skip
         // nothing by a sketch, which would change more than that.
         let rides = has_cold_weights(layout) && layout.choices.is_empty();
-        // A prompt's row runs every neuron that no ReLU switches off, and GEMVs list those for each row apart.
-        let lists_all = layout.units().any(|units| units.by_neuron && !units.activation.is_relu());
+        let sharing = if rides { Sharing::WithinChunk } else { Sharing::Nothing };
+        let prompt_gemv_rows = layout.gemv_rows_of_one_sequence();
+        let mut tentative_rows = most_tentative_rows(config, plan.pace.chunk);
+        if config.is_recurrent() {
+            // Only the GEMVs' programs keep what a commit needs.
+            tentative_rows = tentative_rows.min(prompt_gemv_rows);
+        }
+        let narrow_programs: &[usize] = match tuning.matrix_side {
+            0 => &[],
+            _ if layout.selects() => &[NARROW_TOKENS],
+            _ => &[NARROWEST_TOKENS, NARROW_TOKENS],
+        };
         Self {
-            limits: BatchLimits { segments, sharing: if rides { Sharing::WithinChunk } else { Sharing::Nothing } },
+            limits: BatchLimits { segments, sharing, tentative_rows },
             decoded_gemv_rows: segments,
-            prompt_gemv_rows: if lists_all { 2 } else { GEMV_TOKENS },
-            has_narrow_tiles: tuning.matrix_side > 0,
+            prompt_gemv_rows,
+            narrow_programs,
         }
     }
 
-    pub(super) fn tokens_for(&self, extent: &Extent) -> Tokens {
+    /// The kernels that do some `work` on a batch.
+    pub(super) fn tokens_for(&self, work: Work, extent: &Extent) -> Tokens {
+        match work {
+            Work::Forward => self.forward_tokens(extent),
+            Work::Head | Work::HeadOfGiven => Tokens::Outputs(extent.outputs.next_power_of_two().min(GEMV_TOKENS)),
+            Work::Commit => Tokens::Few(self.limits.tentative_rows.next_power_of_two()),
+        }
+    }
+
+    /// The programs that guesses are likely to need, beside those of one token and of a long prompt. Making one takes as long as
+    /// many tokens of a model in VRAM, so a reply should not have to.
+    pub(super) fn programs_for_guesses(&self, config: &Config, plan: &Plan) -> Vec<(Work, Tokens)> {
+        let guessing = &plan.guessing;
+        let most_rows = match guessing {
+            Guessing { drafter: Some(_), .. } => guessing.rows.unwrap_or(plan.costs.most_rows()),
+            _ if guessing.looks_up || guessing.is_drafter => GEMV_TOKENS,
+            _ => 0,
+        };
+        let mut programs = Vec::new();
+        for rows in 1..=most_rows.min(self.limits.tentative_rows) {
+            let extent = Extent { outputs: rows, ..Extent::of(rows) };
+            let has_branches = guessing.drafter.is_some() && plan.costs.has_branches;
+            let works = [
+                (Work::Forward, true),
+                (Work::Head, has_branches),
+                (Work::HeadOfGiven, guessing.has_mtp_head() && rows == 1),
+                (Work::Commit, has_branches || (config.is_recurrent() && guessing.is_on())),
+            ];
+            for (work, _) in works.into_iter().filter(|&(_, is_needed)| is_needed) {
+                let program = (work, self.tokens_for(work, &extent));
+                if !programs.contains(&program)
+                    && (work != Work::Forward || ![Tokens::ONE, WIDEST].contains(&program.1))
+                {
+                    programs.push(program);
+                }
+            }
+        }
+        programs
+    }
+
+    fn forward_tokens(&self, extent: &Extent) -> Tokens {
         let rows = extent.tokens();
         let gemv_rows = if rows == extent.segments.len() { self.decoded_gemv_rows } else { self.prompt_gemv_rows };
         if rows <= gemv_rows {
-            Tokens::Few(rows.next_power_of_two())
-        } else if rows <= NARROW_TOKENS && self.has_narrow_tiles {
-            Tokens::Many(NARROW_TOKENS)
-        } else {
-            WIDEST
+            return Tokens::Few(rows.next_power_of_two());
         }
+        self.narrow_programs.iter().find(|&&most| rows <= most).map_or(WIDEST, |&most| Tokens::Many(most))
     }
 }

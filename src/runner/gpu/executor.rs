@@ -14,7 +14,7 @@ use crate::cpu::Pool;
 use crate::gpu::Gpu;
 use crate::lanes::{FiredSlice, Reader, Store, stage, stage_from_disk};
 use crate::plan::{BufferId, Lane, Layout, Parts, Place, Tier};
-use crate::runner::batch::{Outputs, Segment};
+use crate::runner::batch::{OutputRow, Outputs};
 use crate::runner::meter::Meter;
 use crate::runner::profile::HostTimes;
 
@@ -27,7 +27,7 @@ pub(super) struct Executor<'a> {
     pub submitter: &'a mut Submitter,
     pub host: &'a mut HostLanes,
     pub times: &'a mut HostTimes,
-    /// There is one if GEMVs decode every row.
+    /// There is one if every row is decoded, and what they read can be counted.
     pub meter: Option<&'a mut Meter>,
     pub tokens: usize,
 }
@@ -125,20 +125,27 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Waits for the pass to end, and takes its results.
-    pub(super) fn collect(&mut self, counted: &[Counted], segments: &[Segment], outputs: &mut Outputs) -> Result<()> {
+    /// Waits for the pass to end, and takes its results. They include as much of the `residual` stream as that has room for.
+    pub(super) fn collect(
+        &mut self,
+        counted: &[Counted],
+        rows: &[OutputRow],
+        outputs: &mut Outputs,
+        residual: &mut [f32],
+    ) -> Result<()> {
         let start = Instant::now();
         self.submitter.encoder.encode_ahead(self.gpu);
         self.submitter.encoder.end_pass();
         self.buffers.receive(self.gpu, BufferId::ReadBack, |bytes| {
             let results = Results::new(self.buffers, bytes);
-            results.take_scores(segments, outputs);
+            results.take_scores(rows, outputs);
+            residual.copy_from_slice(&results.residual[..residual.len()]);
             if let Some(meter) = &mut self.meter {
                 results.count(self.layout, counted, self.tokens, meter);
             }
         })?;
-        for (index, segment) in segments.iter().enumerate() {
-            if segment.top_k_suffices && outputs.top_k[index].is_empty() {
+        for (index, row) in rows.iter().enumerate() {
+            if row.top_k_suffices && outputs.top_k[index].is_empty() {
                 read_logits(self.gpu, self.buffers, index, outputs)?;
             }
         }

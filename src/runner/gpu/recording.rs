@@ -1,4 +1,4 @@
-//! A model's buffers, and the programs that are recorded over them: one for each size of batch that has been met.
+//! A model's buffers, and the programs that are recorded over them: one for each work and size of batch that has been met.
 
 use bytemuck::cast_slice;
 
@@ -11,12 +11,14 @@ use super::submitter::Submitter;
 use super::tap::Tap;
 use crate::Result;
 use crate::gpu::kernels::{Kernels, Tokens};
-use crate::gpu::{Gpu, Parameters};
+use crate::gpu::{Extent, Gpu, Parameters};
 use crate::lanes::Store;
 use crate::model::Config;
 use crate::plan::{BufferId, Capture, Lane, MoeLayout, Plan};
+use crate::runner::backend::Work;
 
 pub(super) struct Program {
+    work: Work,
     pub tokens: Tokens,
     pub stages: Vec<Stage>,
     pub counted: Vec<Counted>,
@@ -65,44 +67,58 @@ impl Recording {
             Some(Capture::Residual) => Some(Tap::new(gpu, plan, config, None)?),
             Some(Capture::Energy) | None => None,
         };
-        let first_programs: &[Tokens] = if tap.is_some() { &[WIDEST] } else { &[Tokens::ONE, WIDEST] };
+        let batching = Batching::new(config, plan, &gpu.tuning, capture);
+        let mut first_programs = vec![(Work::Forward, WIDEST)];
+        first_programs.extend(tap.is_none().then_some((Work::Forward, Tokens::ONE)));
+        // A software adapter takes long to compile kernels that may never be needed.
+        if !gpu.is_software() {
+            first_programs.extend(batching.programs_for_guesses(config, plan));
+        }
         let mut recording = Self {
             programs: Vec::new(),
-            batching: Batching::new(plan, &gpu.tuning, capture),
+            batching,
             parameters: Parameters::new(buffers.get(BufferId::Parameters)),
             buffers,
             tap,
             config: config.clone(),
             capture,
         };
-        recording.add_programs(gpu, plan, store, first_programs)?;
+        recording.add_programs(gpu, plan, store, &first_programs)?;
         Ok(recording)
     }
 
-    /// The index of the program for these `tokens`. It is recorded and compiled when it is first needed.
-    pub(super) fn program_for(&mut self, gpu: &Gpu, plan: &Plan, store: &Store, tokens: Tokens) -> Result<usize> {
-        if let Some(index) = self.programs.iter().position(|program| program.tokens == tokens) {
+    /// The index of the program for this `work` on a batch. It is recorded and compiled when it is first needed.
+    pub(super) fn program_for(
+        &mut self,
+        gpu: &Gpu,
+        plan: &Plan,
+        store: &Store,
+        work: Work,
+        extent: &Extent,
+    ) -> Result<usize> {
+        let tokens = self.batching.tokens_for(work, extent);
+        if let Some(index) = self.programs.iter().position(|program| (program.work, program.tokens) == (work, tokens)) {
             return Ok(index);
         }
-        self.add_programs(gpu, plan, store, &[tokens])?;
+        self.add_programs(gpu, plan, store, &[(work, tokens)])?;
         Ok(self.programs.len() - 1)
     }
 
     /// They are linked together, so that their kernels compile side by side.
-    fn add_programs(&mut self, gpu: &Gpu, plan: &Plan, store: &Store, sizes: &[Tokens]) -> Result<()> {
-        let record = |&tokens: &Tokens| {
+    fn add_programs(&mut self, gpu: &Gpu, plan: &Plan, store: &Store, sizes: &[(Work, Tokens)]) -> Result<()> {
+        let record = |&(work, tokens): &(Work, Tokens)| {
             let Self { config, buffers, capture, .. } = &*self;
             let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(BufferId::Batch) };
             let (graph, partials, tap) = (Graph::default(), Vec::new(), self.tap.as_ref());
-            Recorder { config, plan, store, buffers, kernels, capture: *capture, graph, partials, tap }.record()
+            Recorder { config, plan, store, buffers, kernels, capture: *capture, graph, partials, tap }.record(work)
         };
         let mut graphs: Vec<_> = sizes.iter().map(record).collect();
         let all = graphs.iter_mut().flat_map(|graph| graph.command_lists.iter_mut().map(std::mem::take)).collect();
         let mut linked = gpu.link(all, &mut self.parameters)?.into_iter();
-        for (&tokens, Graph { stages, command_lists, counted, handed_over, .. }) in sizes.iter().zip(graphs) {
+        for (&(work, tokens), Graph { stages, command_lists, counted, handed_over, .. }) in sizes.iter().zip(graphs) {
             let own = linked.by_ref().take(command_lists.len()).collect();
             let submitter = Submitter::new(own, !tokens.is_many());
-            self.programs.push(Program { tokens, stages, counted, handed_over, submitter });
+            self.programs.push(Program { work, tokens, stages, counted, handed_over, submitter });
         }
         Ok(())
     }

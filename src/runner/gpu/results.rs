@@ -9,12 +9,13 @@ use super::recorder::Recorder;
 use crate::Result;
 use crate::gpu::kernels::NeuronCounts;
 use crate::gpu::{Amount, Command, Gpu};
-use crate::plan::{Accumulator, BufferId, Capture, Layout, MoeLayout, Workspace};
-use crate::runner::batch::{Outputs, Segment};
+use crate::plan::{Accumulator, BufferId, Capture, Layout, MoeLayout, Workspace, WorkspaceShape};
+use crate::runner::backend::Work;
+use crate::runner::batch::{OutputRow, Outputs};
 use crate::runner::meter::Meter;
 use crate::text::Candidate;
 
-/// What a pass leaves in the read-back buffer, in this order.
+/// What a pass leaves in the read-back buffer, in this order. The residual stream follows, if the plan returns it.
 const RESULTS: [BufferId; 6] = [
     BufferId::Logits,
     BufferId::TopK,
@@ -24,12 +25,13 @@ const RESULTS: [BufferId; 6] = [
     BufferId::Misses,
 ];
 
-pub(super) fn declare(workspace: &mut Workspace) {
-    workspace.need_copies_of(BufferId::ReadBack, &RESULTS);
+pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { guessing, .. }: &WorkspaceShape) {
+    let residual = guessing.returns_residual().then_some(BufferId::Residual);
+    workspace.need_copies_of(BufferId::ReadBack, &RESULTS.into_iter().chain(residual).collect::<Vec<_>>());
 }
 
 impl Recorder<'_> {
-    pub(super) fn record_read_back(&mut self) {
+    pub(super) fn record_read_back(&mut self, work: Work) {
         let (read_back, mut offset) = (self.buffers.get(BufferId::ReadBack), 0);
         for buffer in RESULTS {
             let from = self.buffers.get(buffer);
@@ -43,7 +45,7 @@ impl Recorder<'_> {
             };
             let amount = match buffer {
                 BufferId::Logits => Amount::PerWholeLogits(logits_bytes(self.config.vocab_size)),
-                BufferId::TopK => Amount::PerSegment(TOP_K_BYTES),
+                BufferId::TopK => Amount::PerOutput(TOP_K_BYTES),
                 _ => Amount::Whole,
             };
             if is_written {
@@ -52,6 +54,10 @@ impl Recorder<'_> {
             if is_written && adds_up {
                 self.graph.push(Command::Clear(from));
             }
+        }
+        if work == Work::Forward && self.plan.guessing.returns_residual() {
+            let (from, amount) = (self.residual().rows, Amount::PerToken(4 * self.config.hidden_size));
+            self.graph.push(Command::Copy { to: read_back.slice(offset, from.bytes), from, amount });
         }
         self.graph.hand_over(BufferId::ReadBack);
     }
@@ -65,6 +71,8 @@ pub(super) struct Results<'a> {
     cold_counts: &'a [NeuronCounts],
     energies: &'a [[f32; 2]],
     misses: &'a [[u32; 2]],
+    /// It is empty unless the plan returns it.
+    pub residual: &'a [f32],
 }
 
 impl<'a> Results<'a> {
@@ -78,13 +86,14 @@ impl<'a> Results<'a> {
             cold_counts: cast_slice(cold),
             energies: cast_slice(energies),
             misses: cast_slice(misses),
+            residual: cast_slice(bytes),
         }
     }
 
-    /// A segment whose highest logits should have sufficed, but are of no use, is left with neither.
-    pub(super) fn take_scores(&self, segments: &[Segment], outputs: &mut Outputs) {
-        for (index, (segment, top_k)) in segments.iter().zip(self.top_k.chunks(TOP_K_BYTES)).enumerate() {
-            if !segment.top_k_suffices {
+    /// An output whose highest logits should have sufficed, but are of no use, is left with neither.
+    pub(super) fn take_scores(&self, rows: &[OutputRow], outputs: &mut Outputs) {
+        for (index, (row, top_k)) in rows.iter().zip(self.top_k.chunks(TOP_K_BYTES)).enumerate() {
+            if !row.top_k_suffices {
                 let out = outputs.logits_mut(index);
                 out.copy_from_slice(&cast_slice(&self.logits[index * logits_bytes(out.len())..])[..out.len()]);
                 continue;
@@ -113,12 +122,12 @@ impl<'a> Results<'a> {
     }
 }
 
-/// Fetches all the logits of a segment of the last pass, in place of the highest.
-pub(super) fn read_logits(gpu: &Gpu, buffers: &Buffers, segment: usize, outputs: &mut Outputs) -> Result<()> {
-    outputs.top_k[segment].clear();
-    let (out, read_back) = (outputs.logits_mut(segment), buffers.mapped_buffer(BufferId::ReadBack));
+/// Fetches all the logits of an output of the last pass, in place of the highest.
+pub(super) fn read_logits(gpu: &Gpu, buffers: &Buffers, output: usize, outputs: &mut Outputs) -> Result<()> {
+    outputs.top_k[output].clear();
+    let (out, read_back) = (outputs.logits_mut(output), buffers.mapped_buffer(BufferId::ReadBack));
     let bytes = logits_bytes(out.len());
-    let from = buffers.get(BufferId::Logits).slice(segment * bytes, bytes);
+    let from = buffers.get(BufferId::Logits).slice(output * bytes, bytes);
     read_back.claim(gpu.submit([gpu.encode_copy(&from, &read_back.binding(), bytes)])?);
     gpu.finish()?;
     read_back.read(gpu, |all| out.copy_from_slice(&cast_slice(&all[..bytes])[..out.len()]))

@@ -5,20 +5,47 @@ use super::graph::Graph;
 use super::recorder::Recorder;
 use super::tap::Tapped;
 use crate::gpu::kernels::Tokens;
-use crate::model::{AttentionSpec, DeltaNetSpec, NormSpec};
+use crate::model::{AttentionSpec, DeltaNetSpec, Mixer, NormSpec};
 use crate::plan::{
     BufferId, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, NgramLayout,
-    PredictorLayout, Units, Vector,
+    PredictorLayout, Units, Vector, WeightMatrix,
 };
+use crate::runner::backend::Work;
 use crate::runner::forward::{Steps, forward};
 
 impl Recorder<'_> {
-    pub(super) fn record(mut self) -> Graph {
-        self.record_upload();
-        forward(&self.plan.layout, &mut self);
-        self.tap(&Tapped::Output, self.residual().rows);
-        self.record_read_back();
+    pub(super) fn record(mut self, work: Work) -> Graph {
+        let layout = &self.plan.layout;
+        self.record_upload(work);
+        match work {
+            Work::Forward => {
+                forward(layout, &mut self);
+                self.tap(&Tapped::Output, self.residual().rows);
+            }
+            Work::Head | Work::HeadOfGiven => {
+                let head = layout.head.as_ref().expect("a model that is asked for logits has a head");
+                self.record_head(head, work == Work::Head);
+            }
+            Work::Commit => {
+                self.record_commit();
+                return self.graph;
+            }
+        }
+        self.record_read_back(work);
         self.graph
+    }
+
+    /// Attention's keys and values move into place, and the delta rule runs again over the rows that it kept.
+    fn record_commit(&mut self) {
+        for (index, layer) in self.plan.layout.layers.iter().enumerate() {
+            match layer.spec.mixer {
+                // Only a chain can be guessed, and that lies in place.
+                Mixer::Attention(_) if self.config.is_recurrent() => {}
+                Mixer::Attention(spec) => self.graph.push(self.kernels.keep_path(&self.attention(index, spec))),
+                Mixer::DeltaNet(spec) => self.record_delta_rule_again(index, layer, spec),
+            }
+        }
+        self.graph.submit();
     }
 
     /// Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
@@ -46,6 +73,10 @@ impl Recorder<'_> {
 }
 
 impl Steps for Recorder<'_> {
+    fn project_mtp_input(&mut self, projection: &WeightMatrix) {
+        self.record_mtp_projection(projection);
+    }
+
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
         self.graph.push(self.kernels.make_input(&self.residual(), &self.norm(weights, norm), &self.stream()));
     }
@@ -120,6 +151,6 @@ impl Steps for Recorder<'_> {
     }
 
     fn head(&mut self, head: &HeadLayout) {
-        self.record_head(head);
+        self.record_head(head, true);
     }
 }

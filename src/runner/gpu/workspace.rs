@@ -15,7 +15,10 @@ pub(crate) const WORKSPACE_RULES: WorkspaceRules = WorkspaceRules { activations,
 fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
     let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk, segments };
     batch_io::declare_activations(&mut needs, &weights.config);
-    head::declare_activations(&mut needs, &weights.config);
+    if weights.is_mtp_head() {
+        batch_io::declare_mtp_input(&mut needs);
+    }
+    head::declare_activations(&mut needs, if weights.is_mtp_head() { 0 } else { weights.config.vocab_size });
     streams::declare_activations(&mut needs, &weights.config);
     for (spec, layer) in weights.config.layers.iter().zip(&weights.layers) {
         match spec.mixer {
@@ -44,6 +47,7 @@ fn all(shape: &WorkspaceShape) -> Workspace {
     workspace.need(BufferId::Vectors, shape.layout.vectors.last().map_or(0, Vector::end));
     attention::declare(&mut workspace, shape);
     indexer::declare(&mut workspace, shape);
+    delta_net::declare(&mut workspace, shape);
     selectors::declare(&mut workspace, shape);
     ffn::declare(&mut workspace, shape);
     listed::declare(&mut workspace, shape);
@@ -54,12 +58,12 @@ fn all(shape: &WorkspaceShape) -> Workspace {
     declare_slots(&mut workspace, shape);
     // Their buffers hold copies of others, so these come last.
     batch_io::declare(&mut workspace);
-    results::declare(&mut workspace);
+    results::declare(&mut workspace, shape);
     workspace
 }
 
 fn declare_parameters(workspace: &mut Workspace, &WorkspaceShape { layout, slot_bytes, .. }: &WorkspaceShape) {
-    // No matrix shard, and no slot's worth of units, takes more than 32 distinct calls in all the programs.
+    // No matrix shard, and no slot's worth of units, takes more than 48 distinct calls in all the programs.
     let mut steps = layout.matrix_shards().count();
     steps +=
         layout.units().map(|units| if units.by_neuron { 4 + units.place.bytes / slot_bytes } else { 1 }).sum::<usize>();
@@ -67,7 +71,7 @@ fn declare_parameters(workspace: &mut Workspace, &WorkspaceShape { layout, slot_
     for shard in layout.moe_layers().flat_map(|moe| &moe.shards) {
         steps += 2 + shard.host_copy.map_or(0, |host_copy| 2 * host_copy.bytes / slot_bytes);
     }
-    workspace.need(BufferId::Parameters, 32 * steps * ALIGNMENT);
+    workspace.need(BufferId::Parameters, 48 * steps * ALIGNMENT);
 }
 
 /// The buffers that cold weights pass through.

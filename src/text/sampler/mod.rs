@@ -27,7 +27,7 @@ pub(crate) struct Candidate {
 
 impl Candidate {
     /// A total order, so that no result depends on how the standard library sorts.
-    fn likeliest_first(&self, other: &Self) -> Ordering {
+    pub(crate) fn likeliest_first(&self, other: &Self) -> Ordering {
         // Adding zero turns -0 into +0, which `total_cmp` would tell apart.
         (other.logit + 0.0).total_cmp(&(self.logit + 0.0)).then(self.token.cmp(&other.token))
     }

@@ -122,6 +122,19 @@ impl Tokenizer {
         self.vocabulary.spelling(token)
     }
 
+    /// The first token that the `other` spells otherwise. Padding is the same as no token.
+    pub(crate) fn first_difference(&self, other: &Self) -> Option<u32> {
+        fn unpadded(tokenizer: &Tokenizer, token: u32) -> &[u8] {
+            // Older converters marked their padding as ordinary tokens.
+            let spelling = tokenizer.spelling(token);
+            if spelling == format!("[PAD{token}]").as_bytes() { &[] } else { spelling }
+        }
+        let differs = |&token: &u32| {
+            self.spelling(token) != other.spelling(token) && unpadded(self, token) != unpadded(other, token)
+        };
+        (0..self.len().max(other.len()) as u32).find(differs)
+    }
+
     /// Whether a space is put before each text, as SentencePiece does. A reply then starts with one that is not meant.
     pub(crate) fn adds_leading_space(&self) -> bool {
         self.adds_leading_space

@@ -156,3 +156,16 @@ fn a_removal_spares_the_revisions_that_other_programs_fetched() {
     remove(&setup, "org/repo").unwrap();
     assert!(!newest.path().exists() && tagged.path().exists() && pinned.exists());
 }
+
+#[test]
+fn an_mtp_head_comes_with_the_first_quant_and_goes_with_the_last() {
+    let setup = Setup::new(&["m-Q4_0.gguf", "m-Q8_0.gguf", "mtp-m-F16.gguf", "mtp-other-F16.gguf"]);
+    for quant in ["Q4_0", "Q8_0"] {
+        setup.fetch(&format!("org/repo:{quant}")).unwrap();
+    }
+    assert_eq!(setup.downloads(), ["m-Q4_0.gguf", "mtp-m-F16.gguf", "m-Q8_0.gguf"]);
+    remove(&setup, "org/repo:Q4_0").unwrap();
+    setup.assert_has("mtp-m-F16.gguf");
+    remove(&setup, "org/repo:Q8_0").unwrap();
+    assert!(!setup.snapshot().exists());
+}

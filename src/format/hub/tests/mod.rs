@@ -354,7 +354,9 @@ fn the_plainest_file_of_a_quant_is_picked() {
         let setup = Setup::new(&files);
         setup.fetch(&format!("org/repo{quant}")).unwrap();
         setup.assert_has(files[0]);
-        assert_eq!(setup.downloads(), files[..1]);
+        let downloads = setup.downloads();
+        assert_eq!(downloads[0], files[0]);
+        assert!(downloads[1..].iter().all(|file| file.to_lowercase().starts_with("mtp") && *file != files[0]));
     }
 }
 

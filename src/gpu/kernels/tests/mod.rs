@@ -112,7 +112,7 @@ fn a_shortlist_is_the_top_of_the_logits_or_says_that_it_is_of_no_use() {
 fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
     on_benches(1, |bench| {
         let devices = [(16, 32), (16, 64), (8, 32)].into_iter();
-        for ((matrix_side, subgroup_width), tokens) in devices.flat_map(|device| [(device, 64), (device, 512)]) {
+        for ((matrix_side, subgroup_width), tokens) in devices.flat_map(|device| [32, 64, 512].map(|it| (device, it))) {
             let tuning = Tuning { matrix_side, subgroup_width, ..Tuning::BASELINE };
             let kernels = Kernels { tuning: &tuning, ..bench.kernels(0, tokens)? };
             let ((rows, _), input, out) =
@@ -138,7 +138,7 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 attended,
                 split_weights,
             };
-            let [attend, _] = kernels.attend(&attention, &input);
+            let attend = kernels.attend(&attention, &input).remove(0);
             let spare = bench.zeros(64)?;
             let work = ExpertWork {
                 spec: MoeSpec {
@@ -172,7 +172,8 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 kernels.matmul(&rows, &input, Epilogue::Store(&out), 0),
                 kernels.transposed_matmul(&rows, &input, Epilogue::Add(&out)),
             ];
-            for call in [attend].into_iter().chain(products).chain(routed) {
+            // Attention is split for so few tokens, as in decoding.
+            for call in (tokens > NARROWEST_TOKENS).then_some(attend).into_iter().chain(products).chain(routed) {
                 assert!(call.variant.kernel.ends_with("cooperative"));
                 translation::check(&call.variant, &call.variant.assemble());
             }

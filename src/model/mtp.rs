@@ -1,0 +1,123 @@
+//! Reads a head for multi-token prediction: one more layer, which guesses the token after the next.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::checks::unsupported;
+use super::families::{Family, GGUF_FAMILIES, Role};
+use super::layer_reader::LayerReader;
+use super::source::TensorSource;
+use super::{Config, LayerSpec, MtpInput, Quantisation, Weights, tensor_names};
+use crate::format::choice::mtp_heads_for;
+use crate::format::gguf::Gguf;
+use crate::format::tensor::Tensors;
+use crate::{Error, Result};
+
+/// The names of a head's own tensors in a GGUF, after its block's prefix, and in a folder.
+const PROJECTION: [&str; 2] = ["nextn.eh_proj.weight", "mtp.fc.weight"];
+const EMBEDDING_NORM: [&str; 2] = ["nextn.enorm.weight", "mtp.pre_fc_norm_embedding.weight"];
+const HIDDEN_NORM: [&str; 2] = ["nextn.hnorm.weight", "mtp.pre_fc_norm_hidden.weight"];
+const OUTPUT_NORM: [&str; 2] = ["nextn.shared_head_norm.weight", "mtp.norm.weight"];
+/// Copies of the model's embedding and output head, which a head may carry.
+const COPIES: [&str; 2] = ["nextn.embed_tokens.weight", "nextn.shared_head_head.weight"];
+
+/// Whether a tensor of this name, which the model itself does not use, is one that its head does.
+pub(super) fn is_of_head(name: &str) -> bool {
+    let is_own =
+        [PROJECTION, EMBEDDING_NORM, HIDDEN_NORM, OUTPUT_NORM].as_flattened().iter().any(|own| name.ends_with(own));
+    is_own || name.contains("mtp.layers.0.")
+}
+
+/// A head's tensors. Its layer's are named as a model's first layer's are, and its own as in a GGUF, with no prefix.
+pub(super) struct HeadTensors<'a>(TensorSource<'a>);
+
+impl<'a> HeadTensors<'a> {
+    /// Those of the first block of a GGUF that has a head's projection, if any has.
+    pub(super) fn in_gguf(source: &TensorSource<'a>) -> Option<Self> {
+        let block_of =
+            |name: &String| name.strip_prefix("blk.")?.strip_suffix(PROJECTION[0])?.strip_suffix('.')?.parse().ok();
+        let block: usize = source.tensors.keys().filter_map(block_of).min()?;
+        let prefix = format!("blk.{block}.");
+        let renamed = source.tensors.iter().filter_map(|(name, tensor)| {
+            let rest = name.strip_prefix(&prefix).filter(|rest| !COPIES.contains(rest))?;
+            Some((if rest.starts_with("nextn.") { rest.into() } else { format!("blk.0.{rest}") }, tensor.clone()))
+        });
+        Some(Self(TensorSource { tensors: renamed.collect(), ..*source }))
+    }
+
+    pub(super) fn in_folder(source: &TensorSource<'a>) -> Option<Self> {
+        let mut tensors = Tensors::new();
+        for (name, tensor) in &source.tensors {
+            let name = name.strip_prefix("model.").unwrap_or(name);
+            if let Some(rest) = name.strip_prefix("mtp.layers.0.") {
+                tensors.insert(format!("model.layers.0.{rest}"), tensor.clone());
+            } else if let Some(names) =
+                [PROJECTION, EMBEDDING_NORM, HIDDEN_NORM, OUTPUT_NORM].iter().find(|it| it[1] == name)
+            {
+                tensors.insert(names[0].into(), tensor.clone());
+            }
+        }
+        let is_head = tensors.contains_key(PROJECTION[0]);
+        is_head
+            .then(|| Self(TensorSource { tensors: tensor_names::as_published(tensors, source.family, 1), ..*source }))
+    }
+
+    /// A head that cannot run must not keep its `model` from running, so the error is kept as text.
+    pub(super) fn read_or_explain(self, model: &Weights, quantisation: Quantisation) -> Result<Arc<Weights>, String> {
+        self.read(model, quantisation).map(Arc::new).map_err(|error| error.to_string())
+    }
+
+    fn read(self, model: &Weights, quantisation: Quantisation) -> Result<Weights> {
+        let (Self(mut source), width) = (self, model.config.hidden_size);
+        let mut from_last = model.config.layers.iter().rev();
+        let (Some(last), Some(attending)) = (model.config.layers.last(), from_last.find(|it| it.attention().is_some()))
+        else {
+            return Err(unsupported(source.path, "an MTP head for a model with no attention"));
+        };
+        let config = Config { layers: vec![LayerSpec { ffn: last.ffn, ..*attending }], ..model.config.clone() };
+        let projection = source.take_named(PROJECTION[0], width, 2 * width)?.quantised(quantisation.layer_format());
+        let has_output_norm = source.tensors.contains_key(OUTPUT_NORM[0]);
+        let mut norm = |names: [&str; 2]| source.take_named_norm(names[0], width).map(Arc::from);
+        let input = MtpInput { embedding_norm: norm(EMBEDDING_NORM)?, hidden_norm: norm(HIDDEN_NORM)?, projection };
+        let output_norm = if has_output_norm { norm(OUTPUT_NORM)? } else { model.output_norm.clone() };
+        if source.family.has(Role::Positions) || source.family.norm != super::Norm::Rms {
+            return Err(unsupported(source.path, "an MTP head for a model of this family"));
+        }
+        let layer = LayerReader::new(&config, &source, quantisation.layer_format())?.read(&mut source, 0)?;
+        source.finish()?;
+        let (layers, mtp_input) = (vec![layer], Some(input));
+        Ok(Weights { config, layers, output_norm, mtp_input, mtp: None, sketches: None, ..model.clone() })
+    }
+}
+
+/// The head for a `model` in a GGUF of its own. `None` if that file is a whole model, or has no head.
+pub(crate) fn open(path: &Path, model: &Weights) -> Result<Option<Weights>> {
+    let gguf = Gguf::open(path)?;
+    if gguf.tensors.keys().any(|name| name.starts_with("blk.0.")) {
+        return Ok(None);
+    }
+    let Some(architecture) = gguf.metadata.string("general.architecture")? else { return Ok(None) };
+    let family = Family::find(GGUF_FAMILIES, architecture, path)?;
+    let Some(head) = HeadTensors::in_gguf(&TensorSource { path, family, tensors: gguf.tensors }) else {
+        return Ok(None);
+    };
+    let head = head.read(model, Quantisation::None).map_err(|error| match error {
+        Error::InvalidModel { reason, .. } => {
+            Error::invalid_model(path, format!("it is another model's MTP head: {reason}"))
+        }
+        other => other,
+    });
+    head.map(Some)
+}
+
+/// The files beside a GGUF that could be its head, the likeliest first.
+pub(crate) fn beside(model: &Path) -> Vec<PathBuf> {
+    let folder = model.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut files = Vec::new();
+    for (inside, prefix) in [(folder.to_owned(), ""), (folder.join("MTP"), "MTP/")] {
+        let entries = std::fs::read_dir(inside).into_iter().flatten().flatten();
+        files.extend(entries.map(|entry| format!("{prefix}{}", entry.file_name().to_string_lossy())));
+    }
+    let name = model.file_name().unwrap_or_default().to_string_lossy();
+    mtp_heads_for(&name, &files).into_iter().map(|file| folder.join(file)).collect()
+}
