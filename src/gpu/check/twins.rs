@@ -161,7 +161,7 @@ pub(super) fn attention(
     bench.run(tokens, bench.kernels(position, tokens)?.attend(&attention, &input))?;
     let (rows, pitch) = match tokens {
         ..=GEMV_TOKENS => (input.values, width.next_multiple_of(PITCH)),
-        ..=NARROWEST_TOKENS => (attention.queries, width),
+        most if most <= NARROWEST_TOKENS => (attention.queries, width),
         _ => (attention.attended, width),
     };
     let result = FloatRows { rows, columns: width, pitch };
