@@ -2,7 +2,7 @@
 // of one token or, after those, its key. A thread has one pair of that head.
 //
 // A block's key is made by the workgroup of its first row in the batch. Only that of a segment's first row touches the
-// sequence's unfinished block, so that no other can race with it.
+// sequence's ring of keys, so that no other can race with it.
 
 #import batch
 #import block_keys
@@ -13,7 +13,7 @@
 #buffer read rotations: array<vec2<f32>> // [token][ROTATED_PAIRS] of (cos, sin)
 #buffer write queries: array<vec2<f32>> // [token][HEADS][PAIRS]
 #buffer write keys: array<vec2<f32>>
-#buffer write open_blocks: array<vec4<f32>> // [state][PAIRS] of (sum of the keys, rotation of the first position)
+#buffer write open_blocks: array<vec4<f32>> // [state][position % PLACES][PAIRS] of (key, rotation)
 #param projected_pitch
 #param pool
 #param epsilon: f32
@@ -36,13 +36,8 @@ fn segment_end(token: u32) -> u32 {
     return batch.segments[index].end_row;
 }
 
-// Adds the keys of the rows from `first` up to `end` to a pair of a block.
-fn add_keys(block: vec4<f32>, first: u32, end: u32, pair: u32) -> vec4<f32> {
-    var sums = block.xy;
-    for (var token = first; token < end; token++) {
-        sums += projected_pair(token, HEADS, pair);
-    }
-    return vec4(sums, block.zw);
+fn ring_index(state: u32, position: u32, pair: u32) -> u32 {
+    return (state * PLACES + position % PLACES) * PAIRS + pair;
 }
 
 // Takes the RMS norm of a head and rotates it. Every thread of the workgroup must call it.
@@ -73,21 +68,26 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     }
     let end = segment_end(token);
     let block_end = token + BLOCK_TOKENS - earlier;
-    var block = vec4(vec2(0.0), rotation(token, pair));
+    var sums = vec2(0.0);
+    var first_rotation = rotation(token, pair);
     if earlier > 0u {
-        block = open_blocks[row.state * PAIRS + pair];
+        first_rotation = open_blocks[ring_index(row.state, row.position - earlier, pair)].zw;
     }
-    block = add_keys(block, token, min(block_end, end), pair);
-    let key = finish(thread, block.xy / f32(BLOCK_TOKENS), norm_weights[PAIRS + pair], block.zw);
+    for (var position = row.position - earlier; position < row.position; position++) {
+        sums += open_blocks[ring_index(row.state, position, pair)].xy;
+    }
+    for (var member = token; member < min(block_end, end); member++) {
+        sums += projected_pair(member, HEADS, pair);
+    }
+    let key = finish(thread, sums / f32(BLOCK_TOKENS), norm_weights[PAIRS + pair], first_rotation);
     if has_pair && block_end <= end {
         keys[2u * key_index(batch.rows[block_end - 1u].slots[params.pool], pair / 2u) + pair % 2u] = key;
     }
 
-    let unfinished = (row.position + end - token) % BLOCK_TOKENS;
-    if has_pair && row.rows_before == 0u && unfinished > 0u {
-        if block_end < end {
-            block = add_keys(vec4(vec2(0.0), rotation(end - unfinished, pair)), end - unfinished, end, pair);
+    if has_pair && row.rows_before == 0u {
+        for (var kept = end - min(PLACES, end - token); kept < end; kept++) {
+            let index = ring_index(row.state, row.position + kept - token, pair);
+            open_blocks[index] = vec4(projected_pair(kept, HEADS, pair), rotation(kept, pair));
         }
-        open_blocks[row.state * PAIRS + pair] = block;
     }
 }

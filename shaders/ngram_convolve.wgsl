@@ -6,16 +6,16 @@
 #import sigmoid
 
 #buffer read normed: array<vec4<f32>> // [token][CHUNKS]
-#buffer write histories: array<vec4<f32>> // [state][position % HISTORY][CHUNKS]
+#buffer write histories: array<vec4<f32>> // [state][position % PLACES][CHUNKS]
 #if !REMEMBERS
 #buffer read convolution: array<vec4<f32>> // [TAPS][CHUNKS]
 #buffer write streams: array<vec4<f32>> // [token][CHUNKS]
 #endif
 
-const HISTORY = (TAPS - 1u) * DILATION;
+const REACH = (TAPS - 1u) * DILATION;
 
 fn history_index(state: u32, position: u32, chunk: u32) -> u32 {
-    return (state * HISTORY + position % HISTORY) * CHUNKS + chunk;
+    return (state * PLACES + position % PLACES) * CHUNKS + chunk;
 }
 
 // Four channels of the token that lies `back` positions before this one.
@@ -37,14 +37,14 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     }
 #if REMEMBERS
     let segment = batch.segments[id.y];
-    for (var token = segment.end_row - min(HISTORY, segment.end_row - segment.first_row); token < segment.end_row; token++) {
+    for (var token = segment.end_row - min(PLACES, segment.end_row - segment.first_row); token < segment.end_row; token++) {
         let row = batch.rows[token];
         histories[history_index(row.state, row.position, chunk)] = normed[token * CHUNKS + chunk];
     }
 #else
     var sums = vec4(0.0);
 #unroll tap TAPS
-    sums = fma(earlier(id.y, HISTORY - tap * DILATION, chunk), convolution[tap * CHUNKS + chunk], sums);
+    sums = fma(earlier(id.y, REACH - tap * DILATION, chunk), convolution[tap * CHUNKS + chunk], sums);
 #end
     streams[id.y * CHUNKS + chunk] += sums * sigmoid(sums);
 #endif

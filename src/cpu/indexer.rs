@@ -11,7 +11,7 @@ use super::prefetch::Upcoming;
 use super::{Disjoint, LayerStates, Pool, Rows, Write};
 use crate::format::block::{Format, GROUP};
 use crate::model::{IndexerSpec, MAX_HEAD_SIZE, MAX_INDEXER_HEADS, Norm};
-use crate::plan::PAGE_TOKENS;
+use crate::plan::{PAGE_TOKENS, open_block_places};
 
 /// The tokens whose scores are held at once.
 const SCORED_TOKENS: usize = 16;
@@ -34,10 +34,10 @@ impl Indexer<'_> {
         self.spec.head_size.next_multiple_of(GROUP)
     }
 
-    /// Readies the queries of tokens from `position` on, and adds their keys to those of their blocks.
+    /// Readies the queries of tokens from `position` on, and writes the key of each block that they finish.
     ///
-    /// `projected` is `[token][projected_width]`, and `rotations` has a row for each token. `open_block` is the sum of the
-    /// unfinished block's keys, and then the rotations of its first position.
+    /// `projected` is `[token][projected_width]`, and `rotations` has a row for each token. `open_block` is
+    /// `[position % places][key or rotations][head_size]`.
     pub(crate) fn append(
         &mut self,
         projected: &mut [f32],
@@ -48,31 +48,34 @@ impl Indexer<'_> {
         let IndexerSpec { heads, head_size, block_tokens, .. } = self.spec;
         let tokens = projected.chunks_exact_mut(self.spec.projected_width());
         let (rotations, pitch) = (rotations.chunks_exact(rotations.len() / tokens.len()), self.key_pitch());
-        let (sums, first_rotations) = open_block.split_at_mut(head_size);
-        let first_rotations = first_rotations.as_chunks_mut::<2>().0;
+        let places = open_block_places(self.spec);
+        let place_of = |position: usize| position % places * 2 * head_size..(position % places + 1) * 2 * head_size;
         for ((position, token), rotations) in (position..).zip(tokens).zip(rotations) {
             let (queries, key) = token.split_at_mut(heads * head_size);
             for query in queries.chunks_exact_mut(head_size) {
                 normalise(query, Norm::Rms, self.norms, self.epsilon);
                 rotate(query, rotations);
             }
-            if position.is_multiple_of(block_tokens) {
-                sums.fill(0.0);
-                for (pair, rotation) in first_rotations.iter_mut().enumerate() {
-                    *rotation = rotations.get(pair).copied().unwrap_or([1.0, 0.0]);
-                }
-            }
-            for (sum, value) in sums.iter_mut().zip(key) {
-                *sum += *value;
+            let (kept_key, kept_rotations) = open_block[place_of(position)].split_at_mut(head_size);
+            kept_key.copy_from_slice(key);
+            for (pair, rotation) in kept_rotations.as_chunks_mut().0.iter_mut().enumerate() {
+                *rotation = rotations.get(pair).copied().unwrap_or([1.0, 0.0]);
             }
             if (position + 1).is_multiple_of(block_tokens) {
                 let page = self.keys.page(self.page_table[position / PAGE_TOKENS]);
                 let block_key = &mut page[position % PAGE_TOKENS / block_tokens * pitch..][..head_size];
-                for (mean, sum) in block_key.iter_mut().zip(&*sums) {
-                    *mean = sum / block_tokens as f32;
+                let first = position + 1 - block_tokens;
+                block_key.fill(0.0);
+                for member in first..=position {
+                    for (sum, value) in block_key.iter_mut().zip(&open_block[place_of(member)]) {
+                        *sum += value;
+                    }
+                }
+                for sum in block_key.iter_mut() {
+                    *sum /= block_tokens as f32;
                 }
                 normalise(block_key, Norm::Rms, &self.norms[head_size..], self.epsilon);
-                rotate(block_key, first_rotations);
+                rotate(block_key, open_block[place_of(first)][head_size..].as_chunks().0);
             }
         }
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::norms::{normalise, sigmoid};
 use super::{Disjoint, Pool, Streams};
 use crate::model::{Activation, NgramSpec, Norm};
+use crate::plan::ngram_history_places;
 
 /// The channels of the convolution that a thread takes at a time. Every hidden size is a multiple of it.
 const CHANNELS: usize = 32;
@@ -57,7 +58,7 @@ impl Ngrams<'_> {
 
     /// Adds the activated convolution to the streams of some `rows`, which are a sequence's from `position` on.
     ///
-    /// The sequence's `history` is `[run of channels][position % history][channel]` of earlier inputs.
+    /// The sequence's `history` is `[run of channels][position % places][channel]` of earlier inputs.
     #[allow(unsafe_code)]
     pub(crate) fn add_convolved(
         &self,
@@ -67,14 +68,15 @@ impl Ngrams<'_> {
         position: usize,
         history: &mut [f32],
     ) {
-        let (width, length, inputs) = (streams.spec.count * streams.hidden_size, self.spec.history(), &streams.normed);
+        let (width, inputs) = (streams.spec.count * streams.hidden_size, &streams.normed);
+        let (places, reach) = (ngram_history_places(self.spec), self.spec.reach());
         if position == 0 {
             history.fill(0.0);
         }
         let (values, history) = (Disjoint::new(&mut streams.values), Disjoint::new(history));
         pool.for_each_chunk(width, CHANNELS, |channels| {
             // SAFETY: one task has these channels of every token, and their history.
-            let history = unsafe { history.slice(length * channels.start..length * channels.end) };
+            let history = unsafe { history.slice(places * channels.start..places * channels.end) };
             let history = history.as_chunks_mut::<CHANNELS>().0;
             for (position, row) in (position..).zip(rows.clone()) {
                 let own = row * width + channels.start..row * width + channels.end;
@@ -84,13 +86,13 @@ impl Ngrams<'_> {
                     let seen = if is_own {
                         &inputs[own.clone()]
                     } else {
-                        &history[(position + tap * self.spec.longest) % length]
+                        &history[(position + places - reach + tap * self.spec.longest) % places]
                     };
                     for ((sum, input), weight) in sums.iter_mut().zip(seen).zip(&weights[channels.clone()]) {
                         *sum += input * weight;
                     }
                 }
-                history[position % length].copy_from_slice(&inputs[own.clone()]);
+                history[position % places].copy_from_slice(&inputs[own.clone()]);
                 // SAFETY: as above.
                 for (value, sum) in unsafe { values.slice(own) }.iter_mut().zip(sums) {
                     *value += Activation::Silu.apply(sum);

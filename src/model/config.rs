@@ -193,8 +193,12 @@ impl Config {
         self.streams.map_or(1, |streams| streams.count) * self.hidden_size
     }
 
-    /// Whether any layer has the delta rule.
+    /// Whether a sequence has a state, which follows one chain of tokens and cannot be cut back.
     pub(crate) fn is_recurrent(&self) -> bool {
+        self.has_delta_rule() || self.ngrams.is_some() || self.layers.iter().any(|layer| layer.indexer().is_some())
+    }
+
+    pub(crate) fn has_delta_rule(&self) -> bool {
         self.layers.iter().any(|layer| matches!(layer.mixer, Mixer::DeltaNet(_)))
     }
 
@@ -261,11 +265,6 @@ impl IndexerSpec {
         (self.heads + 1) * self.head_size
     }
 
-    /// The floats that a sequence keeps of its unfinished block: the sum of its keys, and its first position's rotations.
-    pub(crate) fn state_floats(&self) -> usize {
-        2 * self.head_size
-    }
-
     /// The most positions that a token sees. Up to so many, attention is dense.
     pub(crate) fn most_visible(&self) -> usize {
         (self.top_blocks + 1) * self.block_tokens - 1
@@ -298,8 +297,8 @@ impl NgramSpec {
         self.width().next_multiple_of(4)
     }
 
-    /// How many positions back the convolution reaches. A sequence keeps its inputs at so many.
-    pub(crate) fn history(&self) -> usize {
+    /// How many positions back the convolution reaches.
+    pub(crate) fn reach(&self) -> usize {
         (self.taps - 1) * self.longest
     }
 }

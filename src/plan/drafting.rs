@@ -4,7 +4,7 @@ use super::allowance::Allowance;
 use super::budget::plan_within;
 use super::{Drafter, GEMV_TOKENS, Guessing, Machine, Options, PassCosts, Plan, most_tentative_rows};
 use crate::Result;
-use crate::model::{Config, Weights};
+use crate::model::Weights;
 
 /// How often a drafter's first choice is taken to be right, until it has been tried.
 pub(crate) const USUAL_HIT_RATE: f64 = 0.7;
@@ -16,11 +16,6 @@ const YIELD_OF_DOUBLING: f64 = 0.3;
 const GAIN_OF_SKIPPING: f64 = 1.2;
 /// A drafter takes at most half of each budget. Its pages get this part of the swap space.
 const SWAP_PARTS: usize = 8;
-
-/// Whether a pass can be tentative. The histories of n-grams and the blocks of sparse attention cannot be taken back.
-fn can_guess(config: &Config) -> bool {
-    config.ngrams.is_none() && config.layers.iter().all(|layer| layer.indexer().is_none())
-}
 
 /// A size of tree, and what is expected of it.
 #[derive(Clone, Copy, Debug)]
@@ -56,8 +51,7 @@ pub(crate) fn best_size(
 
 pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> Result<Plan> {
     options.validate()?;
-    let (allowance, asked) = (Allowance::new(machine, options), &options.guessing);
-    let guessing = if can_guess(&weights.config) { asked.clone() } else { Guessing::default() };
+    let (allowance, guessing) = (Allowance::new(machine, options), &options.guessing);
     let must_look_up = guessing.is_named && guessing.looks_up && options.fetch.is_none();
     let own = if must_look_up { without_skipping(weights, options) } else { options.clone() };
     let with = |guessing: Guessing| plan_within(weights, machine, &Options { guessing, ..own.clone() }, allowance);
@@ -80,7 +74,7 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
         None => alone,
     };
     plan.summary.draft.extend(plan.guessing.looks_up.then(|| "lookup".into()));
-    plan.summary.notes.extend(guessing.note);
+    plan.summary.notes.extend(guessing.note.clone());
     Ok(plan)
 }
 
@@ -102,9 +96,6 @@ fn with_drafter(
     alone: &Plan,
 ) -> Result<Plan, &'static str> {
     const NO_ROOM: &str = "the budget has no room for it";
-    if !can_guess(&drafter.weights.config) {
-        return Err("a model with n-grams or sparse attention cannot");
-    }
     let skips = !alone.layout.choices.is_empty();
     if skips && options.fetch.is_some() {
         return Err("--fetch skips neurons");

@@ -42,6 +42,7 @@ pub(crate) use options::{Capture, DeviceChoice, Drafter, Guessing, MAX_THREADS, 
 pub(crate) use pace::Pace;
 pub(crate) use pages::{
     CacheLayout, CachePart, CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL, blocks_in_page, cached_head_bytes,
+    ngram_history_places, open_block_floats, open_block_places,
 };
 pub(crate) use summary::Summary;
 pub(crate) use workspace::{

@@ -1,8 +1,8 @@
 //! How large the KV cache is: its pools of pages, its recurrent states, and the swap space that holds either in RAM.
 
-use super::{MAX_SEGMENTS, Machine, Options, SideBySide};
+use super::{GEMV_TOKENS, MAX_SEGMENTS, Machine, Options, SideBySide};
 use crate::format::block::GROUP;
-use crate::model::{AttentionSpec, CacheType, Config, IndexerSpec, Mixer};
+use crate::model::{AttentionSpec, CacheType, Config, IndexerSpec, Mixer, NgramSpec};
 use crate::{Error, Result};
 
 /// The positions in a page.
@@ -55,13 +55,16 @@ pub(crate) struct CacheLayout {
 }
 
 /// What a layer remembers of a sequence, beside its mixer's keys and values or state. The number is the layer's.
+///
+/// The parts that belong to the recurrent state are rings, indexed by position. Each has [`GEMV_TOKENS`] places to spare, so
+/// the rows of a tentative pass overwrite nothing that is still needed, and nothing has to be undone if they are rejected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CachePart {
     /// The indexer's key of each whole block, as f32. A block lies in the page of its last position.
     BlockKeys(usize),
-    /// The indexer's unfinished block, which is part of the recurrent state.
+    /// A ring of the indexer's last keys, each with its rotations. It holds those of the unfinished block.
     OpenBlock(usize),
-    /// The earlier inputs of the n-grams' convolution, which are part of the recurrent state.
+    /// A ring of the last inputs of the n-grams' convolution.
     NgramHistory(usize),
 }
 
@@ -89,6 +92,21 @@ pub(crate) fn blocks_in_page(indexer: IndexerSpec) -> usize {
     PAGE_TOKENS.div_ceil(indexer.block_tokens)
 }
 
+/// The positions in the ring of a [`CachePart::OpenBlock`].
+pub(crate) fn open_block_places(indexer: IndexerSpec) -> usize {
+    indexer.block_tokens - 1 + GEMV_TOKENS
+}
+
+/// The size of a sequence's [`CachePart::OpenBlock`].
+pub(crate) fn open_block_floats(indexer: IndexerSpec) -> usize {
+    open_block_places(indexer) * 2 * indexer.head_size
+}
+
+/// The positions in the ring of a [`CachePart::NgramHistory`].
+pub(crate) fn ngram_history_places(ngrams: NgramSpec) -> usize {
+    ngrams.reach() + GEMV_TOKENS
+}
+
 /// The parts of the cache that follow those of the mixers.
 fn further_parts(config: &Config, is_on_gpu: bool) -> Vec<(CachePart, LayerPages)> {
     let floats = |pool, floats: usize| LayerPages { pool, page_bytes: size_of::<f32>() * floats };
@@ -98,12 +116,12 @@ fn further_parts(config: &Config, is_on_gpu: bool) -> Vec<(CachePart, LayerPages
         // The CPU's kernels read whole groups.
         let key_floats = if is_on_gpu { indexer.head_size } else { indexer.head_size.next_multiple_of(GROUP) };
         parts.push((CachePart::BlockKeys(index), floats(FULL_POOL, blocks_in_page(indexer) * key_floats)));
-        parts.push((CachePart::OpenBlock(index), floats(STATE_POOL, indexer.state_floats())));
+        parts.push((CachePart::OpenBlock(index), floats(STATE_POOL, open_block_floats(indexer))));
     }
     if let Some(ngrams) = config.ngrams {
         parts.push((
             CachePart::NgramHistory(ngrams.layer),
-            floats(STATE_POOL, ngrams.history() * config.streams_width()),
+            floats(STATE_POOL, ngram_history_places(ngrams) * config.streams_width()),
         ));
     }
     parts

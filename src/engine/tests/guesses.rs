@@ -46,8 +46,8 @@ fn one_by_one(engine: &mut Engine, tokens: &[Token]) -> Vec<Vec<f32>> {
 }
 
 /// For each of the `sizes`, verifies a random tree of so many rows for each of some sequences, and keeps the path to its last row.
-/// Returns the largest error in the logits along those paths.
-fn worst_error(engine: &mut Engine, sequences: u32, sizes: &[usize]) -> f32 {
+/// Of a chain, it takes so many last guesses to be `wrong`. Returns the largest error in the logits along those paths.
+fn worst_error(engine: &mut Engine, sequences: u32, sizes: &[usize], wrong: usize) -> f32 {
     let mut random = rand_pcg::Pcg32::seed_from_u64(3);
     let branches = engine.runner.plan().costs.has_branches;
     let start = |first| (Sequence::new(text(first, PROMPT_LENGTH as u32), Scope::private(), 0), Vec::new());
@@ -69,8 +69,7 @@ fn worst_error(engine: &mut Engine, sequences: u32, sizes: &[usize]) -> f32 {
             }
         }
         engine.step(all.iter_mut().map(|(sequence, _)| sequence), None).unwrap();
-        // A chain's last guess is taken to be wrong.
-        let last = if branches { rows - 1 } else { rows.saturating_sub(2) };
+        let last = if branches { rows - 1 } else { rows.saturating_sub(1 + wrong) };
         for (sequence, logits) in &mut all {
             let mut path: Vec<_> = sequence.path_back_from(last).chain([0]).collect();
             path.reverse();
@@ -111,19 +110,24 @@ fn on_the_cpu_a_tree_has_the_bits_of_its_paths_alone() {
     for weights in models.iter().chain([&windowed]) {
         for cache_type in [CacheType::F16, CacheType::Q8_0] {
             let mut engine = engine(cpu(), weights, &verifying(Options { cache_type, ..Options::default() }));
-            assert_eq!(worst_error(&mut engine, 1, &[8, 128, 2, 1]), 0.0);
-            assert_eq!(worst_error(&mut engine, 2, &[20, 3, 1]), 0.0);
+            assert_eq!(worst_error(&mut engine, 1, &[8, 128, 2, 1], 1), 0.0);
+            assert_eq!(worst_error(&mut engine, 2, &[20, 3, 1], 1), 0.0);
         }
     }
 }
 
 #[test]
 fn a_recurrent_state_takes_only_the_guesses_that_were_right() {
-    let weights = Case::gguf("qwen35").weights;
-    for hardware in [cpu()].into_iter().chain(gpu()) {
-        let mut engine = engine(hardware, &weights, &verifying(Options::default()));
-        assert_eq!(worst_error(&mut engine, 1, &[8, 2, 1, 5, 1]), 0.0);
-        assert_eq!(worst_error(&mut engine, 2, &[4, 3, 1]), 0.0);
+    // The prompt is far past the budget of Qwen4's sparse attention.
+    let [qwen35, qwen4, odd] =
+        [Case::gguf("qwen35"), Case::gguf("qwen4"), Case::folder("qwen4-odd")].map(|it| it.weights);
+    let on_gpu = gpu().into_iter().flat_map(|gpu| [(gpu.clone(), &qwen35), (gpu, &qwen4)]);
+    for (hardware, weights) in [&qwen35, &qwen4, &odd].map(|weights| (cpu(), weights)).into_iter().chain(on_gpu) {
+        let mut engine = engine(hardware, weights, &verifying(Options::default()));
+        assert_eq!(worst_error(&mut engine, 1, &[8, 2, 1, 5, 1], 1), 0.0);
+        assert_eq!(worst_error(&mut engine, 2, &[4, 3, 1], 1), 0.0);
+        // A whole pass of guesses is rejected at each place in a block.
+        assert_eq!(worst_error(&mut engine, 1, &[8, 8, 8, 8, 8, 1], 7), 0.0);
     }
 }
 
@@ -132,7 +136,7 @@ fn check_trees_on(mut hardware: Hardware, allowed: f32) {
     for options in [Options::default(), partly_cold(&Lane::ALL)] {
         let mut engine = engine(hardware, &weights, &verifying(options));
         for (sequences, sizes) in [(1, &[8, 128, 30, 1][..]), (2, &[4, 50, 1])] {
-            let error = worst_error(&mut engine, sequences, sizes);
+            let error = worst_error(&mut engine, sequences, sizes, 1);
             assert!(error < allowed, "{sequences} sequences are off by {error}");
         }
         hardware = engine.runner.into_hardware();

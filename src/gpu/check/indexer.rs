@@ -5,7 +5,7 @@ use super::{Bench, Measure, Table};
 use crate::Result;
 use crate::gpu::kernels::{BlockSearch, Indexer, RowRecord};
 use crate::model::IndexerSpec;
-use crate::plan::{PAGE_TOKENS, blocks_in_page};
+use crate::plan::{PAGE_TOKENS, blocks_in_page, open_block_floats};
 
 /// Heads of the published size. Then blocks that cross pages, under one head, so that half of the scores are equal at 0.
 pub(super) const SHAPES: [IndexerSpec; 2] = [
@@ -92,7 +92,7 @@ pub(super) fn in_passes(bench: &Bench, spec: IndexerSpec, segments: &[usize], in
             + (position % PAGE_TOKENS) as u32
     };
     let keys = bench.buffer(&vec![f32::NAN; pages * blocks_in_page(spec) * spec.head_size])?;
-    let open_blocks = bench.buffer(&vec![f32::NAN; segments.len() * spec.state_floats()])?;
+    let open_blocks = bench.buffer(&vec![f32::NAN; segments.len() * open_block_floats(spec)])?;
     for pass in 0..PASSES {
         let of_sequence =
             |(sequence, rows): (usize, &usize)| (pass * rows..(pass + 1) * rows).map(move |at| (sequence, at));

@@ -5,7 +5,7 @@ use super::{Bench, Measure, Table};
 use crate::Result;
 use crate::gpu::kernels::{FloatRows, Ngrams, Streams, Transform};
 use crate::model::{NgramSpec, StreamsSpec};
-use crate::plan::{GEMV_TOKENS, PITCH};
+use crate::plan::{GEMV_TOKENS, PITCH, ngram_history_places};
 
 /// The published streams, and some whose size and rank leave threads idle. Each comes with its hidden size.
 pub(super) const SHAPES: [(StreamsSpec, usize); 2] =
@@ -102,7 +102,7 @@ pub(super) fn ngrams(bench: &Bench, shape: (StreamsSpec, usize), segments: &[usi
     let (size, width, tokens) = (shape.1, shape.0.count * shape.1, segments.iter().sum());
     let (weights, taps) = (bench.random(3, width), bench.random(spec.taps, width));
     // A sequence must not see what its page held before.
-    let histories = bench.buffer(&vec![f32::NAN; segments.len() * spec.history() * width])?;
+    let histories = bench.buffer(&vec![f32::NAN; segments.len() * ngram_history_places(spec) * width])?;
     let mut inputs = vec![Table::new(); segments.len()];
     let (mut actual, mut expected) = (Table::new(), Table::new());
     for pass in 0..2 {

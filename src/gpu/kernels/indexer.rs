@@ -4,7 +4,7 @@ use super::{FULL_WORKGROUP, FloatRows, Kernels};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::IndexerSpec;
-use crate::plan::{MAX_CHUNK, PAGE_TOKENS, blocks_in_page};
+use crate::plan::{MAX_CHUNK, PAGE_TOKENS, blocks_in_page, open_block_places};
 
 /// The threads of `indexer_scores`. They are few, so that one token makes many workgroups.
 const SCORE_THREADS: usize = 64;
@@ -68,7 +68,7 @@ pub(crate) struct Indexer {
     pub keys: Binding,
     pub pool: usize,
     pub page_tables: Binding,
-    /// Each sequence's unfinished block.
+    /// Each sequence's last keys, which include those of its unfinished block.
     pub open_blocks: Binding,
     /// Scratch.
     pub queries: Binding,
@@ -102,6 +102,7 @@ impl Kernels<'_> {
         };
         let append = call("indexer_append", (spec.head_size / 2).next_power_of_two().max(64), "indexer keys")
             .number("ROTATED_PAIRS", indexer.rotations.pitch / 2)
+            .number("PLACES", open_block_places(spec))
             .bind("rotations", &indexer.rotations.rows)
             .bind("projected", &indexer.projected.rows)
             .param("projected_pitch", indexer.projected.pitch)

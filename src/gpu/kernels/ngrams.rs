@@ -4,6 +4,7 @@ use super::{FULL_WORKGROUP, FloatRows, Kernels, Streams};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::NgramSpec;
+use crate::plan::ngram_history_places;
 
 /// The vectors are those of [`NgramWeights`](crate::model::NgramWeights).
 pub(crate) struct Ngrams {
@@ -25,6 +26,7 @@ impl Kernels<'_> {
             .number("CHUNKS", streams.width() / 4)
             .number("TAPS", ngrams.spec.taps)
             .number("DILATION", ngrams.spec.longest)
+            .number("PLACES", ngram_history_places(ngrams.spec))
             .bind("convolution", &ngrams.convolution)
             .bind("histories", &ngrams.histories)
             .labelled("n-gram convolution");
