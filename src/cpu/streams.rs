@@ -31,6 +31,23 @@ impl Streams {
         self.gains.fill(1.0);
     }
 
+    pub(crate) fn count(&self) -> usize {
+        self.spec.count
+    }
+
+    /// Replaces one `stream` of each token with its row of `rows`, which is `[token][hidden_size]`.
+    pub(crate) fn set(&mut self, stream: usize, rows: &[f32]) {
+        let own = self.values.chunks_mut(self.hidden_size).skip(stream).step_by(self.spec.count);
+        for (values, row) in own.zip(rows.chunks(self.hidden_size)) {
+            values.copy_from_slice(row);
+        }
+    }
+
+    /// Copies the streams of as many tokens as `out` has room for.
+    pub(crate) fn copy_to(&self, out: &mut [f32]) {
+        out.copy_from_slice(&self.values[..out.len()]);
+    }
+
     /// Adds `output`, which is `[token][hidden_size]`, to each stream by its gain. Returns their norms over their number.
     #[allow(unsafe_code)]
     pub(crate) fn join(&mut self, pool: &Pool, output: &[f32], weights: &[f32], epsilon: f32) -> &[f32] {

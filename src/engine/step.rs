@@ -290,11 +290,16 @@ impl Engine {
         Ok(())
     }
 
+    /// The guess at which [`Self::try_guesses`] starts, if those before the `first` have run. A recurrent state has not moved
+    /// past the last known token, so it runs them all again.
+    pub(super) fn first_to_try(&self, first: usize) -> usize {
+        if self.cache.is_recurrent() { 0 } else { first }
+    }
+
     /// For a drafter: runs the guesses of a sequence that is all computed, and commits nothing. Those before the `first` have
     /// run, and each of the others is an output.
     pub(super) fn try_guesses(&mut self, sequence: &Sequence, first: usize) -> Result<()> {
-        // A recurrent state has not moved past the last known token.
-        let start = if self.cache.is_recurrent() { 0 } else { first };
+        let start = self.first_to_try(first);
         self.rows.clear();
         self.outputs.clear();
         self.add_guessed_rows(sequence, start);

@@ -110,6 +110,13 @@ impl Matrix {
         Self { picked, rows, ..self }
     }
 
+    /// Its left and right halves, unless the middle of a row lies within a block.
+    pub(super) fn halves(&self) -> Option<[Self; 2]> {
+        let columns = self.columns / 2;
+        let half = |first: usize| Self { columns, offset: self.offset + self.stored.file_bytes(first), ..self.clone() };
+        columns.is_multiple_of(self.format.cut_columns()).then(|| [0, columns].map(half))
+    }
+
     /// A whole tensor with its rows end to end.
     pub(super) fn as_one_row(&self) -> Self {
         Self::new(self.file.clone(), self.offset, self.stored, 1, self.rows * self.columns)

@@ -206,9 +206,12 @@ pub(crate) struct Weights {
 #[derive(Clone, Debug)]
 pub(crate) struct MtpInput {
     pub embedding_norm: Arc<[f32]>,
+    /// The weights for each stream in turn.
     pub hidden_norm: Arc<[f32]>,
-    /// `width × 2 width`: the columns for the embedding come first.
+    /// `width × 2 width`: the columns for the embedding come first. In a head with several streams it has only those.
     pub projection: Matrix,
+    /// `width × width`, in a head with several streams: what multiplies each stream that it is given.
+    pub stream_projection: Option<Matrix>,
 }
 
 impl Weights {

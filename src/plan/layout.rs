@@ -263,6 +263,15 @@ impl HeadLayout {
     }
 }
 
+/// What an MTP head with several streams has beside its layer.
+#[derive(Clone, Debug)]
+pub(crate) struct MtpStreamsLayout {
+    /// Makes each stream from the one that the head is given.
+    pub projection: WeightMatrix,
+    /// Merges the streams for the model's output head.
+    pub connection: ConnectionLayout,
+}
+
 /// One allocation, and what the loader writes into it.
 #[derive(Clone, Debug)]
 pub(crate) struct Slab {
@@ -335,6 +344,7 @@ pub(crate) struct Layout {
     pub vectors: Vec<Vector>,
     /// Makes the residual stream of an MTP head.
     pub mtp_projection: Option<WeightMatrix>,
+    pub mtp_streams: Option<MtpStreamsLayout>,
     pub layers: Vec<LayerLayout>,
     /// What each layer runs, if there are sketches.
     pub choices: Vec<Choice>,
@@ -352,6 +362,7 @@ impl Layout {
             .flat_map(LayerLayout::matrix_shards)
             .chain(in_head)
             .chain(self.mtp_projection.iter().flatten())
+            .chain(self.mtp_streams.iter().flat_map(|mtp| mtp.projection.iter().chain(mtp.connection.matrix_shards())))
     }
 
     pub(crate) fn units(&self) -> impl Iterator<Item = &Units> {

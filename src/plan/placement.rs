@@ -9,8 +9,8 @@ use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
     ALIGNMENT, Band, ConnectionLayout, DiskCache, ExpertRows, HeadLayout, IndexerLayout, Lane, LayerLayout, Layout,
-    MatrixShard, NgramLayout, Parts, Place, PredictorLayout, RowLayout, Share, SketchLayout, Slab, Tier, Units, Vector,
-    WHOLE_SHARE, WeightMatrix,
+    MatrixShard, MtpStreamsLayout, NgramLayout, Parts, Place, PredictorLayout, RowLayout, Share, SketchLayout, Slab,
+    Tier, Units, Vector, WHOLE_SHARE, WeightMatrix,
 };
 use crate::model::sketch::{Sketch, Sketches};
 use crate::model::{
@@ -112,9 +112,18 @@ impl<'a> Rules<'a> {
         layer.predictor().filter(|_| self.predictors)
     }
 
+    /// The projection of each stream and what merges them, in an MTP head that has several.
+    fn mtp_streams(&self) -> Option<(&'a Matrix, &'a HyperConnection)> {
+        self.weights.mtp_input.as_ref()?.stream_projection.as_ref().zip(self.weights.output_connection.as_ref())
+    }
+
     /// The matrices of each product, in the order in which they are placed.
     pub(super) fn products(&self) -> Vec<Vec<&'a Matrix>> {
         let mut products = Vec::from_iter(self.weights.mtp_input.as_ref().map(|input| vec![&input.projection]));
+        if let Some((projection, connection)) = self.mtp_streams() {
+            products.push(vec![projection]);
+            products.extend(connection.products());
+        }
         for layer in &self.weights.layers {
             products.extend(layer.ngrams.iter().map(|it| vec![&it.key, &it.value]));
             products.extend(layer.connections.iter().flatten().flat_map(HyperConnection::products));
@@ -175,6 +184,14 @@ impl<'a> Rules<'a> {
             pinned_for_experts: pinned_limit.saturating_sub(cold_products + cold_neurons),
         };
         let mtp_projection = self.weights.mtp_input.as_ref().map(|input| placer.product(&[&input.projection], &None));
+        let mtp_streams = self.mtp_streams().map(|(projection, connection)| {
+            let (projection, norm) =
+                (placer.product(&[projection], &None), placer.vector(self.weights.output_norm.clone()));
+            MtpStreamsLayout {
+                projection,
+                connection: placer.connection(connection, &norm, config.output_norm.epsilon),
+            }
+        });
         // Sketches go cold before any product does.
         let sketch_tier = if cold_products == 0 { self.hot_tier } else { Tier::Host };
         let place_layer = |index: usize| {
@@ -191,7 +208,7 @@ impl<'a> Rules<'a> {
         let head = self.head.then(|| placer.head());
         let Placer { slabs, vectors, .. } = placer;
         let disk_cache = hot.disk_cache.filter(|_| slabs.iter().any(|slab| slab.tier == Tier::Disk));
-        Layout { slabs, vectors, mtp_projection, layers, choices: Vec::new(), head, disk_cache }
+        Layout { slabs, vectors, mtp_projection, mtp_streams, layers, choices: Vec::new(), head, disk_cache }
     }
 }
 

@@ -35,7 +35,9 @@ pub(super) struct Pass<'a> {
     /// `[token][hidden_size]`. It holds the embeddings, and a back end may use it as the residual stream. Where the plan
     /// returns that stream, it is left here.
     pub residual: &'a mut [f32],
-    /// `[token][2 × hidden_size]` for an MTP head, and otherwise empty.
+    /// `[token][streams_width]`, where several streams are left before they are merged. It is empty unless they are wanted.
+    pub streams: &'a mut [f32],
+    /// An MTP head's [rows](super::mtp_rows), and otherwise empty.
     pub mtp_input: &'a [f32],
     /// `[token][head_size / 2]` of cosine and sine.
     pub rotations: &'a [[f32; 2]],

@@ -13,6 +13,8 @@ use crate::plan::{
 pub(super) trait Steps {
     /// residual = projection · the rows that an MTP head is given
     fn project_mtp_input(&mut self, projection: &WeightMatrix);
+    /// each stream = projection · its part of the rows that an MTP head is given
+    fn project_mtp_streams(&mut self, projection: &WeightMatrix);
     /// input = norm(residual)
     fn normalise(&mut self, weights: &Vector, norm: NormSpec);
     /// As `normalise`, for the layer's feed-forward block, whose lanes may want their input early.
@@ -51,11 +53,14 @@ pub(super) trait Steps {
 }
 
 pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
+    if layout.layers[0].connections.is_some() {
+        steps.clear_streams();
+    }
     if let Some(projection) = &layout.mtp_projection {
         steps.project_mtp_input(projection);
     }
-    if layout.layers[0].connections.is_some() {
-        steps.clear_streams();
+    if let Some(mtp) = &layout.mtp_streams {
+        steps.project_mtp_streams(&mtp.projection);
     }
     for (index, layer) in layout.layers.iter().enumerate() {
         if let Some(ngrams) = &layer.ngrams {
@@ -86,6 +91,9 @@ pub(super) fn forward(layout: &Layout, steps: &mut impl Steps) {
         if let Some(bias) = &layer.vectors.down_bias {
             steps.add_bias(bias);
         }
+    }
+    if let Some(mtp) = &layout.mtp_streams {
+        steps.merge_streams(&mtp.connection);
     }
     if let Some(head) = &layout.head {
         if let Some(connection) = &head.connection {

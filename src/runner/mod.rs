@@ -12,6 +12,7 @@ mod hardware;
 mod load;
 mod meter;
 mod model_runner;
+mod mtp_rows;
 mod ngram_rows;
 mod profile;
 mod swap;

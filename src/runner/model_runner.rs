@@ -11,6 +11,7 @@ use super::embedding::Embedding;
 use super::hardware::Hardware;
 use super::load::{OnLoad, load, place};
 use super::meter::{Meter, Traffic};
+use super::mtp_rows;
 use super::ngram_rows::NgramRows;
 use super::profile::Profile;
 use super::swap::SwapSpace;
@@ -32,12 +33,14 @@ pub(crate) struct Runner {
     ngram_rows: Option<NgramRows>,
     output_norm: Arc<[f32]>,
     mtp_input: Option<MtpInput>,
-    /// `[token][2 × hidden_size]`, if this is an MTP head.
+    /// Empty unless this is an MTP head.
     mtp_rows: Vec<f32>,
     swap: SwapSpace,
     meter: Meter,
     /// `[token][hidden_size]`
     residual: Vec<f32>,
+    /// `[token][streams_width]` of the last batch, if the model has several streams and the plan returns the residual.
+    streams: Vec<f32>,
     /// `[token][head_size / 2]`
     rotations: Vec<[f32; 2]>,
     outputs: Outputs,
@@ -94,6 +97,7 @@ impl Runner {
             swap: SwapSpace::default(),
             meter: Meter::new(&plan.layout, hardware.gpu.is_some(), capture == Some(Capture::Energy)),
             residual: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.hidden_size],
+            streams: Vec::new(),
             rotations: vec![[0.0; 2]; (MAX_CHUNK + MAX_SEGMENTS) * config.rope.frequencies.len()],
             outputs: Outputs { logits, top_k },
             backend: Some(backend),
@@ -164,10 +168,22 @@ impl Runner {
     }
 
     /// Appends what the output head would multiply for a row of the last batch. The plan must return the residual stream.
-    pub(crate) fn append_hidden(&self, row: usize, out: &mut Vec<f32>) {
+    pub(crate) fn append_output(&self, row: usize, out: &mut Vec<f32>) {
         let (start, width, norm) = (out.len(), self.config.hidden_size, self.config.output_norm);
         out.extend(&self.residual[row * width..][..width]);
-        cpu::normalise(&mut out[start..], norm.kind, &self.output_norm, norm.epsilon);
+        // Several streams are normalised as they are merged.
+        if self.config.streams.is_none() {
+            cpu::normalise(&mut out[start..], norm.kind, &self.output_norm, norm.epsilon);
+        }
+    }
+
+    /// Appends what an MTP head reads of a row of the last batch: its output, or any several streams before they are merged.
+    pub(crate) fn append_hidden(&self, row: usize, out: &mut Vec<f32>) {
+        let width = self.config.streams_width();
+        match self.config.streams {
+            Some(_) => out.extend(&self.streams[row * width..][..width]),
+            None => self.append_output(row, out),
+        }
     }
 
     pub(crate) fn limits(&self) -> BatchLimits {
@@ -194,7 +210,9 @@ impl Runner {
             self.check_pages(segment);
             self.make_inputs(batch.rows, segment, capture.as_ref().and_then(|capture| capture.inputs))?;
         }
-        self.make_mtp_rows(batch.hidden);
+        if let Some(input) = &self.mtp_input {
+            mtp_rows::make(&self.config, input, &self.residual, batch.hidden, &mut self.mtp_rows);
+        }
         // A back end traces the stream after attention, and the predictor of a parallel layer reads it before.
         let is_parallel = self.capture == Some(Capture::Layer) && self.config.layers[0].parallel;
         let layer_input = is_parallel.then(|| self.residual[..batch.rows.len() * self.config.hidden_size].to_vec());
@@ -240,6 +258,11 @@ impl Runner {
             Some(ngram_rows) if work == Work::Forward => ngram_rows.read(batch, &self.hardware.pool)?,
             _ => &[],
         };
+        let mut streams: &mut [f32] = &mut [];
+        if work == Work::Forward && self.config.streams.is_some() && self.plan.guessing.returns_residual() {
+            self.streams.resize(rows.len() * self.config.streams_width(), 0.0);
+            streams = &mut self.streams;
+        }
         let pass = Pass {
             work,
             plan: &self.plan,
@@ -250,6 +273,7 @@ impl Runner {
             is_tentative,
             choices: capture.as_ref().and_then(|capture| capture.choices).unwrap_or(&self.plan.layout.choices),
             residual: &mut self.residual[..residual_rows * self.config.hidden_size],
+            streams,
             mtp_input: &self.mtp_rows,
             ngram_rows,
             rotations: &self.rotations[..rows.len() * self.config.rope.frequencies.len()],
@@ -282,20 +306,6 @@ impl Runner {
             self.config.rope.rotations(position, &mut self.rotations[row * pairs..][..pairs]);
         }
         Ok(())
-    }
-
-    /// Joins each row's embedding, which the residual stream holds, to its part of `hidden`.
-    fn make_mtp_rows(&mut self, hidden: &[f32]) {
-        let Some(input) = &self.mtp_input else { return };
-        let (width, norm) = (self.config.hidden_size, self.config.output_norm);
-        self.mtp_rows.clear();
-        for (embedding, hidden) in self.residual.chunks(width).zip(hidden.chunks(width)) {
-            for (part, weights) in [(embedding, &input.embedding_norm), (hidden, &input.hidden_norm)] {
-                let start = self.mtp_rows.len();
-                self.mtp_rows.extend(part);
-                cpu::normalise(&mut self.mtp_rows[start..], norm.kind, weights, norm.epsilon);
-            }
-        }
     }
 
     /// Shaders run without bounds checks, so a wrong page must not reach one.

@@ -73,6 +73,21 @@ fn every_source_writes_the_same_replies_in_fewer_passes() {
 }
 
 #[test]
+fn qwen4_writes_the_same_reply_by_its_head_by_look_up_and_as_its_own_drafter() {
+    const QWEN4: &str = "tests/families/qwen4/model.gguf";
+    let mut options = greedy(60);
+    (options.logprobs, options.ignore_eos) = (Some(2), true);
+    let write = |draft| {
+        let mut session = model(QWEN4, draft).draft_rows(8).load().unwrap().session().unwrap();
+        reply(&mut session, &options)
+    };
+    let [plain, by_head, looked_up, by_itself] =
+        [Draft::None, Draft::Mtp, Draft::Lookup, Draft::Model(QWEN4.into())].map(write);
+    assert_eq!([&by_head.0, &looked_up.0, &by_itself.0], [&plain.0; 3]);
+    assert!(by_itself.1.passes < 40, "{} passes", by_itself.1.passes);
+}
+
+#[test]
 fn a_tree_yields_more_than_a_short_one_and_an_mtp_head_is_often_right() {
     let passes = |path, draft, rows| {
         reply(&mut model(path, draft).draft_rows(rows).load().unwrap().session().unwrap(), &greedy(96)).1.passes

@@ -3,13 +3,16 @@
 
 usage: make_qwen4.py CONVERT_HF_TO_GGUF.py        (needs torch, transformers and gguf)
 
-Like the published models, qwen4 lies inside a multimodal checkpoint and has a layer that drafts further tokens.
+Like the published models, each has an MTP head, and qwen4 lies inside a multimodal checkpoint.
 qwen4-odd has awkward sizes and another gate. It has no GGUF, which could not name that gate.
 """
 
+import itertools
 import json
 import runpy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,8 +20,10 @@ from unittest import mock
 import torch
 from make import COMMON, Config, convert, fresh_folder, logits, save
 from make_hybrids import DELTA, FULL, MIXTURE, TOKENS, inside_multimodal, new_hybrid, widen_rates
-from safetensors.torch import load_file, save_file
+from make_mtp import add_head, guesses, new_head
+from safetensors.torch import save_file
 from transformers import PreTrainedModel
+from transformers.modeling_layers import MtpModel
 
 USUAL: Config = {
     **MIXTURE,
@@ -72,6 +77,10 @@ ODD: Config = {
 ENDS = [17, 29, 131, 132, 136]
 # The least gap between the last choice of an expert or a block and the first that is passed over.
 FIRM_GAP = 0.02
+# The guesses that are recorded. The third is the first that follows two rows which are never committed.
+GUESSES = 3
+# What a head's logits are multiplied by, since Emberline does not go on from a guess that is very unlikely.
+SHARPNESS = 8
 
 
 def new_qwen4(config: Config) -> PreTrainedModel:
@@ -83,8 +92,9 @@ def new_qwen4(config: Config) -> PreTrainedModel:
     return model
 
 
-def gaps(model: PreTrainedModel, tokens: torch.Tensor) -> torch.Tensor:
-    """For each token, the least gap in any layer's choice of experts or of blocks."""
+@contextmanager
+def noting_gaps(model: PreTrainedModel, part: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Lists each token's gap in every choice of blocks, and in every choice of experts by a part of the model."""
     module, found = sys.modules[type(model).__module__], []
 
     def note_gaps(scores: torch.Tensor, kept: int) -> None:
@@ -95,10 +105,21 @@ def gaps(model: PreTrainedModel, tokens: torch.Tensor) -> torch.Tensor:
         note_gaps(scores, kept)
         return original(scores, kept)
 
+    def note_routes(_router: torch.nn.Module, _inputs: object, outputs: tuple[torch.Tensor, ...]) -> None:
+        note_gaps(outputs[0], model.config.num_experts_per_tok)
+
     original = module.select_topk_indices
+    hooks = [it.register_forward_hook(note_routes) for name, it in part.named_modules() if name.endswith("mlp.gate")]
     with mock.patch.object(module, "select_topk_indices", select):
-        for scores in model(tokens[None], use_cache=False, output_router_logits=True).router_logits:
-            note_gaps(scores, model.config.num_experts_per_tok)
+        yield found
+    for hook in hooks:
+        hook.remove()
+
+
+def gaps(model: PreTrainedModel, tokens: torch.Tensor) -> torch.Tensor:
+    """For each token, the least gap in any layer's choice of experts or of blocks."""
+    with noting_gaps(model, model) as found:
+        model(tokens[None], use_cache=False)
     return torch.stack(found).min(0).values
 
 
@@ -113,25 +134,27 @@ def firm_tokens(model: PreTrainedModel) -> torch.Tensor:
     return tokens
 
 
-def add_draft_layer(folder: Path, model: PreTrainedModel) -> None:
-    """Transformers saves none, so a copy of the last layer stands in."""
-    tensors, width = load_file(folder / "model.safetensors"), model.config.hidden_size
-    draft = {}
-    for name, values in tensors.items():
-        if (layer := f".layers.{model.config.num_hidden_layers - 1}.") in name:
-            draft["mtp.layers.0." + name.split(layer)[1]] = values.clone()
-        elif ".hyper_connection_mixer." in name:
-            draft["mtp." + name[name.index("hyper_connection_mixer") :]] = values.clone()
-    for part, norm_width in [("embedding", width), ("hidden", model.config.hc_count * width)]:
-        draft[f"mtp.fc_{part}.weight"] = torch.ones(width, width).half()
-        draft[f"mtp.pre_fc_norm_{part}.weight"] = torch.ones(norm_width).half()
-    save_file(tensors | draft, folder / "model.safetensors", {"format": "pt"})
+def sharp_head(model: PreTrainedModel, seed: int) -> MtpModel:
+    head = new_head(model, seed)
+    mixer = head.layers[0].hyper_connection_mixer
+    norm, down = mixer.hc_norm.weight, mixer.input_mix_weight_down.weight
+    # The norm is stored less 1. Its gates stay as they were.
+    norm.copy_(((norm + 1) * SHARPNESS - 1).half())
+    down.copy_((down / SHARPNESS).half())
+    return head
+
+
+def is_firm(model: PreTrainedModel, head: MtpModel, tokens: torch.Tensor) -> bool:
+    """Whether no guess could turn on rounding. A head has one layer, so only its last row's choices count."""
+    with noting_gaps(model, head) as found:
+        likeliest = guesses(model, head, tokens, GUESSES).topk(2).values
+    return all(gap >= FIRM_GAP for gap in [*(each[-1] for each in found), *(likeliest[:, 0] - likeliest[:, 1])])
 
 
 def write_as_published(folder: Path) -> None:
     """The published configs name the layers that have attention as the earlier hybrids do."""
     settings = json.loads((folder / "config.json").read_text())
-    settings["text_config"] |= {"layer_types": USUAL["layer_types"], "mtp_num_hidden_layers": 1}
+    settings["text_config"]["layer_types"] = USUAL["layer_types"]
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
@@ -140,15 +163,18 @@ def make(converter: dict[str, Any], config: Config, folder: Path) -> None:
     tokens = firm_tokens(model)
     whole = inside_multimodal(model, config) if config is USUAL else model
     reference = {"logits": logits(whole, tokens), "tokens": tokens}
+    head = next(it for it in (sharp_head(model, seed) for seed in itertools.count()) if is_firm(model, it, tokens))
+    guessed = {"logits": guesses(model, head, tokens, GUESSES)}
     save(whole, folder)
+    add_head(folder, head)
     if config is USUAL:
-        add_draft_layer(folder, model)
         write_as_published(folder)
         widen_rates(folder)
         # Transformers would rename those layers again, and the converter would then give them no size of block.
         with mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError("read config.json itself")):
             convert(converter, folder)
     save_file(reference, folder / "reference.safetensors")
+    save_file(guessed, folder / "mtp_reference.safetensors")
 
 
 def main(converter_path: str) -> None:

@@ -30,11 +30,13 @@ pub(super) struct ModelDrafter {
     reusable: Option<usize>,
     /// The node of each row of the drafter's own tree, which holds those whose children it has proposed.
     nodes: ArrayVec<usize, MAX_TREE_ROWS>,
-    /// For an MTP head, `[position - first_position][hidden_size]`: the model's outputs that the head has yet to read.
+    /// For an MTP head, `[position - first_position][streams_width]`: the model's hidden states that the head has yet to read.
     model_hidden: Vec<f32>,
     first_position: usize,
-    /// For an MTP head, `[row][hidden_size]`: its own outputs for its tree.
+    /// For an MTP head, `[row][streams_width]`: its own hidden states for its tree.
     own_hidden: Vec<f32>,
+    /// For an MTP head, `[row][hidden_size]`: what the model's output head multiplies for one level of the tree.
+    outputs: Vec<f32>,
 }
 
 impl ModelDrafter {
@@ -47,12 +49,13 @@ impl ModelDrafter {
             model_hidden: Vec::new(),
             first_position: 0,
             own_hidden: Vec::new(),
+            outputs: Vec::new(),
         }
     }
 
     /// Keeps what an MTP head needs of some `rows` of the model's last batch, which hold the positions from this one on.
     pub(super) fn remember(&mut self, model: &Runner, position: usize, rows: impl Iterator<Item = usize>) {
-        if position != self.first_position + self.model_hidden.len() / model.config().hidden_size {
+        if position != self.first_position + self.model_hidden.len() / model.config().streams_width() {
             self.model_hidden.clear();
             self.first_position = position;
         }
@@ -75,14 +78,16 @@ impl ModelDrafter {
     /// Has the drafter compute a sequence's first `length` tokens. Returns false if it has no room for them, or had them all.
     fn catch_up(&mut self, drafter: &mut Engine, sequence: &mut Sequence, length: usize) -> Result<bool> {
         let (config, is_mtp_head) = (drafter.runner.config(), drafter.runner.plan().guessing.is_mtp_head);
-        let (width, vocab_size) = (config.hidden_size, config.vocab_size as u32);
+        let (width, vocab_size) = (config.streams_width(), config.vocab_size as u32);
         // Each row of an MTP head has a token, and the model's output for the one before.
         let text = &sequence.tokens[usize::from(is_mtp_head)..length];
         let draft = sequence.draft.get_or_insert_with(|| {
             let reusable = self.reusable.unwrap_or(0).saturating_sub(is_mtp_head.into());
             let mut draft = Sequence::new(Vec::with_capacity(sequence.tokens.capacity()), sequence.scope, reusable);
             (draft.prompt_length, draft.top_k_suffices, draft.reuses_only_trusted) = (usize::MAX, true, true);
-            draft.checkpoints.clone_from(&sequence.checkpoints);
+            // An MTP head's text starts one token later.
+            let checkpoints = sequence.checkpoints.iter().map(|length| length.saturating_sub(is_mtp_head.into()));
+            draft.checkpoints.extend(checkpoints.filter(|&length| length > 0));
             Box::new(draft)
         });
         // A model may have more tokens of padding than its drafter.
@@ -123,11 +128,12 @@ impl ModelDrafter {
     ) -> Result<()> {
         let (nodes, vocab_size) = (&self.nodes[first..], model.config().vocab_size);
         let scored = if drafter.plan().guessing.is_mtp_head {
-            let start = self.own_hidden.len();
+            self.outputs.clear();
             for row in batch_row..batch_row + nodes.len() {
                 drafter.append_hidden(row, &mut self.own_hidden);
+                drafter.append_output(row, &mut self.outputs);
             }
-            model.score_given(&self.own_hidden[start..])?;
+            model.score_given(&self.outputs)?;
             model
         } else {
             drafter
@@ -178,7 +184,7 @@ impl Drafter for ModelDrafter {
         self.nodes.push(ROOT);
         self.add_children([model, &mut drafter.runner], (0, draft.root_row), tree)?;
 
-        let (limits, width) = (drafter.runner.limits(), model.config().hidden_size);
+        let (limits, width) = (drafter.runner.limits(), model.config().streams_width());
         let most_rows = limits.tentative_rows.min(1 + drafter.summary().context - draft.computed());
         let widest = (aim.guesses.div_ceil(4)).min(MAX_WIDTH).min(limits.segments).min(model.limits().segments);
         loop {
@@ -187,14 +193,17 @@ impl Drafter for ModelDrafter {
             if frontier.is_empty() || !drafter.reserve(draft, first - 1 + frontier.len()) {
                 return Ok(());
             }
-            drafter.hidden.clear();
             for (node, parent_row) in frontier {
                 draft.guess(tree.node(node).token.min(drafter.runner.config().vocab_size as u32 - 1), parent_row);
-                drafter.hidden.extend(self.own_hidden.chunks(width).nth(parent_row).unwrap_or_default());
                 self.nodes.push(node);
             }
+            let start = drafter.first_to_try(first - 1);
+            drafter.hidden.clear();
+            for guess in &draft.guesses[start..] {
+                drafter.hidden.extend(self.own_hidden.chunks(width).nth(guess.parent).unwrap_or_default());
+            }
             drafter.try_guesses(draft, first - 1)?;
-            self.add_children([model, &mut drafter.runner], (first, 0), tree)?;
+            self.add_children([model, &mut drafter.runner], (first, first - 1 - start), tree)?;
         }
     }
 }

@@ -159,12 +159,13 @@ fn a_tree_gives_the_logits_of_its_paths_on_matrix_units() {
 #[test]
 fn an_mtp_head_guesses_as_that_of_transformers_does() {
     let devices: Vec<_> = [cpu()].into_iter().chain(gpu()).collect();
-    for name in ["qwen35", "qwen35-moe", "qwen3-next"] {
-        // It holds the logits of a first guess after the text, and of a second after the likeliest first.
+    for name in ["qwen35", "qwen35-moe", "qwen3-next", "qwen4", "qwen4-odd"] {
+        // It holds the logits of a few guesses after the text. Each follows the likeliest of the one before.
         let bytes = std::fs::read(format!("tests/families/{name}/mtp_reference.safetensors")).unwrap();
         let reference = safetensors::SafeTensors::deserialize(&bytes).unwrap();
         let expected: Vec<f32> = bytemuck::pod_collect_to_vec(reference.tensor("logits").unwrap().data());
-        for (Case { weights, tokens, .. }, device) in [(Case::gguf(name), devices.len() - 1), (Case::folder(name), 0)] {
+        let converted = (name != "qwen4-odd").then(|| (Case::gguf(name), devices.len() - 1));
+        for (Case { weights, tokens, .. }, device) in converted.into_iter().chain([(Case::folder(name), 0)]) {
             let head = Drafter { name: "mtp".into(), weights: weights.mtp.clone().unwrap().unwrap() };
             for (expected, rows) in expected.chunks(weights.config.vocab_size).zip(2..) {
                 let guessing =
@@ -185,7 +186,7 @@ fn an_mtp_head_guesses_as_that_of_transformers_does() {
                     &mut engine,
                     &mut [Member { sequence: &mut sequence, guesser: &mut guesser, tokens_left: 9 }],
                 );
-                assert_eq!(sequence.guesses.len(), rows - 1);
+                assert_eq!(sequence.guesses.len(), rows - 1, "{name}");
                 engine.runner.need_all_logits(0).unwrap();
                 let rounds = engine.runner.gpu().is_some_and(|gpu| gpu.tuning.matrix_side > 0);
                 let error = error(engine.runner.scores(0).logits, expected);

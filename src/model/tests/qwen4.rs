@@ -87,6 +87,22 @@ fn what_would_run_wrongly_is_refused_by_name() {
 }
 
 #[test]
+fn a_head_that_cannot_run_says_why_and_leaves_its_model_running() {
+    assert!(matches!(open(&converted("qwen4")).unwrap().mtp, Some(Ok(_))));
+    let single_norm = converted("qwen4").tensor("blk.3.nextn.hnorm.weight", &[32], Format::F32, vec![0; 128]);
+    let blocks = vec![0; Format::Q2_0.file_bytes(32 * 64)];
+    let spanning = converted("qwen4").tensor("blk.3.nextn.eh_proj.weight", &[32, 64], Format::Q2_0, blocks);
+    for (writer, expected) in [
+        (converted("qwen4").without("blk.3.nextn.hc_head_up.weight"), "hc_up.weight\" is missing"),
+        (single_norm, "the model needs [1, 128]"),
+        (spanning, "span both of its inputs"),
+    ] {
+        let reason = open(&writer).unwrap().mtp.unwrap().unwrap_err();
+        assert!(reason.contains(expected), "{reason}");
+    }
+}
+
+#[test]
 fn no_size_in_a_file_makes_the_loader_panic() {
     let sound = converted("qwen4");
     let is_own =

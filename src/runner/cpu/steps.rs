@@ -15,9 +15,13 @@ use crate::runner::forward::Steps;
 
 impl Steps for Run<'_, '_> {
     fn project_mtp_input(&mut self, projection: &WeightMatrix) {
-        let width = 2 * self.state.hidden_size;
-        self.state.passing_input.set(self.pass.mtp_input, width, width);
+        let pitch = self.pass.mtp_input.len() / self.pass.rows.len();
+        self.state.passing_input.set(self.pass.mtp_input, projection[0].rows.columns, pitch);
         self.weights.multiply(projection, &self.state.passing_input, self.pass.residual, Write::Store);
+    }
+
+    fn project_mtp_streams(&mut self, projection: &WeightMatrix) {
+        self.run_mtp_streams(projection);
     }
 
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
@@ -36,6 +40,7 @@ impl Steps for Run<'_, '_> {
 
     fn merge_streams(&mut self, connection: &ConnectionLayout) {
         self.run_merge_streams(connection);
+        self.return_streams();
     }
 
     fn add_ngrams(&mut self, layer: &LayerLayout, ngrams: &NgramLayout) {

@@ -3,7 +3,7 @@
 use super::state::Run;
 use crate::cpu::{Activations, Ngrams, Streams, Write};
 use crate::model::{Config, StreamsSpec};
-use crate::plan::{CachePart, ConnectionLayout, LayerLayout, NgramLayout};
+use crate::plan::{CachePart, ConnectionLayout, LayerLayout, NgramLayout, WeightMatrix};
 use crate::runner::batch::Segment;
 
 pub(super) struct StreamState {
@@ -30,6 +30,22 @@ const HAS_STREAMS: &str = "only a model with several streams takes this step";
 impl Run<'_, '_> {
     pub(super) fn run_clear_streams(&mut self) {
         self.state.streams.as_mut().expect(HAS_STREAMS).streams.clear(self.pass.rows.len());
+    }
+
+    pub(super) fn run_mtp_streams(&mut self, projection: &WeightMatrix) {
+        let StreamState { streams, input, product } = self.state.streams.as_mut().expect(HAS_STREAMS);
+        let (given, width, tokens) = (self.pass.mtp_input, self.state.hidden_size, self.pass.rows.len());
+        let (row_pitch, count) = (given.len() / tokens, streams.count());
+        for stream in 0..count {
+            input.set(&given[(1 + stream) * row_pitch / (1 + count)..], width, row_pitch);
+            self.weights.multiply(projection, input, product, Write::Store);
+            streams.set(stream, &product[..tokens * width]);
+        }
+    }
+
+    /// Leaves the streams in the pass, if it wants them.
+    pub(super) fn return_streams(&mut self) {
+        self.state.streams.as_ref().expect(HAS_STREAMS).streams.copy_to(self.pass.streams);
     }
 
     pub(super) fn run_merge_streams(&mut self, connection: &ConnectionLayout) {

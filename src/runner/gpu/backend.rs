@@ -90,7 +90,7 @@ impl GpuBackend {
         }
         let returns_residual = pass.work == Work::Forward && pass.plan.guessing.returns_residual();
         let residual = if returns_residual { &mut *pass.residual } else { &mut [] };
-        executor.collect(counted, pass.output_rows, pass.outputs, residual)?;
+        executor.collect(counted, pass.output_rows, pass.outputs, [residual, pass.streams])?;
         if pass.work != Work::Forward {
             return Ok(());
         }

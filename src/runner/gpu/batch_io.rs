@@ -5,11 +5,12 @@ use bytemuck::{bytes_of, cast_slice};
 use super::buffers::Buffers;
 use super::recorder::{Needs, Recorder};
 use crate::Result;
-use crate::gpu::kernels::{BatchRecord, Epilogue, RowRecord, Transform};
+use crate::gpu::kernels::{BatchRecord, RowRecord};
 use crate::gpu::{Amount, Command, Gpu};
 use crate::model::Config;
-use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, WeightMatrix, Workspace};
+use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, Workspace};
 use crate::runner::backend::{Pass, Work};
+use crate::runner::mtp_rows;
 
 /// What the upload buffer holds, in this order. A pool that no layer uses has no page table, few models have n-grams, and only
 /// an MTP head has the last.
@@ -46,24 +47,12 @@ pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
     needs.input(InputSlot::Stream, 1, config.hidden_size);
 }
 
-pub(super) fn declare_mtp_input(needs: &mut Needs) {
-    needs.floats(BufferId::MtpInput, 2 * needs.hidden_size);
-    needs.input(InputSlot::Hidden, 1, 2 * needs.hidden_size);
-}
-
 pub(super) fn declare(workspace: &mut Workspace) {
     workspace.need(BufferId::Batch, BatchRecord::bytes_for(SHORT_CHUNK));
     workspace.need_copies_of(BufferId::BatchUpload, &UPLOADS);
 }
 
 impl Recorder<'_> {
-    pub(super) fn record_mtp_projection(&mut self, projection: &WeightMatrix) {
-        let given = self.float_rows(BufferId::MtpInput, 2 * self.config.hidden_size);
-        let input = self.input(InputSlot::Hidden, given.columns);
-        self.graph.push(self.kernels.make_input(&given, &Transform::None, &input));
-        self.multiply("mtp input", projection, None, InputSlot::Hidden, Epilogue::Store(&self.residual()));
-    }
-
     pub(super) fn record_upload(&mut self, work: Work) {
         let (upload, mut offset) = (self.buffers.get(BufferId::BatchUpload), 0);
         for buffer in UPLOADS {
@@ -73,7 +62,7 @@ impl Recorder<'_> {
                 BufferId::PageTable(_) => (to.bytes, Amount::PerSegment(4 * self.plan.cache.table_length())),
                 BufferId::Rotations => (to.bytes, Amount::PerToken(8 * self.config.rope.frequencies.len())),
                 BufferId::NgramRows => (to.bytes, Amount::PerToken(4 * ngram_pitch(self.config))),
-                BufferId::MtpInput => (to.bytes, Amount::PerToken(8 * self.config.hidden_size)),
+                BufferId::MtpInput => (to.bytes, Amount::PerToken(4 * mtp_rows::row_pitch(self.config))),
                 _ if work == Work::HeadOfGiven => (to.bytes, Amount::PerOutput(4 * self.config.hidden_size)),
                 _ => (to.bytes, Amount::PerToken(4 * self.config.hidden_size)),
             };

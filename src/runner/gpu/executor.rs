@@ -125,13 +125,14 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Waits for the pass to end, and takes its results. They include as much of the `residual` stream as that has room for.
+    /// Waits for the pass to end, and takes its results. They include as much of the residual, and of any several streams, as
+    /// `returned` has room for.
     pub(super) fn collect(
         &mut self,
         counted: &[Counted],
         rows: &[OutputRow],
         outputs: &mut Outputs,
-        residual: &mut [f32],
+        returned: [&mut [f32]; 2],
     ) -> Result<()> {
         let start = Instant::now();
         self.submitter.encoder.encode_ahead(self.gpu);
@@ -139,7 +140,9 @@ impl Executor<'_> {
         self.buffers.receive(self.gpu, BufferId::ReadBack, |bytes| {
             let results = Results::new(self.buffers, bytes);
             results.take_scores(rows, outputs);
-            residual.copy_from_slice(&results.residual[..residual.len()]);
+            for (out, values) in returned.into_iter().zip(results.returned) {
+                out.copy_from_slice(&values[..out.len()]);
+            }
             if let Some(meter) = &mut self.meter {
                 results.count(self.layout, counted, self.tokens, meter);
             }

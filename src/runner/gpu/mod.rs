@@ -18,6 +18,7 @@ mod host;
 mod indexer;
 mod listed;
 mod moe;
+mod mtp;
 mod pages;
 mod posting;
 mod recorder;

@@ -15,7 +15,7 @@ use crate::runner::batch::{OutputRow, Outputs};
 use crate::runner::meter::Meter;
 use crate::text::Candidate;
 
-/// What a pass leaves in the read-back buffer, in this order. The residual stream follows, if the plan returns it.
+/// What a pass leaves in the read-back buffer, in this order.
 const RESULTS: [BufferId; 6] = [
     BufferId::Logits,
     BufferId::TopK,
@@ -25,9 +25,13 @@ const RESULTS: [BufferId; 6] = [
     BufferId::Misses,
 ];
 
+/// What follows them if the plan returns the residual. Only a model with several streams has the second.
+const RETURNED: [BufferId; 2] = [BufferId::Residual, BufferId::Streams];
+
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { guessing, .. }: &WorkspaceShape) {
-    let residual = guessing.returns_residual().then_some(BufferId::Residual);
-    workspace.need_copies_of(BufferId::ReadBack, &RESULTS.into_iter().chain(residual).collect::<Vec<_>>());
+    let returned = RETURNED.into_iter().filter(|&buffer| guessing.returns_residual() && workspace.bytes(buffer) > 0);
+    let parts: Vec<_> = RESULTS.into_iter().chain(returned).collect();
+    workspace.need_copies_of(BufferId::ReadBack, &parts);
 }
 
 impl Recorder<'_> {
@@ -56,8 +60,12 @@ impl Recorder<'_> {
             }
         }
         if work == Work::Forward && self.plan.guessing.returns_residual() {
-            let (from, amount) = (self.residual().rows, Amount::PerToken(4 * self.config.hidden_size));
-            self.graph.push(Command::Copy { to: read_back.slice(offset, from.bytes), from, amount });
+            for (buffer, floats) in RETURNED.into_iter().zip([self.config.hidden_size, self.config.streams_width()]) {
+                let Some(from) = self.buffers.find(buffer) else { continue };
+                let to = read_back.slice(offset, from.bytes);
+                offset += from.bytes;
+                self.graph.push(Command::Copy { from, to, amount: Amount::PerToken(4 * floats) });
+            }
         }
         self.graph.hand_over(BufferId::ReadBack);
     }
@@ -71,14 +79,15 @@ pub(super) struct Results<'a> {
     cold_counts: &'a [NeuronCounts],
     energies: &'a [[f32; 2]],
     misses: &'a [[u32; 2]],
-    /// It is empty unless the plan returns it.
-    pub residual: &'a [f32],
+    /// Those of [`RETURNED`]. They are empty unless the plan returns them.
+    pub returned: [&'a [f32]; 2],
 }
 
 impl<'a> Results<'a> {
     pub(super) fn new(buffers: &Buffers, mut bytes: &'a [u8]) -> Self {
         let [logits, top_k, hot, cold, energies, misses] =
             RESULTS.map(|buffer| bytes.split_off(..buffers.get(buffer).bytes).unwrap_or_default());
+        let (residual, streams) = bytes.split_at(buffers.get(BufferId::Residual).bytes.min(bytes.len()));
         Self {
             logits,
             top_k,
@@ -86,7 +95,7 @@ impl<'a> Results<'a> {
             cold_counts: cast_slice(cold),
             energies: cast_slice(energies),
             misses: cast_slice(misses),
-            residual: cast_slice(bytes),
+            returned: [residual, streams].map(cast_slice),
         }
     }
 

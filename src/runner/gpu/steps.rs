@@ -77,6 +77,10 @@ impl Steps for Recorder<'_> {
         self.record_mtp_projection(projection);
     }
 
+    fn project_mtp_streams(&mut self, projection: &WeightMatrix) {
+        self.record_mtp_streams(projection);
+    }
+
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
         self.graph.push(self.kernels.make_input(&self.residual(), &self.norm(weights, norm), &self.stream()));
     }

@@ -3,7 +3,7 @@
 use super::batching::most_gemv_rows;
 use super::recorder::Needs;
 use super::{
-    attention, batch_io, delta_net, ffn, head, indexer, listed, moe, pages, posting, results, selectors, streams,
+    attention, batch_io, delta_net, ffn, head, indexer, listed, moe, mtp, pages, posting, results, selectors, streams,
 };
 use crate::model::{Mixer, Weights};
 use crate::plan::{
@@ -16,7 +16,7 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
     let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk, segments };
     batch_io::declare_activations(&mut needs, &weights.config);
     if weights.is_mtp_head() {
-        batch_io::declare_mtp_input(&mut needs);
+        mtp::declare_activations(&mut needs, &weights.config);
     }
     head::declare_activations(&mut needs, if weights.is_mtp_head() { 0 } else { weights.config.vocab_size });
     streams::declare_activations(&mut needs, &weights.config);
