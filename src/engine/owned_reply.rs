@@ -12,9 +12,10 @@ use futures_core::Stream;
 
 use super::event::Event;
 use super::reply::Reply;
+use super::reply_options::ReplyOptions;
 use super::session::Session;
 use crate::Result;
-use crate::text::Logprobs;
+use crate::text::{Logprobs, Message};
 
 /// An event, with the log-probabilities of the tokens that were written since the one before.
 type Delivery = (Result<Event>, Vec<Logprobs>);
@@ -31,11 +32,21 @@ pub struct OwnedReply {
     writer: JoinHandle<Session>,
 }
 
+impl Session {
+    /// As [`chat`](Self::chat), for an application that must not wait: the reply is written on a thread of its own, and
+    /// owns the session until [`OwnedReply::into_session`]. Any error is the reply's last item.
+    pub fn into_chat(self, messages: Vec<Message>, options: ReplyOptions) -> OwnedReply {
+        OwnedReply::start(self, move |session| session.chat(&messages, &options))
+    }
+
+    /// As [`into_chat`](Self::into_chat), for what [`complete`](Self::complete) does.
+    pub fn into_completion(self, text: String, options: ReplyOptions) -> OwnedReply {
+        OwnedReply::start(self, move |session| session.complete(&text, &options))
+    }
+}
+
 impl OwnedReply {
-    pub(super) fn start(
-        mut session: Session,
-        begin: impl FnOnce(&mut Session) -> Result<Reply> + Send + 'static,
-    ) -> Self {
+    fn start(mut session: Session, begin: impl FnOnce(&mut Session) -> Result<Reply> + Send + 'static) -> Self {
         let (sender, deliveries) = mpsc::unbounded();
         let writer = thread::spawn(move || {
             match begin(&mut session) {

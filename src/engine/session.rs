@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::history::History;
 use super::job::{Goal, Job, Output};
 use super::loaded::Loaded;
-use super::owned_reply::OwnedReply;
 use super::progress::Progress;
 use super::prompt::Prompt;
 use super::reply::Reply;
@@ -42,17 +41,6 @@ impl Session {
     /// [`Error::ContextFull`](crate::Error::ContextFull) if the messages do not fit.
     pub fn chat(&mut self, messages: &[Message], options: &ReplyOptions) -> Result<Reply<'_>> {
         self.reply(Prompt::chat(&self.model.text, messages, options)?, options)
-    }
-
-    /// As [`chat`](Self::chat), for an application that must not wait: the reply is written on a thread of its own, and
-    /// owns the session until [`OwnedReply::into_session`]. Any error is the reply's last item.
-    pub fn into_chat(self, messages: Vec<Message>, options: ReplyOptions) -> OwnedReply {
-        OwnedReply::start(self, move |session| session.chat(&messages, &options))
-    }
-
-    /// As [`into_chat`](Self::into_chat), for what [`complete`](Self::complete) does.
-    pub fn into_completion(self, text: String, options: ReplyOptions) -> OwnedReply {
-        OwnedReply::start(self, move |session| session.complete(&text, &options))
     }
 
     /// Writes the session's tokens to a file, with the keys and values that the cache holds for them, so that after

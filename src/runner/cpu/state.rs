@@ -3,14 +3,12 @@
 use std::ops::Range;
 
 use super::cache::MixerCache;
-use super::indexer::Visibility;
-use super::streams::StreamState;
 use crate::Result;
-use crate::cpu::{Activations, Sketcher};
+use crate::cpu::{Activations, BlockSelector, Sketcher, Streams};
 use crate::lanes::{HostFfn, Reader};
-use crate::model::{NormSpec, Weights};
+use crate::model::{Config, NormSpec, StreamsSpec, Weights};
 use crate::plan::routes::{CacheEntry, Route};
-use crate::plan::{Capture, LayerLayout, MAX_SEGMENTS, MoeLayout, Plan};
+use crate::plan::{CacheLayout, Capture, LayerLayout, MAX_SEGMENTS, MoeLayout, Plan};
 use crate::runner::backend::Pass;
 
 /// The KV cache, and scratch that is as large as any layer needs.
@@ -100,4 +98,51 @@ pub(super) struct Run<'a, 'pass> {
     pub pass: Pass<'pass>,
     /// After a failed read, the steps that read the disk do nothing.
     pub outcome: Result<()>,
+}
+
+/// Which positions each row of a batch sees in the layer in hand. It is empty in a model with no indexer.
+pub(super) struct Visibility {
+    pub selector: BlockSelector,
+    /// `[token][projected_width]` of the indexer.
+    pub projected: Vec<f32>,
+    /// `[token][pages]` of a bit for each position.
+    pub masks: Vec<u64>,
+    pub pages: usize,
+}
+
+impl Visibility {
+    fn new(config: &Config, cache: &CacheLayout, rows: usize) -> Self {
+        let blocks = config.most(|layer| layer.indexer().map_or(0, |indexer| cache.context / indexer.block_tokens));
+        let width = config.most(|layer| layer.indexer().map_or(0, |indexer| indexer.projected_width()));
+        let pages = if width > 0 { cache.table_length() } else { 0 };
+        Self {
+            selector: BlockSelector::new(blocks),
+            projected: vec![0.0; rows * width],
+            masks: vec![0; rows * pages],
+            pages,
+        }
+    }
+
+    pub(super) fn masks_of(&self, rows: &Range<usize>) -> &[u64] {
+        &self.masks[part(rows, self.pages)]
+    }
+}
+
+pub(super) struct StreamState {
+    pub streams: Streams,
+    /// The input of each product over the streams or the n-grams.
+    pub input: Activations,
+    /// The result of that product: the low rank, the streams' gates, or the n-grams' keys and value.
+    pub product: Vec<f32>,
+}
+
+impl StreamState {
+    fn new(config: &Config, spec: StreamsSpec, rows: usize) -> Self {
+        let widest = (config.streams_width() + config.hidden_size).max(spec.rank + spec.count);
+        Self {
+            streams: Streams::new(spec, config.hidden_size, rows),
+            input: Activations::new(rows, widest.max(config.ngrams.map_or(0, |ngrams| ngrams.width()))),
+            product: vec![0.0; rows * widest],
+        }
+    }
 }

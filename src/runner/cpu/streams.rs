@@ -1,29 +1,9 @@
 //! The steps over several residual streams, on the CPU back end.
 
-use super::state::Run;
-use crate::cpu::{Activations, Ngrams, Streams, Write};
-use crate::model::{Config, StreamsSpec};
+use super::state::{Run, StreamState};
+use crate::cpu::{Ngrams, Write};
 use crate::plan::{CachePart, ConnectionLayout, LayerLayout, NgramLayout, WeightMatrix};
 use crate::runner::batch::Segment;
-
-pub(super) struct StreamState {
-    streams: Streams,
-    /// The input of each product over the streams or the n-grams.
-    input: Activations,
-    /// The result of that product: the low rank, the streams' gates, or the n-grams' keys and value.
-    product: Vec<f32>,
-}
-
-impl StreamState {
-    pub(super) fn new(config: &Config, spec: StreamsSpec, rows: usize) -> Self {
-        let widest = (config.streams_width() + config.hidden_size).max(spec.rank + spec.count);
-        Self {
-            streams: Streams::new(spec, config.hidden_size, rows),
-            input: Activations::new(rows, widest.max(config.ngrams.map_or(0, |ngrams| ngrams.width()))),
-            product: vec![0.0; rows * widest],
-        }
-    }
-}
 
 const HAS_STREAMS: &str = "only a model with several streams takes this step";
 
