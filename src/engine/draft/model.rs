@@ -115,6 +115,8 @@ impl ModelDrafter {
         }
         let read = draft.tokens.len().saturating_sub(self.first_position).min(self.model_hidden.len() / width);
         self.model_hidden.drain(..read * width);
+        // A chunk of the prompt needed far more room than the reply will.
+        self.model_hidden.shrink_to(4 * MOST_LAG * width);
         self.first_position += read;
         Ok(has_run)
     }
