@@ -12,6 +12,7 @@ const DRAFTER: &str = "models/yardstick/draft.Q4_0.gguf";
 /// It has a trained MTP head.
 const HYBRID: &str = "models/yardstick/hybrid.Q4_K_M.gguf";
 const HYBRID_MOE: &str = "models/yardstick/hybrid-moe.Q4_K_M.gguf";
+const QWEN4: &str = "tests/families/qwen4/model.gguf";
 const REPEATING: &str = "Question: Tom has 12 apples and 3 cats.\nQuestion: Tom has 12";
 
 fn model(path: &str, draft: Draft) -> ModelBuilder {
@@ -74,7 +75,6 @@ fn every_source_writes_the_same_replies_in_fewer_passes() {
 
 #[test]
 fn qwen4_writes_the_same_reply_by_its_head_by_look_up_and_as_its_own_drafter() {
-    const QWEN4: &str = "tests/families/qwen4/model.gguf";
     let mut options = greedy(60);
     (options.logprobs, options.ignore_eos) = (Some(2), true);
     let write = |draft| {
@@ -117,7 +117,7 @@ fn tokens_that_were_never_handed_out_leave_no_trace() {
 
 #[test]
 fn replies_that_guess_side_by_side_are_what_they_are_alone() {
-    for (path, draft) in [(DENSE, drafter()), (HYBRID, Draft::Mtp)] {
+    for (path, draft) in [(DENSE, drafter()), (HYBRID, Draft::Mtp), (QWEN4, Draft::Mtp)] {
         let write = |model: &Model, seed| {
             let (mut options, mut sampling) = (greedy(50), Sampling::default());
             sampling.seed = Some(seed);

@@ -77,7 +77,8 @@ fn error(actual: &[f32], expected: &[f32]) -> f32 {
 
 /// The logits after a prompt, and after each decoded token.
 fn run(evaluator: &mut Evaluator) -> Vec<Vec<f32>> {
-    let tokens = tokens();
+    let vocab_size = evaluator.runner().config().vocab_size as u32;
+    let tokens: Vec<_> = tokens().iter().map(|token| token % vocab_size).collect();
     evaluator.rewind(0);
     let steps = [&tokens[..PROMPT]].into_iter().chain(tokens[PROMPT..].chunks(1));
     steps.map(|step| evaluator.feed(step).unwrap().to_vec()).collect()
@@ -156,7 +157,8 @@ fn the_shaders_bounds_checks_change_no_bit() {
     let (Some(mut unchecked), Some(mut checked)) = (gpu(), gpu()) else { return };
     own_gpu(&mut checked).check_bounds();
     let options = Options { hot_ratio: Some(0.5), lanes: Some(Lane::ALL.into()), ..Options::default() };
-    for weights in [dense, sparse, open(&RandomModel::moe())] {
+    let qwen4 = Weights::open(&Location::Gguf("tests/families/qwen4/model.gguf".into()), Quantisation::None).unwrap();
+    for weights in [dense, sparse, open(&RandomModel::moe()), qwen4] {
         let mut evaluators = [unchecked, checked].map(|hardware| load(hardware, &weights, &options));
         assert_eq!(run(&mut evaluators[0]), run(&mut evaluators[1]));
         [unchecked, checked] = evaluators.map(Evaluator::into_hardware);
