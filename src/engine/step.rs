@@ -46,7 +46,7 @@ pub(crate) struct Engine {
     thresholds: Thresholds,
     /// The draft model or the MTP head, on the same device.
     pub(super) drafter: Option<Box<Self>>,
-    /// For an MTP head's next step. See [`Batch::hidden`].
+    /// The hidden states that an MTP head's next step reads. See [`Batch::hidden`].
     pub(super) hidden: Vec<f32>,
     /// Those of the last batch.
     rows: Vec<Row>,
@@ -296,7 +296,7 @@ impl Engine {
         if self.cache.is_recurrent() { 0 } else { first }
     }
 
-    /// For a drafter: runs the guesses of a sequence that is all computed, and commits nothing. Those before the `first` have
+    /// Runs a drafter on the guesses of a sequence that is all computed, and commits nothing. Those before the `first` have
     /// run, and each of the others is an output.
     pub(super) fn try_guesses(&mut self, sequence: &Sequence, first: usize) -> Result<()> {
         let start = self.first_to_try(first);

@@ -84,7 +84,7 @@ impl PassCosts {
         }
     }
 
-    /// For an MTP head, which uses the output head of its `model`.
+    /// Adds the time of the `model`'s output head, which an MTP head uses in place of its own.
     pub(super) fn add_head_of(&mut self, model: &Self) {
         for seconds in &mut self.seconds {
             *seconds += model.head_seconds;

@@ -73,7 +73,9 @@ pub(crate) fn plan(weights: &Weights, machine: &Machine, options: &Options) -> R
         },
         None => alone,
     };
-    plan.summary.draft.extend(plan.guessing.looks_up.then(|| "lookup".into()));
+    if plan.guessing.looks_up {
+        plan.summary.draft.push("lookup".into());
+    }
     plan.summary.notes.extend(guessing.note.clone());
     Ok(plan)
 }

@@ -73,7 +73,7 @@ pub(crate) struct Batch<'a> {
     pub outputs: &'a [OutputRow],
     /// Whether some rows are guesses. Recurrent states then stay as they are, until the right rows are committed.
     pub is_tentative: bool,
-    /// For an MTP head, `[row][streams_width]`: the [hidden state](super::Runner::append_hidden) before each row's token.
+    /// An MTP head's input: the [hidden state](super::Runner::append_hidden) before each row's token, `[row][streams_width]`.
     pub hidden: &'a [f32],
 }
 

@@ -66,7 +66,7 @@ pub(crate) struct Places<'a> {
     pub first: usize,
     /// Gives the mask of the row with this index.
     pub mask: &'a (dyn Fn(usize) -> TreeMask + Sync),
-    /// In sparse attention, `[token][page]` of a bit for each position that the token sees.
+    /// The masks of sparse attention, `[token][page]`. A bit is set for each position of the page that the token attends to.
     pub visible: Option<&'a [u64]>,
 }
 
@@ -164,7 +164,7 @@ struct Pages<'a> {
     layout: PageLayout,
     bytes: &'a [u8],
     table: &'a [u32],
-    /// In sparse attention, a bit for each position of each page that the token sees.
+    /// This token's masks of sparse attention, one for each page. A bit is set for each position that it attends to.
     visible: Option<&'a [u64]>,
     place: usize,
     mask: TreeMask,

@@ -18,12 +18,13 @@ impl TreeMask {
         self.0.count_ones() as usize
     }
 
-    /// The lowest first.
+    /// The mask as a shader reads it, with the lowest word first.
     pub(crate) fn words(self) -> [u32; 4] {
         [0, 32, 64, 96].map(|shift| (self.0 >> shift) as u32)
     }
 
-    /// For a row at this `place` in the cache: each place on its path that is not that token's position, with that position.
+    /// Lists `(place, position)` for the row at this `place` and for its ancestors, leaving out those whose place in the cache
+    /// is already their position in the text.
     pub(crate) fn displaced(self, place: usize) -> impl Iterator<Item = (usize, usize)> {
         let reach = (u128::BITS - self.0.leading_zeros()) as usize;
         let path = (0..reach).rev().filter(move |back| (self.0 >> back) & 1 == 0);

@@ -18,8 +18,15 @@ const MOST_CHANCE: f32 = 0.98;
 /// first choice more often than it says.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Calibration {
-    /// For each bin, the hits and the sum of the probabilities.
-    bins: [(f32, f32); BIN_ENDS.len() + 1],
+    bins: [Bin; BIN_ENDS.len() + 1],
+}
+
+/// The recent guesses whose probabilities lay in one range.
+#[derive(Clone, Copy, Debug, Default)]
+struct Bin {
+    hits: f32,
+    /// The sum of their probabilities.
+    expected: f32,
 }
 
 fn bin(probability: f32) -> usize {
@@ -28,12 +35,12 @@ fn bin(probability: f32) -> usize {
 
 impl Calibration {
     pub(super) fn chance(&self, probability: f32) -> f32 {
-        let (hits, expected) = self.bins[bin(probability)];
+        let Bin { hits, expected } = self.bins[bin(probability)];
         (probability * (hits + PRIOR_HITS) / (expected + PRIOR_HITS)).min(MOST_CHANCE)
     }
 
     pub(super) fn record(&mut self, probability: f32, was_right: bool) {
-        let (hits, expected) = &mut self.bins[bin(probability)];
+        let Bin { hits, expected } = &mut self.bins[bin(probability)];
         *hits = DECAY * *hits + f32::from(was_right);
         *expected = DECAY * *expected + probability;
     }

@@ -11,7 +11,7 @@ use crate::plan::{MAX_TREE_ROWS, best_size};
 
 /// While guessing loses, trials of the drafter take at most this share of a reply's time.
 const TRIAL_SHARE: f64 = 0.01;
-/// With `--draft-rows`, the drafter stops when a pass would add less than this to the reply.
+/// The fewest tokens that a drafter's pass must be expected to add, where `--draft-rows` fixes the size of the tree.
 const LEAST_GAIN: f32 = 0.01;
 
 /// What limits one reply's guesses in the next pass.
@@ -40,7 +40,7 @@ impl Guesser {
     /// The most tokens that one pass can add to a reply.
     pub(in crate::engine) const MOST_TOKENS: usize = 1 + MAX_DEPTH;
 
-    /// For a reply that is sampled at this `temperature`.
+    /// Makes the guesser of a reply that is sampled at this `temperature`.
     pub(in crate::engine) fn new(temperature: f32) -> Self {
         Self { tree: GuessTree::new(), model: Some(ModelDrafter::new(temperature)), rest: 0, root_length: None }
     }

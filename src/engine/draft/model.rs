@@ -1,5 +1,7 @@
 //! Grows a tree of guesses with a small model, or with an MTP head, a level in each pass.
 
+use std::ops::Range;
+
 use arrayvec::ArrayVec;
 
 use super::drafter::{Aim, Drafter};
@@ -30,17 +32,17 @@ pub(super) struct ModelDrafter {
     reusable: Option<usize>,
     /// The node of each row of the drafter's own tree, which holds those whose children it has proposed.
     nodes: ArrayVec<usize, MAX_TREE_ROWS>,
-    /// For an MTP head, `[position - first_position][streams_width]`: the model's hidden states that the head has yet to read.
+    /// The model's hidden states that an MTP head has yet to read, `[position - first_position][streams_width]`.
     model_hidden: Vec<f32>,
     first_position: usize,
-    /// For an MTP head, `[row][streams_width]`: its own hidden states for its tree.
+    /// An MTP head's own hidden states for the rows of its tree, `[row][streams_width]`.
     own_hidden: Vec<f32>,
-    /// For an MTP head, `[row][hidden_size]`: what the model's output head multiplies for one level of the tree.
+    /// An MTP head's outputs for one level of the tree, which the model's output head multiplies, `[row][hidden_size]`.
     outputs: Vec<f32>,
 }
 
 impl ModelDrafter {
-    /// For a reply that is sampled at this `temperature`.
+    /// Makes the drafter of a reply that is sampled at this `temperature`.
     pub(super) fn new(temperature: f32) -> Self {
         Self {
             temperature: temperature.max(LEAST_TEMPERATURE),
@@ -103,12 +105,8 @@ impl ModelDrafter {
                 break;
             }
             drafter.hidden.clear();
-            for position in draft.chunk.clone().filter(|_| is_mtp_head) {
-                // The model's output is gone for a position that it found in its cache, so the head has only the token there.
-                let kept =
-                    position.checked_sub(self.first_position).and_then(|row| self.model_hidden.chunks(width).nth(row));
-                drafter.hidden.extend(kept.unwrap_or_default());
-                drafter.hidden.resize(drafter.hidden.len() + if kept.is_some() { 0 } else { width }, 0.0);
+            if is_mtp_head {
+                self.append_model_hidden(draft.chunk.clone(), width, &mut drafter.hidden);
             }
             drafter.step([&mut **draft], None)?;
             has_run = true;
@@ -119,6 +117,18 @@ impl ModelDrafter {
         self.model_hidden.shrink_to(4 * MOST_LAG * width);
         self.first_position += read;
         Ok(has_run)
+    }
+
+    /// Appends the model's hidden state at each of these `positions`. There is none for a position that the model found in its
+    /// cache, so the head gets zeros there, and has only the token to go by.
+    fn append_model_hidden(&self, positions: Range<usize>, width: usize, hidden: &mut Vec<f32>) {
+        for position in positions {
+            let row = position.checked_sub(self.first_position);
+            match row.and_then(|row| self.model_hidden.chunks(width).nth(row)) {
+                Some(kept) => hidden.extend(kept),
+                None => hidden.resize(hidden.len() + width, 0.0),
+            }
+        }
     }
 
     /// Proposes children for the nodes of the drafter's rows from the `first` on. They lay in its last batch from `batch_row` on.

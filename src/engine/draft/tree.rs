@@ -134,21 +134,21 @@ impl GuessTree {
     pub(super) fn learn(&mut self, written: &[Token]) {
         let mut parent = ROOT;
         for token in written {
-            let mut first_choice = (0.0, false);
+            let (mut highest, mut first_was_right) = (0.0, false);
             for node in self.nodes[parent + 1..].iter().filter(|node| node.parent == parent) {
                 for (calibration, &probability) in self.calibrations.iter_mut().zip(&node.probabilities) {
                     if probability > 0.0 {
                         calibration.record(probability, node.token == token.id);
                     }
                 }
-                if node.probabilities[Source::Model as usize] > first_choice.0 {
-                    first_choice = (node.probabilities[Source::Model as usize], node.token == token.id);
+                if node.probabilities[Source::Model as usize] > highest {
+                    (highest, first_was_right) = (node.probabilities[Source::Model as usize], node.token == token.id);
                 }
             }
             let child = self.child(parent, token.id);
-            if first_choice.0 > 0.0 {
+            if highest > 0.0 {
                 let was_named = child.is_some_and(|it| self.nodes[it].probabilities[Source::Model as usize] > 0.0);
-                self.hit_rate.record(first_choice.1, was_named);
+                self.hit_rate.record(first_was_right, was_named);
             }
             let Some(child) = child else { return };
             parent = child;
