@@ -4,45 +4,33 @@ use std::path::Path;
 
 use ahash::AHashMap;
 
-use super::merge::{Join, Merger, Symbol};
+use super::merge::{Merger, Symbol};
+use super::merge_list::MergeList;
 use super::no_token_for;
 use super::split::{Rule, Splitter};
-use crate::{Error, Result};
+use crate::Result;
 
 pub(super) struct ByteLevel {
     splitter: Splitter,
     byte_tokens: Box<[Option<u32>; 256]>,
-    merges: AHashMap<(u32, u32), Join>,
+    merges: MergeList,
     /// Words that are taken whole, whatever the merges would make of them. Empty unless the rule asks for that.
     whole_words: AHashMap<Box<[u8]>, u32>,
 }
 
 impl ByteLevel {
-    /// `pieces` are the (token, text) that plain text may become. Each of `merges` is two pieces and a space between.
-    /// `path` is for errors.
+    /// `pieces` are the (token, text) that plain text may become. `path` is for errors.
     pub(super) fn new<'a>(
         path: &Path,
         rule: &Rule,
         pieces: impl Iterator<Item = (u32, &'a str)>,
-        merges: impl ExactSizeIterator<Item = &'a str>,
+        merges: &[String],
     ) -> Result<Self> {
         let mut tokens = AHashMap::with_capacity(pieces.size_hint().1.unwrap_or(0));
         tokens.extend(pieces.map(|(token, text)| (text, token)));
         let token = |text: &str| tokens.get(text).copied();
 
-        let mut joins = AHashMap::with_capacity(merges.len());
-        let mut joined = String::new();
-        for (merge, rank) in merges.zip(0..) {
-            let Some((left, right)) = merge.split_once(' ') else {
-                let reason = format!("its tokenizer's merge {rank} is not two pieces: convert the model again");
-                return Err(Error::invalid_model(path, reason));
-            };
-            joined.clear();
-            joined.extend([left, right]);
-            if let (Some(left), Some(right), Some(token)) = (token(left), token(right), token(&joined)) {
-                joins.entry((left, right)).or_insert(Join { rank, token });
-            }
-        }
+        let merges = MergeList::new(path, merges, token)?;
 
         let mut whole_words = AHashMap::new();
         if rule.whole_words {
@@ -51,7 +39,7 @@ impl ByteLevel {
             whole_words.extend(tokens.iter().filter_map(|(text, &token)| Some((bytes(text)?, token))));
         }
         let byte_tokens = Box::new(ALPHABET.map(|letter| token(letter.encode_utf8(&mut [0; 4]))));
-        Ok(Self { splitter: Splitter::new(rule)?, byte_tokens, merges: joins, whole_words })
+        Ok(Self { splitter: Splitter::new(rule)?, byte_tokens, merges, whole_words })
     }
 
     pub(super) fn encode(&self, text: &str, tokens: &mut Vec<u32>) -> Result<()> {
@@ -68,7 +56,7 @@ impl ByteLevel {
             let bytes = word.bytes().enumerate().filter_map(|(start, byte)| {
                 Some(Symbol { start, end: start + 1, token: Some(self.byte_tokens[usize::from(byte)]?) })
             });
-            let merged = merger.merge(bytes, |left, right| self.merges.get(&(left.token?, right.token?)).copied());
+            let merged = merger.merge(bytes, |left, right| self.merges.join(left, right));
             tokens.extend(merged.filter_map(|symbol| symbol.token));
         });
         Ok(())

@@ -19,6 +19,29 @@ pub(in crate::text) mod token_type {
     pub(crate) const UNUSED: i64 = 5;
 }
 
+/// Values of `tokenizer.ggml.model`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Algorithm {
+    SentencePiece,
+    ByteLevel,
+    /// SentencePiece's pieces, joined by a list of merges.
+    Gemma4,
+}
+
+impl Algorithm {
+    fn of(metadata: &Metadata) -> Result<Self> {
+        match required(metadata, "tokenizer.ggml.model", Metadata::string)? {
+            "llama" => Ok(Self::SentencePiece),
+            "gpt2" => Ok(Self::ByteLevel),
+            "gemma4" => Ok(Self::Gemma4),
+            other => Err(Error::Unsupported(format!(
+                "the tokenizer {other:?} is not supported: \
+                 only \"llama\" (SentencePiece), \"gpt2\" (BPE) and \"gemma4\" are"
+            ))),
+        }
+    }
+}
+
 enum Model {
     SentencePiece(SentencePiece),
     ByteLevel(ByteLevel),
@@ -27,6 +50,8 @@ enum Model {
 pub(super) struct GgufEncoder {
     model: Model,
     whole_tokens: Finder,
+    /// The tokens that take in any white space after them, in order.
+    swallow_space: Vec<u32>,
 }
 
 impl GgufEncoder {
@@ -49,7 +74,9 @@ impl GgufEncoder {
             tokens.push(token);
             // A control token starts a new text. A user-defined one is part of the text, which must decode back.
             leading_space = adds_leading_space && vocabulary.is_control(token);
-            (done, from) = (range.end, range.end);
+            let swallows_space = self.swallow_space.binary_search(&token).is_ok();
+            done = if swallows_space { text.len() - text[range.end..].trim_start().len() } else { range.end };
+            from = done;
         }
         self.encode_plain(&text[done..], leading_space, &mut tokens)?;
         Ok(tokens)
@@ -71,19 +98,12 @@ impl Tokenizer {
 
     /// `published` are the vocabularies whose splitting rule need not be named.
     pub(super) fn from_gguf_knowing(metadata: &Metadata, published: &[Published]) -> Result<Self> {
-        let spelling = match required(metadata, "tokenizer.ggml.model", Metadata::string)? {
-            "llama" => Spelling::SentencePiece,
-            "gpt2" => Spelling::ByteLevel,
-            other => {
-                return Err(Error::Unsupported(format!(
-                    "the tokenizer {other:?} is not supported: only \"llama\" (SentencePiece) and \"gpt2\" (BPE) are"
-                )));
-            }
-        };
-        let is_sentencepiece = spelling == Spelling::SentencePiece;
+        let algorithm = Algorithm::of(metadata)?;
+        let is_byte_level = algorithm == Algorithm::ByteLevel;
+        let is_sentencepiece = algorithm == Algorithm::SentencePiece;
         let mut pieces = read_pieces(metadata)?;
 
-        let recognised = if is_sentencepiece { None } else { recognise(metadata, published)? };
+        let recognised = if is_byte_level { recognise(metadata, published)? } else { None };
         let recognised_bos = recognised.and_then(|it| pieces.iter().position(|piece| Some(piece.text) == it.bos));
 
         let count = pieces.len();
@@ -108,29 +128,39 @@ impl Tokenizer {
         let roles = roles.filter_map(|(role, token)| Some((role, pieces[token? as usize].text.to_owned()))).collect();
 
         let normal = pieces.iter().zip(0u32..).filter(|(piece, _)| piece.kind == Kind::Normal);
-        let (model, usually_adds_bos) = if is_sentencepiece {
-            let scores = per_token(metadata, "tokenizer.ggml.scores", Metadata::floats, count)?;
-            if scores.is_some_and(|scores| scores.iter().any(|score| score.is_nan())) {
-                let reason = "a score in its tokenizer is not a number: convert the model again";
-                return Err(Error::invalid_model(metadata.path(), reason));
+        let merges = || required(metadata, "tokenizer.ggml.merges", Metadata::strings);
+        let (model, usually_adds_bos) = match algorithm {
+            Algorithm::SentencePiece => {
+                let scores = read_scores(metadata, count)?;
+                let score = |token: u32| scores.map_or(0.0, |scores| scores[token as usize]);
+                let normal = normal.map(|(piece, token)| (token, piece.text, score(token)));
+                (Model::SentencePiece(SentencePiece::new(normal, unknown)), true)
             }
-            let score = |token: u32| scores.map_or(0.0, |scores| scores[token as usize]);
-            let normal = normal.map(|(piece, token)| (token, piece.text, score(token)));
-            (Model::SentencePiece(SentencePiece::new(normal, unknown)), true)
-        } else {
-            let rule = read_rule(metadata, recognised)?;
-            let adds_bos = recognised.map_or(rule.adds_bos, |it| it.bos.is_some());
-            let merges = required(metadata, "tokenizer.ggml.merges", Metadata::strings)?.iter().map(String::as_str);
-            let normal = normal.map(|(piece, token)| (token, piece.text));
-            (Model::ByteLevel(ByteLevel::new(metadata.path(), rule, normal, merges)?), adds_bos)
+            Algorithm::Gemma4 => {
+                let model = SentencePiece::new(normal.map(|(piece, token)| (token, piece.text, 0.0)), unknown);
+                (Model::SentencePiece(model.with_merges(metadata.path(), merges()?)?), true)
+            }
+            Algorithm::ByteLevel => {
+                let rule = read_rule(metadata, recognised)?;
+                let adds_bos = recognised.map_or(rule.adds_bos, |it| it.bos.is_some());
+                let normal = normal.map(|(piece, token)| (token, piece.text));
+                (Model::ByteLevel(ByteLevel::new(metadata.path(), rule, normal, merges()?)?), adds_bos)
+            }
         };
-        let adds_bos = metadata.boolean("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
+        let says_bos = metadata.boolean("tokenizer.ggml.add_bos_token")?;
+        // The first files of Gemma 4 say that it takes no BOS, but it cannot work without one.
+        let adds_bos = algorithm == Algorithm::Gemma4 || says_bos.unwrap_or(usually_adds_bos);
         let adds_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+        let is_phi3 = is_sentencepiece && metadata.string("general.architecture")? == Some("phi3");
+        let swallow_space = if is_phi3 { swallow_space_in_phi3(&pieces) } else { Vec::new() };
 
         let whole_tokens = Finder::new(metadata.path(), &pieces, &[Kind::Control, Kind::UserDefined])?;
         Ok(Self {
-            encoder: Encoder::Gguf(Box::new(GgufEncoder { model, whole_tokens })),
-            vocabulary: Vocabulary::new(&pieces, spelling),
+            encoder: Encoder::Gguf(Box::new(GgufEncoder { model, whole_tokens, swallow_space })),
+            vocabulary: Vocabulary::new(
+                &pieces,
+                if is_byte_level { Spelling::ByteLevel } else { Spelling::SentencePiece },
+            ),
             control_tokens: Finder::new(metadata.path(), &pieces, &[Kind::Control])?,
             bos: bos.filter(|_| adds_bos),
             end_tokens,
@@ -154,6 +184,24 @@ fn read_pieces(metadata: &Metadata) -> Result<Vec<Piece<'_>>> {
         _ => Kind::Normal,
     };
     Ok(texts.iter().enumerate().map(|(token, text)| Piece { text, kind: kind(token) }).collect())
+}
+
+fn read_scores(metadata: &Metadata, count: usize) -> Result<Option<&[f32]>> {
+    let scores = per_token(metadata, "tokenizer.ggml.scores", Metadata::floats, count)?;
+    if scores.is_some_and(|scores| scores.iter().any(|score| score.is_nan())) {
+        let reason = "a score in its tokenizer is not a number: convert the model again";
+        return Err(Error::invalid_model(metadata.path(), reason));
+    }
+    Ok(scores)
+}
+
+/// The tokens that Phi-3's `tokenizer.json` marks with `rstrip`. A GGUF has no place for that flag.
+fn swallow_space_in_phi3(pieces: &[Piece]) -> Vec<u32> {
+    let swallows = |piece: &Piece| {
+        matches!(piece.kind, Kind::Control | Kind::UserDefined)
+            && !["<unk>", "<s>", "<|endoftext|>"].contains(&piece.text)
+    };
+    pieces.iter().zip(0..).filter(|(piece, _)| swallows(piece)).map(|(_, token)| token).collect()
 }
 
 fn read_id(metadata: &Metadata, role: &str, count: usize) -> Result<Option<u32>> {

@@ -10,6 +10,7 @@ mod json_checks;
 mod legacy;
 mod length;
 mod merge;
+mod merge_list;
 mod protobuf;
 mod published;
 mod sentencepiece;

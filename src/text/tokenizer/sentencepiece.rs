@@ -1,8 +1,12 @@
-//! SentencePiece as GGUF stores it: pieces with scores, no list of merges, and a token for each byte to fall back on.
+//! SentencePiece as GGUF stores it: pieces with scores, and a token for each byte to fall back on. Gemma 4 has the same
+//! pieces, but a list of merges in place of their scores.
+
+use std::path::Path;
 
 use ahash::{AHashMap, AHashSet};
 
 use super::merge::{Join, Merger, Symbol};
+use super::merge_list::MergeList;
 use super::no_token_for;
 use crate::Result;
 
@@ -11,6 +15,8 @@ const SPACE: char = '▁';
 
 pub(super) struct SentencePiece {
     pieces: AHashMap<Box<str>, Join>,
+    /// The merges, if they and not the scores say which pieces are joined.
+    merges: Option<MergeList>,
     /// The characters that some piece has just before a space. After any other, a space starts a word of its own.
     before_space: AHashSet<char>,
     unknown: Option<u32>,
@@ -19,7 +25,7 @@ pub(super) struct SentencePiece {
 impl SentencePiece {
     /// `pieces` are the (token, text, score) that plain text may become.
     pub(super) fn new<'a>(pieces: impl Iterator<Item = (u32, &'a str, f32)>, unknown: Option<u32>) -> Self {
-        let mut model = Self { pieces: AHashMap::new(), before_space: AHashSet::new(), unknown };
+        let mut model = Self { pieces: AHashMap::new(), merges: None, before_space: AHashSet::new(), unknown };
         model.pieces.reserve(pieces.size_hint().1.unwrap_or(0));
         for (token, text, score) in pieces {
             model.pieces.insert(text.into(), Join { rank: rank(score), token });
@@ -27,6 +33,12 @@ impl SentencePiece {
             model.before_space.extend(pairs.filter(|&(_, second)| second == SPACE).map(|(first, _)| first));
         }
         model
+    }
+
+    /// Joins pieces in the order of `merges`, whatever their scores. `path` is for errors.
+    pub(super) fn with_merges(mut self, path: &Path, merges: &[String]) -> Result<Self> {
+        self.merges = Some(MergeList::new(path, merges, |text| self.token(text))?);
+        Ok(self)
     }
 
     pub(super) fn encode(&self, text: &str, leading_space: bool, tokens: &mut Vec<u32>) -> Result<()> {
@@ -50,7 +62,11 @@ impl SentencePiece {
             let end = start + character.len_utf8();
             Symbol { start, end, token: self.token(&word[start..end]) }
         });
-        for symbol in merger.merge(characters, |left, right| self.pieces.get(&word[left.start..right.end]).copied()) {
+        let join = |left: Symbol, right: Symbol| match &self.merges {
+            Some(merges) => merges.join(left, right),
+            None => self.pieces.get(&word[left.start..right.end]).copied(),
+        };
+        for symbol in merger.merge(characters, join) {
             match symbol.token {
                 Some(token) => tokens.push(token),
                 None => self.fall_back(&word[symbol.start..symbol.end], tokens)?,

@@ -48,6 +48,15 @@ const GPT4O: Pass = Pass::Words(concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 ));
+/// As [`GPT4O`], but Chinese characters make words of their own, and no slash joins a line end.
+const KIMI_K2: Pass = Pass::Words(concat!(
+    r"\p{Han}+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}--\p{Han}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}--\p{Han}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
+));
 const DEEPSEEK_V3: Pass =
     Pass::Words(r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+");
 /// The letters that have a case, less those that DeepSeek's list leaves out.
@@ -85,7 +94,8 @@ const RULES: &[Rule] = &[
     ),
     rule(&["qwen35"], &[QWEN35]),
     rule(&["seed-coder"], &[SEED_CODER]),
-    rule(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
+    rule(&["gpt-4o", "llama4", "minimax-m2", "kanana2"], &[GPT4O]),
+    rule(&["kimi-k2"], &[KIMI_K2]),
     rule(&["bloom", "poro-chat", "gpt3-finnish"], &[BLOOM]),
     rule(&["viking"], &[BLOOM, DIGIT]),
     rule(
@@ -97,11 +107,11 @@ const RULES: &[Rule] = &[
         &[LINE_END, Pass::Isolate(r"\s?\p{L}+"), Pass::Isolate(r"\s?\p{P}+"), DEEPSEEK_ASIAN, DIGIT],
     ),
     rule(
-        &["deepseek-v3", "hunyuan-dense"],
+        &["deepseek-v3", "hunyuan-dense", "joyai-llm"],
         &[Pass::Isolate(r"\p{N}{1,3}"), Pass::Isolate(r"[\u4E00-\u9FA5\u3040-\u30FF]+"), DEEPSEEK_V3],
     ),
     rule(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
-    Rule { whole_words: true, ..rule(&["glm4"], &[LLAMA3]) },
+    Rule { whole_words: true, ..rule(&["glm4", "glm5"], &[LLAMA3]) },
     Rule { whole_words: true, adds_bos: true, ..rule(
         &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"],
         &[LLAMA3],
@@ -195,6 +205,12 @@ mod tests {
         ] {
             assert_eq!(words(rule, text), expected, "{rule}");
         }
+    }
+
+    #[test]
+    fn chinese_is_cut_from_latin_only_where_the_rule_says_so() {
+        assert_eq!(words("kimi-k2", "It's你好ok 好"), "It's|你好|ok| |好");
+        assert_eq!(words("gpt-4o", "It's你好ok 好"), "It's|你好ok| 好");
     }
 
     #[test]

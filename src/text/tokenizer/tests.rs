@@ -63,6 +63,64 @@ fn sentencepiece_starts_a_new_text_after_a_control_token() {
 }
 
 #[test]
+fn gemma_4_follows_its_merges_and_always_starts_with_a_bos() {
+    let pieces = ["a", "b", "c", "ab", "bc", "abc", "▁", "▁a", "\n", "\n\n"].map(|text| (text, text.len() as f32));
+    let file = sentencepiece(&pieces)
+        .string("tokenizer.ggml.model", "gemma4")
+        .strings("tokenizer.ggml.merges", &["\n \n", "b c", "▁ a", "a b"])
+        .integer("tokenizer.ggml.bos_token_id", 1)
+        .boolean("tokenizer.ggml.add_bos_token", false);
+    let tokenizer = load(&file);
+    assert_eq!(cuts(&tokenizer, "abc ab\n\n\nab"), "a|bc| a|b|\n\n|\n|ab");
+    assert_eq!(tokenizer.encode("a</s>a", EVERYTHING).unwrap(), [1, 3, 2, 3]);
+    assert_eq!(decode(&tokenizer, &plain(&tokenizer, AWKWARD)), AWKWARD);
+    assert_refused(from_gguf(&file.without("tokenizer.ggml.merges")), "tokenizer.ggml.merges");
+}
+
+#[test]
+fn gemma_3_puts_no_space_first_and_takes_runs_of_white_space_whole() {
+    let texts = ["<unk>", "<s>", "</s>", "a", "▁", "▁a", "  ", "\n", "\n\n"];
+    let kinds = [2, CONTROL, CONTROL, NORMAL, NORMAL, NORMAL, USER_DEFINED, USER_DEFINED, USER_DEFINED];
+    let file = Writer::new()
+        .string("tokenizer.ggml.model", "llama")
+        .strings("tokenizer.ggml.tokens", &texts)
+        .integers("tokenizer.ggml.token_type", &kinds)
+        .boolean("tokenizer.ggml.add_space_prefix", false);
+    assert_eq!(cuts(&load(&file), "a a  a\n\n\na"), "a| a|  |a|\n\n|\n|a");
+}
+
+#[test]
+fn a_token_of_phi_3_takes_in_the_white_space_after_it() {
+    let file = sentencepiece(&[("▁", 0.0), ("a", 0.0), ("▁a", 0.0), ("\n", 0.0)]);
+    let encode =
+        |family| load(&file.clone().string("general.architecture", family)).encode("<s>\n</s>\n a", EVERYTHING);
+    assert_eq!(encode("phi3").unwrap(), [1, 3, 6, 2, 5]);
+    assert_eq!(encode("llama").unwrap(), [1, 3, 6, 2, 3, 6, 5]);
+}
+
+#[test]
+fn each_familys_turn_ends_at_its_own_tokens_although_its_file_names_none() {
+    for (ends, others) in [
+        (&["<eos>", "<turn|>", "<|tool_response>"][..], &["<|turn>", "<tool_call|>", "<channel|>"][..]),
+        (&["<|return|>", "<|call|>"], &["<|end|>"]),
+        (&["<|end|>"], &["<|user|>"]),
+        (&["<|eot|>"], &["<|eom|>"]),
+        (&["<|user|>", "<|observation|>"], &["<|assistant|>"]),
+        (&["[e~["], &["]~b]"]),
+    ] {
+        let added: Vec<_> = ends.iter().chain(others).map(|&text| (text, USER_DEFINED)).collect();
+        let mut json = byte_level_json();
+        for ((text, _), id) in added.iter().zip(ABC + 1..) {
+            json["added_tokens"].as_array_mut().unwrap().push(added_token(id, text, false));
+        }
+        let expected: Vec<_> = [EOS, TURN_END].into_iter().chain((ABC + 1..).take(ends.len())).collect();
+        for model in [from_gguf(&byte_level_gguf_with("gpt-2", &added)), from_json(&json)] {
+            assert_eq!(model.unwrap().tokenizer.end_tokens(), expected, "{ends:?}");
+        }
+    }
+}
+
+#[test]
 fn byte_level_follows_its_merges_unless_the_rule_takes_whole_words() {
     for tokenizer in both_tokenizers() {
         assert_eq!(plain(&tokenizer, "abc ab"), [97, BC, 32, AB]);

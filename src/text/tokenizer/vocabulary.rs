@@ -4,19 +4,23 @@ use std::ops::Range;
 
 /// Tokens that end a turn in the chat formats in use. Files often declare only one of those that their model emits.
 /// `</s>` is not here: where it is not the declared EOS, it is a piece of HTML.
-const END_OF_TURN: [&str; 13] = [
+const END_OF_TURN: [&str; 17] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|eot|>",
     "<|end_of_turn|>",
-    "<|end|>",
     "<|return|>",
     "<|call|>",
     "<end_of_turn>",
     "<end_of_utterance>",
     "<EOT>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "[e~[",
     "<｜end▁of▁sentence｜>",
 ];
 
@@ -71,11 +75,18 @@ pub(super) enum Spelling {
 /// Returns the tokens that end a reply: those that end a turn, in order, and then those that end a file. It makes control
 /// tokens of the first kind where they were marked otherwise.
 pub(super) fn mark_end_tokens(pieces: &mut [Piece], declared: &[u32]) -> Vec<u32> {
-    // In the format that has `<|return|>`, `<|end|>` only closes one channel of a reply.
-    let has_channels = pieces.iter().any(|piece| piece.text == "<|return|>");
+    let has = |text| pieces.iter().any(|piece| piece.text == text);
+    let (has_channels, has_observations) = (has("<|return|>"), has("<|observation|>"));
+    let ends_a_turn = |text| match text {
+        // In the format that has `<|return|>`, this only closes one channel of a reply.
+        "<|end|>" => !has_channels,
+        // GLM ends its turn by opening the user's, or a tool's.
+        "<|user|>" | "<|observation|>" => has_observations,
+        _ => END_OF_TURN.contains(&text),
+    };
     let (mut ends, mut ends_of_files) = (Vec::new(), Vec::new());
     for (piece, token) in pieces.iter_mut().zip(0..) {
-        let named = END_OF_TURN.contains(&piece.text) && !(has_channels && piece.text == "<|end|>");
+        let named = ends_a_turn(piece.text);
         if named || declared.contains(&token) {
             ends.push(token);
             // An ordinary piece that is declared an end, such as a newline, must still be usable in text.
