@@ -252,7 +252,7 @@ class Checker:
     def cases(self, vocabulary: Path) -> Outcome:
         model = self.unpacked(vocabulary)
         stem = vocabulary.with_name(model.stem)
-        texts = Path(f"{stem}.inp").read_bytes().decode().split(CASE_SEPARATOR)[:-1]
+        texts = Path(f"{stem}.inp").read_bytes().decode().removesuffix(CASE_SEPARATOR).split(CASE_SEPARATOR)
         lines = Path(f"{stem}.out").read_text().splitlines()
         for text, line in zip(texts, lines, strict=True):
             outcome = compare(self.tokens(model, text), [int(word) for word in line.split()], "ids")

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use serde_json::{Map, Value, json};
 
 use super::bars::Bars;
@@ -13,7 +13,7 @@ use super::{Failure, Outcome, input, output, values};
 use crate::Error;
 use crate::engine::fetch;
 use crate::format::locate::Needs;
-use crate::text::{ChatTemplate, TemplateOptions, TextModel};
+use crate::text::{ChatTemplate, TemplateOptions, TextModel, effort_variables};
 
 const EXAMPLES: &str = "\
 The conversation is {\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}], \"tools\": [...]}, where the tools are optional.
@@ -45,6 +45,10 @@ pub(super) struct TemplateFlags {
     #[arg(value_parser = PossibleValuesParser::new(["on", "off"]).map(|word| word == "on"))]
     think: Option<bool>,
 
+    /// Ask a reasoning model to think this much, such as low, medium or high
+    #[arg(long, value_name = "LEVEL", value_parser = NonEmptyStringValueParser::new())]
+    reasoning_effort: Option<String>,
+
     /// Set a variable of the template; may be repeated
     #[arg(long, value_name = "KEY=JSON", value_parser = values::template_variable)]
     template_var: Vec<(String, Value)>,
@@ -71,8 +75,10 @@ impl TemplateFlags {
     }
 
     pub(super) fn variables(&self) -> Map<String, Value> {
-        let think = self.think.map(|think| ("enable_thinking".into(), think.into()));
-        think.into_iter().chain(self.template_var.iter().cloned()).collect()
+        let mut variables = self.reasoning_effort.as_deref().map(effort_variables).unwrap_or_default();
+        variables.extend(self.think.map(|think| ("enable_thinking".into(), think.into())));
+        variables.extend(self.template_var.iter().cloned());
+        variables
     }
 }
 
@@ -85,13 +91,15 @@ impl Arguments {
             None => (Path::new(input::PIPE), input::read_prompt_pipe()?.ok_or_else(missing)?),
         };
         let (messages, mut options) = parse_chat(&chat).map_err(|reason| Failure::in_file(source, reason))?;
-        options.variables.extend(self.template.variables());
         note_unusual_role(&messages);
 
         let text = TextModel::open(&fetch(name, Needs::TokenizerOnly, &Bars::default().on_progress())?)?;
         let Some(template) = self.template.template(&text)? else {
             return Err(Failure::Other("the model has no chat template: give one with --chat-template-file".into()));
         };
+        let mut flags = self.template.variables();
+        template.translate(&mut flags);
+        options.variables.extend(flags);
         let prompt = template.render(&messages, &options).map_err(|error| match error {
             Error::InvalidInput(reason) => Failure::in_file(source, reason),
             error => error.into(),

@@ -1,7 +1,7 @@
 //! What a reply follows, and the form that it must take.
 
 use super::reply_options::ReplyOptions;
-use crate::text::{Conversation, Encode, Message, ReplyForm, ReplyReader, TextModel};
+use crate::text::{Conversation, Encode, Message, ReplyForm, ReplyReader, TextModel, effort_variables};
 use crate::{Error, Result};
 
 /// Needs no weights, so that a bad request can fail before a load or a queue.
@@ -14,6 +14,7 @@ pub(crate) struct Prompt {
 impl Prompt {
     pub(crate) fn chat(text: &TextModel, messages: &[Message], options: &ReplyOptions) -> Result<Self> {
         let mut variables = options.template_variables.clone();
+        variables.extend(options.reasoning_effort.as_deref().map(effort_variables).unwrap_or_default());
         variables.extend(options.think.map(|think| ("enable_thinking".into(), think.into())));
         let conversation = Conversation { messages, variables, continues: options.continue_final_message };
         let (tokens, reader) = text.begin_chat(conversation, &reply_form(options))?;

@@ -26,6 +26,9 @@ pub struct ReplyOptions {
     pub cancel: Option<Cancel>,
     /// Asks a reasoning model to think first, or not to. Default: `None`, as its template has it.
     pub think: Option<bool>,
+    /// Asks a reasoning model to think this much, such as `low`, `medium` or `high`. `none` turns reasoning off where the
+    /// model allows that. Default: `None`, as its template has it.
+    pub reasoning_effort: Option<String>,
     /// The functions that the model may call, in a chat. Default: none.
     pub tools: Vec<Tool>,
     /// Whether it must call one. Default: [`ToolChoice::Auto`].
@@ -37,7 +40,7 @@ pub struct ReplyOptions {
     /// Goes on from the last message of a chat, which must be the assistant's, instead of starting a new turn. The
     /// reply is only what follows that message. Default: `false`.
     pub continue_final_message: bool,
-    /// More variables for the chat template, such as `reasoning_effort`. Default: none.
+    /// More variables for the chat template, such as `date_string`. Default: none.
     pub template_variables: Map<String, Value>,
     /// Keeps each token's log-probability, with those of this many of the likeliest tokens, for
     /// [`Reply::take_logprobs`](crate::Reply::take_logprobs). Default: `None`.
@@ -85,6 +88,13 @@ impl ReplyOptions {
     #[must_use]
     pub fn with_think(mut self, think: bool) -> Self {
         self.think = Some(think);
+        self
+    }
+
+    /// Sets [`reasoning_effort`](Self::reasoning_effort).
+    #[must_use]
+    pub fn with_reasoning_effort(mut self, effort: impl Into<String>) -> Self {
+        self.reasoning_effort = Some(effort.into());
         self
     }
 

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::built_in_tools::spell_out;
-use super::chat_formats::{
-    BUILT_IN_FORMAT, ReasoningSyntax, ReplyParser, Segment, Start, TemplateFormat, Toolset, reasoning_syntaxes,
-};
+use super::chat_formats::{ReasoningSyntax, ReplyParser, Segment, Start, TemplateCalls, Toolset, reasoning_syntaxes};
 use super::constraint::on_a_deep_stack;
 use super::grammar::{Demand, Syntax};
 use super::schema::{Schema, SchemaBudget};
@@ -80,23 +78,25 @@ impl TextModel {
         let functions = Function::offered(form.tools, form.choice, &mut budget)?;
         let answer = form.schema.map(|text| Schema::of_answer(text, &mut budget)).transpose()?;
 
-        let Conversation { messages, variables, continues } = conversation;
-        let &TemplateFormat { calls: own_format, describes_built_in_calls, .. } = template.format();
-        let shows_tools = (own_format.is_some() || describes_built_in_calls) && !functions.is_empty();
-        let undescribed = if shows_tools { &[][..] } else { &functions };
-        let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
-        let needs_spelling = own_format.is_none() && (has_calls || !undescribed.is_empty());
-        let spelt_out = needs_spelling.then(|| spell_out(messages, undescribed));
+        let Conversation { messages, mut variables, continues } = conversation;
+        template.translate(&mut variables);
+        let calls = template.format().calls.unwrap_or(TemplateCalls::BUILT_IN);
+        let spelt_out = spell_out(messages, &functions, calls);
         let messages = spelt_out.as_deref().unwrap_or(messages);
+        let shows_tools = calls.shows_tools && !functions.is_empty();
         let tools = shows_tools.then(|| functions.iter().map(Function::to_json).collect());
         let options = TemplateOptions { variables, tools };
         let (prompt, literal) = if continues {
             self.render_unfinished(template, messages, options)?
         } else {
-            template.render_masked(&self.tokenizer, &template.messages_as_json(messages), &options)?
+            let (mut prompt, literal) =
+                template.render_masked(&self.tokenizer, &template.messages_as_json(messages), &options)?;
+            if options.variables.get("add_generation_prompt").is_none_or(|adds| adds != false) {
+                prompt.extend(calls.format.missing_header(&prompt));
+            }
+            (prompt, literal)
         };
-        let tools =
-            (!functions.is_empty()).then(|| Toolset { format: own_format.unwrap_or(BUILT_IN_FORMAT), functions });
+        let tools = (!functions.is_empty()).then_some(Toolset { format: calls.format, functions });
         let tokens = self.tokenizer.encode_prompt(&prompt, &literal)?;
 
         let reasoning = self.reasoning_syntax(prompt.as_bytes());

@@ -200,7 +200,7 @@ impl fmt::Debug for Constraint {
 }
 
 /// The tokens by which `matcher` can read a piece of a reply next, if it can. A marker is syntax where the grammar has
-/// it, and elsewhere its letters, as in a string that quotes it.
+/// it, and elsewhere its letters, as in a string that quotes it, unless it is a delimiter.
 fn input_for(
     matcher: &mut Matcher,
     first_byte_token: u32,
@@ -211,8 +211,9 @@ fn input_for(
         return Ok(None);
     }
     let as_marker = marker.map(|marker| vec![marker.token]);
-    let as_letters = bytes.iter().map(|&byte| first_byte_token + u32::from(byte)).collect();
-    for input in as_marker.into_iter().chain([as_letters]) {
+    let may_be_quoted = !marker.is_some_and(|marker| marker.is_delimiter);
+    let as_letters = may_be_quoted.then(|| bytes.iter().map(|&byte| first_byte_token + u32::from(byte)).collect());
+    for input in as_marker.into_iter().chain(as_letters) {
         if matcher.validate_tokens(&input).map_err(failed)? == input.len() {
             return Ok(Some(input));
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::chat_formats::THINK_TAGS;
+use super::chat_formats::{ArgumentForm, THINK_TAGS, TemplateCalls};
 use super::{ChatTemplate, ToolCall};
 
 /// Who wrote a [`Message`].
@@ -85,14 +85,19 @@ impl Message {
 
     /// The message as templates expect it. They test whether a key is there, so an empty one is left out.
     pub(super) fn to_json(&self, template: &ChatTemplate) -> Value {
-        let id = |id: &str| template.format().calls.map_or_else(|| id.into(), |calls| calls.call_id(id));
+        let calls = template.format().calls.unwrap_or(TemplateCalls::BUILT_IN);
+        let id = |id: &str| calls.format.call_id(id);
         let mut message = json!({"role": self.role.name(), "content": self.content});
         if !self.tool_calls.is_empty() {
             let call = |call: &ToolCall| {
-                let function = json!({"name": call.name, "arguments": arguments_object(&call.arguments)});
+                let arguments = calls.arguments.unwrap_or(ArgumentForm::Object).of(arguments_object(&call.arguments));
+                let function = json!({"name": call.name, "arguments": arguments});
                 json!({"id": id(&call.id), "type": "function", "function": function})
             };
             message["tool_calls"] = self.tool_calls.iter().map(call).collect();
+            if self.content.is_empty() && calls.format.takes_null_beside_calls() {
+                message["content"] = Value::Null;
+            }
         }
         if let Some(reasoning) = &self.reasoning {
             let format = template.format();

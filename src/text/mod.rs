@@ -35,7 +35,7 @@ pub use self::message::{Message, Role};
 pub(crate) use self::sampler::{Candidate, PENALTY_WINDOW, Sampler, TOP_K_LOGITS};
 pub use self::sampling::Sampling;
 pub(crate) use self::stream::TextStream;
-pub(crate) use self::template::{ChatTemplate, TemplateOptions};
+pub(crate) use self::template::{ChatTemplate, TemplateOptions, effort_variables};
 pub(crate) use self::text_file::decode_text_file;
 pub(crate) use self::tokenizer::{Encode, Tokenizer};
 pub use self::tools::{Tool, ToolCall, ToolChoice};

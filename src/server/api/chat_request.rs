@@ -8,6 +8,7 @@ use super::request::MAX_TOP_LOGPROBS;
 use super::unsupported::refuse_unless_empty;
 use crate::server::failure::{Failure, Outcome};
 use crate::server::fields::{Field, replace_lone_surrogates};
+use crate::text::effort_variables;
 use crate::{Message, ReplyOptions, Role, Tool, ToolCall, ToolChoice};
 
 /// Fills in what `options` has for a chat.
@@ -52,8 +53,7 @@ fn logprobs(body: &Field) -> Outcome<Option<usize>> {
 
 pub(super) fn set_effort(effort: &Field, options: &mut ReplyOptions) -> Outcome<()> {
     if let Some(effort) = effort.string()? {
-        options.template_variables.insert("enable_thinking".into(), (effort != "none").into());
-        options.template_variables.insert("reasoning_effort".into(), effort.into());
+        options.template_variables.extend(effort_variables(effort));
     }
     Ok(())
 }

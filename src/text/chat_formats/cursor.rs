@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Deserializer;
 
 use super::markers::{MarkedText, Markers, Segment};
+use crate::text::tools::{Function, is_name_character};
 
 /// Why a piece of syntax was not read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,10 +151,25 @@ impl<'a> Cursor<'a> {
         String::from_utf8_lossy(&self.text.bytes[offsets])
     }
 
+    /// The next byte, which is left unread.
+    pub(super) fn peek(&self) -> Parsed<u8> {
+        self.rest().first().copied().ok_or(self.out_of_text())
+    }
+
+    /// Checks that a name starts here, and reads none of it.
+    pub(super) fn begin_name(&self) -> Parsed<()> {
+        if is_in_name(self.peek()?) { Ok(()) } else { Err(Miss::Mismatch) }
+    }
+
+    /// Reads the name of one of `functions`.
+    pub(super) fn function<'f>(&mut self, functions: &'f [Function]) -> Parsed<&'f Function> {
+        let name = self.name()?;
+        functions.iter().find(|function| function.name == name).ok_or(Miss::Mismatch)
+    }
+
     /// Reads the name of a function.
     pub(super) fn name(&mut self) -> Parsed<String> {
-        let is_in_name = |byte: &u8| !byte.is_ascii() || crate::text::tools::is_name_character(char::from(*byte));
-        match self.rest().iter().position(|byte| !is_in_name(byte)) {
+        match self.rest().iter().position(|&byte| !is_in_name(byte)) {
             None => Err(self.out_of_text()),
             Some(0) => Err(Miss::Mismatch),
             Some(length) => {
@@ -180,4 +196,8 @@ impl<'a> Cursor<'a> {
             _ => Err(self.out_of_text()),
         }
     }
+}
+
+fn is_in_name(byte: u8) -> bool {
+    !byte.is_ascii() || is_name_character(char::from(byte))
 }

@@ -1,16 +1,18 @@
 //! OpenAI's Harmony, as gpt-oss writes it. A reply is a row of messages, each on a channel: `analysis` for reasoning,
 //! `final` for the answer, and `commentary to=functions.f` for a call.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::cursor::{Cursor, Parsed};
 use super::json_call::{arguments_so_far, parse_arguments};
-use super::{CallRequest, ChatFormat, ReasoningSyntax};
+use super::reasoning::effort_up_to;
+use super::{CallRequest, ChatFormat, ReasoningSyntax, THINK_TAGS};
 use crate::Result;
 use crate::text::grammar::{GAP, Grammar, JsonRules, literal, one_of};
 use crate::text::tools::{Function, ToolCall};
 
-const COMMENTARY: &str = "<|channel|>commentary";
+/// The channels of calls. The model is told to use the first, but often stays on the one where it was reasoning.
+const CHANNELS: [&str; 2] = ["<|channel|>commentary", "<|channel|>analysis"];
 /// A call's recipient stands before its channel or after it.
 const RECIPIENT: &str = "to=functions.";
 const CONSTRAIN: &str = "<|constrain|>";
@@ -19,10 +21,25 @@ const MESSAGE: &str = "<|message|>";
 static REASONING: ReasoningSyntax = ReasoningSyntax {
     open: "<|channel|>analysis<|message|>",
     close: "<|end|>",
-    framing: &["<|start|>assistant", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>", "<|end|>"],
+    may_reopen: true,
+    framing: &["<|start|>assistant", "<|end|>"],
+    answer_headers: &[
+        "<|channel|>final<|message|>",
+        "<|channel|>commentary<|message|>",
+        "<|channel|>final <|constrain|>json<|message|>",
+        "<|channel|>final <|constrain|>JSON<|message|>",
+    ],
     attach: attach_thinking,
-    is_told_by_vocabulary: false,
+    translate: set_effort,
+    ..THINK_TAGS
 };
+
+/// The template writes any word into the prompt, but the model has learnt only `low`, `medium` and `high`.
+fn set_effort(variables: &mut Map<String, Value>) {
+    if let Some(effort) = effort_up_to("high", variables) {
+        variables.insert("reasoning_effort".into(), effort);
+    }
+}
 
 /// The template shows any text beside a call as reasoning, and refuses a call that has both. So the two are joined.
 fn attach_thinking(message: &mut Value, reasoning: &str) {
@@ -49,12 +66,13 @@ impl ChatFormat for Harmony {
     }
 
     fn begin_call(&self, cursor: &mut Cursor, _: &[Function]) -> Parsed<()> {
-        if cursor.accept(COMMENTARY)? {
-            return cursor.skip_space().expect(RECIPIENT);
+        // The model may reach for a tool of its training, such as `browser.search`, so any recipient begins a call.
+        if cursor.optional(parse_channel)?.is_some() {
+            return cursor.expect(" to=");
         }
         cursor.expect(RECIPIENT)?;
         cursor.name()?;
-        cursor.expect(COMMENTARY)
+        parse_channel(cursor)
     }
 
     fn parse_calls(&self, cursor: &mut Cursor, _: &[Function]) -> Parsed<Vec<ToolCall>> {
@@ -67,12 +85,13 @@ impl ChatFormat for Harmony {
     }
 
     fn call_grammar(&self, grammar: &mut Grammar, request: &CallRequest) -> Result<String> {
-        let [commentary, constrain, message] = [COMMENTARY, CONSTRAIN, MESSAGE].map(|text| grammar.marked(text));
+        let [constrain, message] = [CONSTRAIN, MESSAGE].map(|text| grammar.marked(text));
+        let channel = one_of(&CHANNELS.map(|text| grammar.marked(text)));
         let content_type = format!(r#"(" " "json" | " "? {constrain} " "? "json")?"#);
         let mut calls = Vec::new();
         for function in &request.functions {
             let recipient = format!("{} {}", literal(RECIPIENT), literal(&function.name));
-            let header = format!(r#"(" "? {recipient} {commentary} | {commentary} " " {recipient})"#);
+            let header = format!(r#"(" "? {recipient} {channel} | {channel} " " {recipient})"#);
             let arguments = JsonRules::arguments(grammar, &function.schema)?;
             calls.push(format!("{header} {content_type} {message} {GAP} {arguments}"));
         }
@@ -80,13 +99,17 @@ impl ChatFormat for Harmony {
     }
 }
 
+fn parse_channel(cursor: &mut Cursor) -> Parsed<()> {
+    if cursor.accept(CHANNELS[0])? { Ok(()) } else { cursor.expect(CHANNELS[1]) }
+}
+
 /// Reads a call up to its arguments, and returns its name.
 fn enter_arguments(cursor: &mut Cursor) -> Parsed<String> {
-    let channel_is_first = cursor.accept(COMMENTARY)?;
+    let channel_is_first = cursor.optional(parse_channel)?.is_some();
     cursor.skip_space().expect(RECIPIENT)?;
     let name = cursor.name()?;
     if !channel_is_first {
-        cursor.expect(COMMENTARY)?;
+        parse_channel(cursor)?;
     }
     cursor.accept_after_space(CONSTRAIN)?;
     cursor.accept_after_space("json")?;

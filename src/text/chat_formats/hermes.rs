@@ -2,7 +2,7 @@
 
 use super::cursor::{Cursor, Parsed};
 use super::json_call::{CallObject, arguments_so_far, call_object_grammar, enter_call_object};
-use super::{CallRequest, ChatFormat};
+use super::{CallRequest, CallSpelling, ChatFormat};
 use crate::Result;
 use crate::text::grammar::{GAP, Grammar};
 use crate::text::tools::{Function, ToolCall};
@@ -39,10 +39,25 @@ impl ChatFormat for Hermes {
         let call = call_object_grammar(grammar, request, false)?;
         Ok(format!("{} {GAP} {call} ({GAP} {})?", grammar.marked(OPEN), grammar.marked(CLOSE)))
     }
+
+    fn instruction(&self) -> Option<&'static str> {
+        Some(
+            "Write each call as a JSON object between <tool_call> and </tool_call>:\n\
+             <tool_call>\n{\"name\": <name>, \"arguments\": <object>}\n</tool_call>",
+        )
+    }
+
+    fn spelling(&self) -> Option<&'static CallSpelling> {
+        Some(&CallSpelling {
+            begin_description: begin_example,
+            around_calls: ["<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"],
+            around_result: Some(["<tool_response>\n", "\n</tool_response>"]),
+        })
+    }
 }
 
 /// Reads a call as far as the key of its name. An example in a prompt has placeholders from there on.
-pub(super) fn begin_example(cursor: &mut Cursor) -> Parsed<()> {
+fn begin_example(cursor: &mut Cursor) -> Parsed<()> {
     cursor.expect(OPEN)?;
     cursor.skip_space().expect("{")?;
     cursor.skip_space().expect(r#""name""#)

@@ -40,6 +40,15 @@ pub(super) fn enter_call_object(cursor: &mut Cursor) -> Parsed<String> {
     }
 }
 
+/// Reads a list of one [`CallObject`] or more.
+pub(super) fn parse_call_list(cursor: &mut Cursor) -> Parsed<Vec<ToolCall>> {
+    let calls: Vec<CallObject> = cursor.json()?;
+    if calls.is_empty() {
+        return Err(Miss::Mismatch);
+    }
+    calls.into_iter().map(CallObject::into_call).collect()
+}
+
 /// Reads the object of arguments that follows a call's `name`.
 pub(super) fn parse_arguments(cursor: &mut Cursor, name: String) -> Parsed<ToolCall> {
     let mut opening = *cursor;
@@ -86,4 +95,11 @@ pub(super) fn call_object_grammar(
         calls.push(json_object(grammar, &members, None).ok_or_else(too_complex)?);
     }
     Ok(grammar.rule(&one_of(&calls)))
+}
+
+/// An expression for what [`parse_call_list`] reads.
+pub(super) fn call_list_grammar(grammar: &mut Grammar, request: &CallRequest) -> Result<String> {
+    let (call, space) = (call_object_grammar(grammar, request, false)?, grammar.json_space());
+    let more = if request.single { String::new() } else { format!(r#"("," {space} {call} {space})*"#) };
+    Ok(format!(r#""[" {space} {call} {space} {more} "]""#))
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::FORMATS;
+use super::{FORMATS, marker_spellings};
 use crate::text::Tokenizer;
 
 /// A token that some format uses to mark reasoning or calls.
@@ -11,6 +11,8 @@ use crate::text::Tokenizer;
 pub(crate) struct Marker {
     pub(in crate::text) token: u32,
     pub(crate) spelling: &'static str,
+    /// Whether it ends a value wherever it stands, so that no value can quote it.
+    pub(in crate::text) is_delimiter: bool,
 }
 
 /// The markers that one vocabulary holds as single tokens.
@@ -24,15 +26,13 @@ pub(in crate::text) enum Segment<'a> {
 
 impl Markers {
     pub(in crate::text) fn of(tokenizer: &Tokenizer) -> Self {
-        let mut spellings = vec![super::THINK_TAGS.open, super::THINK_TAGS.close];
-        for format in FORMATS {
-            spellings.extend(format.markers());
-        }
+        let spellings: Vec<_> = marker_spellings().collect();
         let mut markers = Vec::new();
         for token in 0..tokenizer.len() as u32 {
             let spelt = tokenizer.spelling(token);
             if let Some(spelling) = spellings.iter().find(|spelling| spelling.as_bytes() == spelt) {
-                markers.push(Marker { token, spelling });
+                let is_delimiter = FORMATS.iter().any(|format| format.delimiters().contains(spelling));
+                markers.push(Marker { token, spelling, is_delimiter });
             }
         }
         Self(markers.into())

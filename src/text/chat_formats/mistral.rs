@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::cursor::{Cursor, Parsed};
 use super::json_call::{arguments_so_far, parse_arguments};
-use super::{CallRequest, ChatFormat, ReasoningSyntax};
+use super::{CallRequest, ChatFormat, ReasoningSyntax, THINK_TAGS};
 use crate::Result;
 use crate::text::grammar::{GAP, Grammar, JsonRules, literal, one_of};
 use crate::text::tools::{Function, ID_LENGTH, ToolCall};
@@ -21,13 +21,13 @@ const END_THINK: &str = "[/THINK]";
 pub(super) static REASONING: ReasoningSyntax = ReasoningSyntax {
     open: THINK,
     close: END_THINK,
-    framing: &[],
     attach: |message, reasoning| {
         let text = json!({"type": "text", "text": message["content"]});
         message["content"] = json!([{"type": "thinking", "thinking": reasoning}, text]);
     },
     // The models that reason are told to by a system prompt, which their templates need not hold.
     is_told_by_vocabulary: true,
+    ..THINK_TAGS
 };
 
 #[derive(Debug)]

@@ -1,7 +1,7 @@
 //! Mistral v0.3 and Nemo: `[TOOL_CALLS][{"name": "f", "arguments": {}}]`.
 
-use super::cursor::{Cursor, Miss, Parsed};
-use super::json_call::{CallObject, call_object_grammar};
+use super::cursor::{Cursor, Parsed};
+use super::json_call::{call_list_grammar, parse_call_list};
 use super::mistral::{OPEN, REASONING, short_id};
 use super::{CallRequest, ChatFormat, ReasoningSyntax};
 use crate::Result;
@@ -26,17 +26,11 @@ impl ChatFormat for MistralList {
 
     fn parse_calls(&self, cursor: &mut Cursor, _: &[Function]) -> Parsed<Vec<ToolCall>> {
         cursor.expect(OPEN)?;
-        let calls: Vec<CallObject> = cursor.json()?;
-        if calls.is_empty() {
-            return Err(Miss::Mismatch);
-        }
-        calls.into_iter().map(CallObject::into_call).collect()
+        parse_call_list(cursor)
     }
 
     fn call_grammar(&self, grammar: &mut Grammar, request: &CallRequest) -> Result<String> {
-        let (call, space) = (call_object_grammar(grammar, request, false)?, grammar.json_space());
-        let more = if request.single { String::new() } else { format!(r#"("," {space} {call} {space})*"#) };
-        Ok(format!(r#"{} {GAP} "[" {space} {call} {space} {more} "]""#, grammar.marked(OPEN)))
+        Ok(format!("{} {GAP} {}", grammar.marked(OPEN), call_list_grammar(grammar, request)?))
     }
 
     fn call_id(&self, id: &str) -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::cursor::{Cursor, Miss, Parsed, Search};
 use super::markers::{MarkedText, Marker, Markers};
-use super::{ReasoningSyntax, Toolset};
+use super::{ReasoningSyntax, THINK_TAGS, Toolset};
 use crate::text::ToolCall;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,9 +55,13 @@ enum State {
 }
 
 /// What can interrupt a run of text.
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Boundary {
-    /// The end of reasoning, or a header that frames the answer.
-    Marker,
+    ReasoningOpens,
+    ReasoningCloses,
+    /// What stands between two messages of a reply.
+    Framing,
+    AnswerHeader,
     Call,
 }
 
@@ -75,6 +79,8 @@ pub(crate) struct ReplyParser {
     /// How many of the held bytes are the prompt's, and so are never given.
     prompt_bytes: usize,
     follows_call: bool,
+    /// Whether the model has begun its answer, in the message that it is writing.
+    is_in_prose: bool,
     ending: Option<Ending>,
     ready: VecDeque<Part>,
 }
@@ -100,12 +106,13 @@ impl ReplyParser {
             held: MarkedText::default(),
             prompt_bytes: 0,
             follows_call: false,
+            is_in_prose: false,
             ending: None,
             ready: VecDeque::new(),
         }
     }
 
-    /// Stops looking for calls once text has begun. This is for an answer in JSON, whose strings may hold anything.
+    /// Stops looking for calls once text has begun, and for more reasoning. This is for an answer in JSON, whose strings may hold anything.
     pub(in crate::text) fn find_no_call_after_text(&mut self) {
         self.text_ends_calls = true;
     }
@@ -191,17 +198,17 @@ impl ReplyParser {
     fn reasoning(&mut self) -> Option<State> {
         let close = self.reasoning?.close;
         let tools = self.tools.as_deref().filter(|tools| !tools.format.call_is_the_answer());
-        let (search, end) = self.find_boundary(&[close], tools);
+        let (search, end) = self.find_boundary(&[(&[close], Boundary::ReasoningCloses)], tools);
         let text_bytes = self.text_before(&search);
         self.release(text_bytes, Part::Reasoning);
         match search.found.ok()? {
-            Boundary::Marker => Some(self.close_reasoning(end - text_bytes)),
             Boundary::Call => Some(State::CallInReasoning { opening_bytes: end - text_bytes }),
+            _ => Some(self.close_reasoning(end - text_bytes)),
         }
     }
 
     fn call_in_reasoning(&mut self, opening_bytes: usize) -> Option<State> {
-        let (search, end) = self.find_boundary(&[self.reasoning?.close], None);
+        let (search, end) = self.find_boundary(&[(&[self.reasoning?.close], Boundary::ReasoningCloses)], None);
         if search.found.is_ok() {
             let text_bytes = self.text_before(&search);
             self.release(text_bytes, Part::Reasoning);
@@ -230,34 +237,39 @@ impl ReplyParser {
     fn close_reasoning(&mut self, marker_bytes: usize) -> State {
         self.discard(marker_bytes);
         self.ready.push_back(Part::AnswerBegins);
+        self.is_in_prose = false;
         State::BeforeAnswer
     }
 
     fn answer(&mut self) -> Option<State> {
-        let framing = self.reasoning.map_or(&[][..], |reasoning| reasoning.framing);
-        if self.tools.is_none() && framing.is_empty() {
+        let syntax = self.reasoning.unwrap_or(&THINK_TAGS);
+        let reopening = (syntax.may_reopen && !self.text_ends_calls).then_some(syntax.open);
+        let markers = [
+            (reopening.as_slice(), Boundary::ReasoningOpens),
+            (syntax.framing, Boundary::Framing),
+            (syntax.answer_headers, Boundary::AnswerHeader),
+        ];
+        if self.tools.is_none() && markers.iter().all(|(markers, _)| markers.is_empty()) {
             self.release(self.held.bytes.len(), Part::Text);
             return None;
         }
         if self.follows_call && self.held.bytes.trim_ascii().is_empty() {
             return None;
         }
-        let (search, end) = self.find_boundary(framing, self.tools.as_deref());
+        let (search, end) = self.find_boundary(&markers, self.tools.as_deref());
         let text_bytes = self.text_before(&search);
         if text_bytes > 0 && self.text_ends_calls && self.tools.take().is_some() {
             return Some(State::Answer);
         }
         self.release(text_bytes, Part::Text);
-        match search.found.ok()? {
-            Boundary::Marker => {
-                self.discard(end - text_bytes);
-                Some(State::Answer)
-            }
-            Boundary::Call => {
-                self.ready.push_back(Part::CallBegins);
-                Some(State::Call { opening_bytes: end - text_bytes })
-            }
+        let boundary = search.found.ok()?;
+        if boundary == Boundary::Call {
+            self.ready.push_back(Part::CallBegins);
+            return Some(State::Call { opening_bytes: end - text_bytes });
         }
+        self.discard(end - text_bytes);
+        self.is_in_prose = boundary == Boundary::AnswerHeader;
+        Some(if boundary == Boundary::ReasoningOpens { State::BeforeReasoning } else { State::Answer })
     }
 
     fn call(&mut self, opening_bytes: usize) -> Option<State> {
@@ -267,7 +279,7 @@ impl ReplyParser {
             Ok(calls) => {
                 self.discard(cursor.offset);
                 self.ready.extend(calls.into_iter().map(Part::Call));
-                self.follows_call = true;
+                (self.follows_call, self.is_in_prose) = (true, false);
             }
             Err(Miss::Unfinished) => return None,
             Err(Miss::Mismatch) => self.release(opening_bytes, Part::Text),
@@ -280,16 +292,24 @@ impl ReplyParser {
     }
 
     /// Looks for the first of `markers`, or the beginning of a call of `tools`. Also returns the offset of its end.
-    fn find_boundary(&self, markers: &[&str], tools: Option<&Toolset>) -> (Search<Boundary>, usize) {
+    fn find_boundary(&self, markers: &[(&[&str], Boundary)], tools: Option<&Toolset>) -> (Search<Boundary>, usize) {
+        let expects_call = self.state == State::Answer && !self.is_in_prose;
+        let expected_at = expects_call.then(|| self.cursor().skip_space().offset);
         let mut cursor = self.cursor();
         let search = cursor.search(|cursor| {
-            for marker in markers {
-                if cursor.accept(marker)? {
-                    return Ok(Boundary::Marker);
+            for &(spellings, boundary) in markers {
+                for spelling in spellings {
+                    if cursor.accept(spelling)? {
+                        return Ok(boundary);
+                    }
                 }
             }
-            let tools = tools.ok_or(Miss::Mismatch)?;
-            tools.format.begin_call(cursor, &tools.functions)?;
+            let Toolset { format, functions } = tools.ok_or(Miss::Mismatch)?;
+            if expected_at == Some(cursor.offset) {
+                format.begin_expected_call(cursor, functions)?;
+            } else {
+                format.begin_call(cursor, functions)?;
+            }
             Ok(Boundary::Call)
         });
         (search, cursor.offset)
@@ -316,6 +336,7 @@ impl ReplyParser {
             self.ready.push_back(part(text.into_owned()));
             self.follows_call = false;
         }
+        self.is_in_prose |= length > 0;
         self.discard(length);
     }
 

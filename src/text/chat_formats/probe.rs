@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::cursor::Cursor;
+use super::hermes::Hermes;
 use super::{
-    ChatFormat, Ending, FORMATS, MarkedText, Markers, Part, ReasoningSyntax, ReplyParser, Start, Toolset, hermes,
+    CallSpelling, ChatFormat, Ending, FORMATS, MarkedText, Markers, Part, ReasoningSyntax, ReplyParser, Start, Toolset,
 };
 use crate::text::schema::SchemaBudget;
 use crate::text::tools::{Function, Tool, ToolChoice};
@@ -23,23 +24,51 @@ const MAX_HEADER_BYTES: usize = 256;
 /// What a chat template teaches a model to write.
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::text) struct TemplateFormat {
-    pub calls: Option<&'static dyn ChatFormat>,
-    /// Whether it writes no call that a format can read, but tells the model of its tools and shows it the built-in form.
-    pub describes_built_in_calls: bool,
+    pub calls: Option<TemplateCalls>,
     pub reasoning: Option<&'static ReasoningSyntax>,
     /// Whether the template shows earlier reasoning that [`ReasoningSyntax::attach`] has put into a message.
     pub shows_attached_reasoning: bool,
 }
 
+/// A format of calls, and how much of it a template writes itself.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::text) struct TemplateCalls {
+    pub format: &'static dyn ChatFormat,
+    /// Whether the template tells the model of its tools. Otherwise the format has an instruction.
+    pub shows_tools: bool,
+    /// The form in which the template takes an earlier call's arguments. If it writes no calls, the format has a spelling.
+    pub arguments: Option<ArgumentForm>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::text) enum ArgumentForm {
+    Object,
+    /// The object's JSON, as a string.
+    Text,
+}
+
+impl TemplateCalls {
+    /// The calls of a template that teaches none.
+    pub(in crate::text) const BUILT_IN: Self = Self { format: &Hermes, shows_tools: false, arguments: None };
+}
+
+impl ArgumentForm {
+    pub(in crate::text) fn of(self, object: Value) -> Value {
+        if self == Self::Text { object.to_string().into() } else { object }
+    }
+}
+
 impl TemplateFormat {
     pub(in crate::text) fn of(template: &ChatTemplate) -> Self {
-        let mut format = Self { calls: call_format(template), ..Self::default() };
-        format.describes_built_in_calls = format.calls.is_none() && describes_built_in_calls(template);
+        let calls = written_calls(template).or_else(|| described_calls(template));
+        let mut format = Self { calls, ..Self::default() };
         let prompts = [true, false].map(|think| {
             render(template, None, json!({"enable_thinking": think, "thinking": think})).unwrap_or_default()
         });
         let history = render_history(template, ANSWER);
-        for syntax in super::reasoning_syntaxes() {
+        // Families that share their markers may differ in the rest, so the family of the calls goes first.
+        let of_calls = calls.map(|calls| calls.format.reasoning());
+        for syntax in of_calls.into_iter().chain(super::reasoning_syntaxes()) {
             let is_marked = |prompt: &String| prompt.contains(syntax.open) || prompt.trim_end().ends_with(syntax.close);
             let shows_attached_reasoning = shows_attached_reasoning(template, syntax);
             if shows_attached_reasoning
@@ -101,33 +130,48 @@ fn probe_functions() -> Option<Vec<Function>> {
     Function::offered(&[tool], &ToolChoice::Auto, &mut SchemaBudget::default()).ok()
 }
 
-fn describes_built_in_calls(template: &ChatTemplate) -> bool {
-    let tools = probe_functions().map(|functions| functions.iter().map(Function::to_json).collect());
-    let prompt = render_with_tools(template, None, Value::Null, tools).unwrap_or_default();
-    let names_the_tool = prompt.contains(FUNCTION);
+/// The format that the template tells the model to write, when it lists the tools.
+fn described_calls(template: &ChatTemplate) -> Option<TemplateCalls> {
+    let tools = probe_functions()?.iter().map(Function::to_json).collect();
+    let prompt = render_with_tools(template, None, Value::Null, Some(tools)).filter(|it| it.contains(FUNCTION))?;
     let (text, markers) = (MarkedText { bytes: prompt.into(), ..MarkedText::default() }, Markers::default());
-    names_the_tool && Cursor::new(&text, &markers, true).search(hermes::begin_example).found.is_ok()
+    let is_described =
+        |it: &CallSpelling| Cursor::new(&text, &markers, true).search(it.begin_description).found.is_ok();
+    let format = FORMATS.into_iter().find(|format| format.spelling().is_some_and(is_described))?;
+    Some(TemplateCalls { format, shows_tools: true, arguments: None })
 }
 
 /// The format that parses a call, as the template renders it, back to itself.
-fn call_format(template: &ChatTemplate) -> Option<&'static dyn ChatFormat> {
+fn written_calls(template: &ChatTemplate) -> Option<TemplateCalls> {
     let functions = probe_functions()?;
-    let tools: Value = functions.iter().map(Function::to_json).collect();
+    let tools = Some(functions.iter().map(Function::to_json).collect());
+    let (prompt, tools) = match render_with_tools(template, None, Value::Null, tools.clone()) {
+        Some(prompt) => (prompt, tools),
+        None => (render(template, None, Value::Null)?, None),
+    };
+    let (shows_tools, header) = (tools.is_some(), prompt.rsplit(QUESTION).next()?);
 
     let arguments = json!({"text": "two words", "count": 7});
-    let call = json!({"id": "probe1234", "type": "function", "function": {"name": FUNCTION, "arguments": arguments}});
-    let reply = json!({"role": "assistant", "content": "", "tool_calls": [call]});
-    let prompt = render_with_tools(template, None, Value::Null, Some(tools.clone()))?;
-    let whole = render_with_tools(template, Some(reply), Value::Null, Some(tools))?;
-
-    // The model's own text starts somewhere in what the two renderings share after the question.
-    let (header, turn) = (prompt.rsplit(QUESTION).next()?, whole.rsplit(QUESTION).next()?);
-    let shared = header.bytes().zip(turn.bytes()).take_while(|(left, right)| left == right).count();
-    FORMATS.into_iter().find(|&format| {
-        let tools = Arc::new(Toolset { format, functions: functions.clone() });
-        let mut starts = (shared.saturating_sub(MAX_HEADER_BYTES)..=shared).rev();
-        starts.any(|start| starts_with_call(&turn.as_bytes()[start..], &tools, &arguments))
-    })
+    for form in [ArgumentForm::Object, ArgumentForm::Text] {
+        let function = json!({"name": FUNCTION, "arguments": form.of(arguments.clone())});
+        let call = json!({"id": "probe1234", "type": "function", "function": function});
+        let [beside_text, beside_null] = ["".into(), Value::Null].map(|content| {
+            let reply = json!({"role": "assistant", "content": content, "tool_calls": [call]});
+            render_with_tools(template, Some(reply), Value::Null, tools.clone()).unwrap_or_default()
+        });
+        for format in FORMATS.into_iter().filter(|format| shows_tools || format.instruction().is_some()) {
+            let whole = if format.takes_null_beside_calls() { &beside_null } else { &beside_text };
+            // The model's own text starts somewhere in what the two renderings share after the question.
+            let turn = whole.rsplit(QUESTION).next()?.as_bytes();
+            let shared = header.bytes().zip(turn).take_while(|(left, right)| left == *right).count();
+            let tools = Arc::new(Toolset { format, functions: functions.clone() });
+            let mut starts = (shared.saturating_sub(MAX_HEADER_BYTES)..=shared).rev();
+            if starts.any(|start| starts_with_call(&turn[start..], &tools, &arguments)) {
+                return Some(TemplateCalls { format, shows_tools, arguments: Some(form) });
+            }
+        }
+    }
+    None
 }
 
 /// Whether `turn` is the probe's call, after nothing but empty reasoning.

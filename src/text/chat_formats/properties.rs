@@ -5,12 +5,33 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg32;
 use serde_json::{Map, Value, json};
 
-use super::Ending;
 use super::testing::*;
+use super::{Ending, THINK_TAGS, TemplateCalls};
+use crate::text::built_in_tools::spell_out;
+use crate::text::schema::SchemaBudget;
+use crate::text::template::as_syntax;
+use crate::text::tools::Function;
 use crate::text::{ChatTemplate, Message, TemplateOptions, TextModel, Tool, ToolCall, ToolChoice};
 
+const QUESTION: &str = "Question";
+/// What the published templates end a turn with.
+const ENDS_OF_TURN: [&str; 12] = [
+    "<|im_end|>",
+    "</s>",
+    "<|eot_id|>",
+    "<|eot|>",
+    "<|end_of_text|>",
+    "<|call|>",
+    "<sep>",
+    "<|role_end|>",
+    "</assistant>",
+    "<|tool_response>",
+    "[e~[",
+    "<｜end▁of▁sentence｜>",
+];
+
 /// What strings are made of: every format's syntax, JSON's, and what looks like another type.
-const FRAGMENTS: [&str; 30] = [
+const FRAGMENTS: [&str; 33] = [
     "a",
     "two words",
     " ",
@@ -41,6 +62,9 @@ const FRAGMENTS: [&str; 30] = [
     "</parameter>",
     "[TOOL_CALLS]",
     "<|message|>",
+    "<tool_call|>",
+    "<arg_key>",
+    "</invoke>",
 ];
 
 fn random_string(random: &mut Pcg32) -> String {
@@ -48,7 +72,7 @@ fn random_string(random: &mut Pcg32) -> String {
         let text: String = (0..random.random_range(0..6)).map(|_| *FRAGMENTS.choose(random).unwrap()).collect();
         // XML escapes nothing, so there a string cannot hold the tags that end one.
         let tight: String = text.split_ascii_whitespace().collect();
-        let ends = ["</parameter><parameter=", "</parameter></function>", "></tool_call>"];
+        let ends = ["</parameter><parameter=", "</parameter></function>", "</parameter></invoke>", "></tool_call>"];
         if !ends.iter().any(|end| tight.contains(end)) {
             return text;
         }
@@ -115,28 +139,51 @@ fn random_turn(random: &mut Pcg32, most_calls: usize) -> (Vec<Tool>, Message) {
 }
 
 /// What the model would have written for `turn`, by the template's account. `None` if the template refuses it.
-fn rendered(template: &ChatTemplate, tools: &[Tool], turn: &Message) -> Option<String> {
-    let as_json = |tool: &Tool| {
-        let parameters: Value = serde_json::from_str(&tool.parameters).unwrap();
-        json!({"type": "function", "function": {"name": tool.name, "description": "", "parameters": parameters}})
-    };
-    let render = |messages: &[&Message]| {
-        let variables = Map::from_iter([("add_generation_prompt".into(), (messages.len() == 1).into())]);
-        let options = TemplateOptions { variables, tools: Some(tools.iter().map(as_json).collect()) };
+fn rendered(template: &ChatTemplate, tools: &[Tool], turn: &Message, variables: &Map<String, Value>) -> Option<String> {
+    let calls = template.format().calls.unwrap_or(TemplateCalls::BUILT_IN);
+    let functions = Function::offered(tools, &ToolChoice::Auto, &mut SchemaBudget::default()).unwrap();
+    let render = |messages: &[Message]| {
+        let mut variables = variables.clone();
+        template.translate(&mut variables);
+        variables.insert("add_generation_prompt".into(), (messages.len() == 1).into());
+        let tools = (calls.shows_tools && !tools.is_empty()).then(|| functions.iter().map(Function::to_json).collect());
+        let messages = spell_out(messages, &functions, calls).unwrap_or(messages.to_vec());
         let messages = messages.iter().map(|message| message.to_json(template)).collect();
-        Some(template.render(&messages, &options).ok()?.rsplit("Question").next()?.to_owned())
+        let prompt = template.render(&messages, &TemplateOptions { variables, tools }).ok()?;
+        Some(prompt.rsplit(QUESTION).next()?.replace(&as_syntax("<"), "<"))
     };
-    let question = Message::user("Question");
-    let (prompt, whole) = (render(&[&question])?, render(&[&question, turn])?);
-    let written = match whole.strip_prefix(&prompt) {
-        Some(written) => written,
-        // The prompt has opened or closed reasoning in another way than the whole turn does.
-        None => &whole[prompt.rfind("<think>")?..],
+    let messages = [Message::user(QUESTION), turn.clone()];
+    let (prompt, whole) = (render(&messages[..1])?, render(&messages)?);
+    // The prompt may have opened or closed reasoning in another way than the whole turn does.
+    let syntax = template.format().reasoning.unwrap_or(&THINK_TAGS);
+    let (header, opened) =
+        prompt.split_at(prompt.rfind(syntax.open).or(prompt.rfind(syntax.close)).unwrap_or(prompt.len()));
+    let mut written = whole.trim_start().strip_prefix(header.trim())?;
+    if !opened.is_empty() {
+        written = written.trim_start().strip_prefix(syntax.open).unwrap_or(written);
+    }
+    let has_close = written.trim_start().starts_with(syntax.close) || turn.reasoning.is_some();
+    let written = match (opened.contains(syntax.close), has_close) {
+        (true, true) => written.split_once(syntax.close)?.1.to_owned(),
+        (false, false) if !opened.is_empty() => [syntax.close, written].concat(),
+        _ => written.to_owned(),
     };
-    let ends = ["<|im_end|>", "</s>", "<|eot_id|>", "<|end_of_text|>", "<|call|>", "<sep>"];
-    let end = ends.iter().filter_map(|end| written.find(end)).min()?;
-    let reopened = if whole.starts_with(&prompt) { "" } else { "<think>" };
-    Some(written[..end].strip_prefix(reopened).unwrap_or(&written[..end]).to_owned())
+    let end = ENDS_OF_TURN.iter().filter_map(|end| written.find(end)).min().unwrap_or(written.len());
+    Some(written[..end].trim_start_matches('\n').to_owned())
+}
+
+/// Whether the reasoning of a call's turn parses back, or `None` if the template does not show it.
+fn reasoning_parses_back(model: &TextModel) -> Option<bool> {
+    const THOUGHT: &str = "A first thought.\nA second.";
+    let request = Request::with_tool(&schema());
+    let tool_calls = vec![ToolCall::new("call10000", "f", r#"{"path":"a"}"#)];
+    let turn = Message { tool_calls, reasoning: Some(THOUGHT.into()), ..Message::assistant("") };
+    let variables = Map::from_iter([("enable_thinking".into(), true.into())]);
+    let written = rendered(model.template.as_ref()?, &request.tools, &turn, &variables)?;
+    let (_, reader) = request.begin_after(model, &[Message::user(QUESTION)], variables).ok()?;
+    let sorted = recite(model, &reader, &cut(model, &written, || 3), Ending::Turn);
+    let is_the_turn = |sorted: Sorted| sorted.reasoning == THOUGHT && sorted.text.is_empty() && sorted.calls.len() == 1;
+    written.contains(THOUGHT).then(|| sorted.is_ok_and(is_the_turn))
 }
 
 /// Returns how many of the turns the template rendered.
@@ -145,7 +192,11 @@ fn check_random_turns(model: &TextModel, seeds: std::ops::Range<u64>, most_calls
     for seed in seeds {
         let random = &mut Pcg32::seed_from_u64(seed);
         let (tools, turn) = random_turn(random, most_calls);
-        let Some(written) = rendered(model.template.as_ref().unwrap(), &tools, &turn) else { continue };
+        let Some(written) = rendered(model.template.as_ref().unwrap(), &tools, &turn, &Map::new()) else { continue };
+        // Muse Spark's template breaks up the markers in a string, which then is another string.
+        if written.contains("< |") {
+            continue;
+        }
         let choice = if seed % 3 == 0 { ToolChoice::Required } else { ToolChoice::Auto };
         let written = if choice == ToolChoice::Required { written.trim() } else { &written };
         let reader = Request { tools, choice, schema: None }.begin(model).unwrap();
@@ -167,15 +218,25 @@ fn check_random_turns(model: &TextModel, seeds: std::ops::Range<u64>, most_calls
 
 #[test]
 fn any_call_that_a_template_renders_parses_back_to_itself() {
-    for (turn, most_calls) in
-        [(HERMES, 3), (QWEN_XML, 3), (MISTRAL, 3), (MISTRAL_WITH_IDS, 3), (MISTRAL_LIST, 3), (LLAMA3, 1), (HARMONY, 1)]
-    {
-        let seeds = if turn == QWEN_XML { 40 } else { 10 };
+    let in_json =
+        [HERMES, MISTRAL, MISTRAL_WITH_IDS, MISTRAL_LIST, LLAMA3, HARMONY, DEEPSEEK, DEEPSEEK_FENCED, GRANITE];
+    for turn in in_json.into_iter().chain([QWEN_XML, GEMMA4, GLM, MINIMAX, MUSE]) {
+        let seeds = if in_json.contains(&turn) { 10 } else { 30 };
+        let most_calls = if [LLAMA3, HARMONY].contains(&turn) { 1 } else { 3 };
         assert_eq!(check_random_turns(&model_with(&template(turn), true), 0..seeds, most_calls), seeds as usize);
         assert_eq!(
             check_random_turns(&model_with(&template(turn), false), 100..100 + seeds, most_calls),
             seeds as usize
         );
+    }
+}
+
+#[test]
+fn the_reasoning_that_a_template_renders_parses_back() {
+    for turn in [HERMES, QWEN_XML, MISTRAL, HARMONY, GEMMA4, GLM, MINIMAX, MUSE] {
+        for has_markers in [true, false] {
+            assert_eq!(reasoning_parses_back(&model_with(&template(turn), has_markers)), Some(true), "{turn}");
+        }
     }
 }
 
@@ -188,13 +249,17 @@ fn published_templates_parse_back_too() {
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "jinja"));
     paths.sort();
     let mut failed = Vec::new();
+    println!("| Template | Calls | Reasoning | Turns with calls that parse back | Whether reasoning does |");
     for path in paths {
         let model = model_with(&std::fs::read_to_string(&path).unwrap(), true);
         let format = model.template.as_ref().unwrap().format();
-        let check = std::panic::AssertUnwindSafe(|| format.calls.map(|_| check_random_turns(&model, 0..12, 1)));
-        let (checked, name) = (std::panic::catch_unwind(check).ok(), path.file_name().unwrap().to_owned());
-        println!("{name:?}: {:?}, {:?}, {checked:?}", format.calls, format.reasoning.map(|syntax| syntax.open));
-        if matches!(checked, None | Some(Some(0))) {
+        let (calls, reasoning) = (format.calls.map(|calls| calls.format), format.reasoning.map(|syntax| syntax.open));
+        let check = std::panic::AssertUnwindSafe(|| calls.map(|_| check_random_turns(&model, 0..12, 1)));
+        let (checked, name) =
+            (std::panic::catch_unwind(check).unwrap_or(Some(0)), path.file_name().unwrap().to_owned());
+        let reasons = calls.and_then(|_| reasoning_parses_back(&model));
+        println!("| {} | {calls:?} | {reasoning:?} | {checked:?} | {reasons:?} |", name.display());
+        if checked == Some(0) || reasons == Some(false) {
             failed.push(name);
         }
     }

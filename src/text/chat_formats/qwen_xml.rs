@@ -11,16 +11,15 @@
 //! The grammar can never refuse such an end, since its first bytes would stay in the value. It mends the call after it
 //! instead: a parameter that the tool lacks is read and dropped, and a required one may follow `</function>`.
 
-use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::cursor::{Cursor, Miss, Parsed};
-use super::text_values::{Spellings, may_be_a_string, start_of_json, to_json};
+use super::text_arguments::{Arguments, checklist_of};
+use super::text_values::Spellings;
 use super::{CallRequest, ChatFormat};
-use crate::text::grammar::{ALWAYS, ANY_TEXT, Checklist, GAP, Grammar, JsonRules, literal, one_of};
-use crate::text::schema::Rigour;
+use crate::Result;
+use crate::text::grammar::{ALWAYS, ANY_TEXT, GAP, Grammar, JsonRules, literal, one_of};
 use crate::text::tools::{Function, ToolCall};
-use crate::{Error, Result};
 
 const OPEN_CALL: &str = "<tool_call>";
 const CLOSE_CALL: &str = "</tool_call>";
@@ -47,16 +46,16 @@ impl ChatFormat for QwenXml {
     }
 
     fn parse_calls(&self, cursor: &mut Cursor, functions: &[Function]) -> Parsed<Vec<ToolCall>> {
-        let mut arguments = Arguments::open(cursor, functions)?;
-        arguments.read(cursor)?;
+        let mut arguments = open_call(cursor, functions)?;
+        read_parameters(cursor, &mut arguments)?;
         cursor.accept_closing(CLOSE_CALL)?;
-        Ok(vec![ToolCall::with_fresh_id(arguments.function.name.clone(), arguments.json_so_far() + "}")])
+        Ok(vec![arguments.into_call()])
     }
 
     fn unfinished_call(&self, mut cursor: Cursor, functions: &[Function]) -> Option<(String, String)> {
-        let mut arguments = Arguments::open(&mut cursor, functions).ok()?;
-        let fits = arguments.read(&mut cursor) != Err(Miss::Mismatch);
-        fits.then(|| (arguments.function.name.clone(), arguments.json_so_far()))
+        let mut arguments = open_call(&mut cursor, functions).ok()?;
+        let outcome = read_parameters(&mut cursor, &mut arguments);
+        arguments.into_unfinished(outcome)
     }
 
     fn call_grammar(&self, grammar: &mut Grammar, request: &CallRequest) -> Result<String> {
@@ -81,85 +80,37 @@ enum Next {
     Call,
 }
 
-/// The parameters of a call so far, as names and texts.
-struct Arguments<'a> {
-    function: &'a Function,
-    written: Vec<(String, String)>,
-    /// Whether more of the last one's text may come.
-    is_last_unfinished: bool,
+/// Reads a call up to the end of its function's tag.
+fn open_call<'a>(cursor: &mut Cursor, functions: &'a [Function]) -> Parsed<Arguments<'a>> {
+    cursor.accept(OPEN_CALL)?;
+    parse_function_tag(cursor.skip_space(), functions).map(Arguments::new)
 }
 
-impl<'a> Arguments<'a> {
-    /// Reads a call up to the end of its function's tag.
-    fn open(cursor: &mut Cursor, functions: &'a [Function]) -> Parsed<Self> {
-        cursor.accept(OPEN_CALL)?;
-        let function = parse_function_tag(cursor.skip_space(), functions)?;
-        Ok(Self { function, written: Vec::new(), is_last_unfinished: false })
+/// Reads every parameter into `arguments`.
+fn read_parameters(cursor: &mut Cursor, arguments: &mut Arguments) -> Parsed<()> {
+    let mut next = Next::Parameter;
+    if !cursor.accept_after_space(OPEN_PARAMETER)? {
+        cursor.skip_space().expect(CLOSE_FUNCTION)?;
+        next = Next::End;
     }
-
-    /// Reads every parameter. If the text runs out, it keeps what is settled.
-    fn read(&mut self, cursor: &mut Cursor) -> Parsed<()> {
-        let mut next = Next::Parameter;
-        if !cursor.accept_after_space(OPEN_PARAMETER)? {
-            cursor.skip_space().expect(CLOSE_FUNCTION)?;
-            next = Next::End;
+    while next == Next::Parameter || arguments.lack_a_required_one() {
+        if next == Next::Call {
+            cursor.expect(OPEN_FUNCTION)?;
         }
-        while next == Next::Parameter || self.lack_a_required_one() {
-            if next == Next::Call {
-                cursor.expect(OPEN_FUNCTION)?;
-            }
-            if next != Next::Parameter {
-                cursor.skip_space().expect(OPEN_PARAMETER)?;
-            }
-            let (name, ()) = cursor.until(|cursor| cursor.expect(">"))?;
-            let (value_start, Function { parameters, schema, .. }) = (cursor.offset, self.function);
-            // A value that can only be JSON may hold any tag in its strings.
-            if parameters.schema_of(&name).is_some_and(|it| !may_be_a_string(schema, it)) {
-                cursor.optional(Cursor::json::<IgnoredAny>)?;
-            }
-            self.written.push((name.into_owned(), String::new()));
-            let end = cursor.search(|cursor| parse_end_of_value(cursor, self));
-            let value = cursor.text(value_start..end.start);
-            if let Some((_, text)) = self.written.last_mut() {
-                text.push_str(value.strip_prefix('\n').unwrap_or(&value));
-            }
-            self.is_last_unfinished = end.found.is_err();
-            next = end.found?;
+        if next != Next::Parameter {
+            cursor.skip_space().expect(OPEN_PARAMETER)?;
         }
-        Ok(())
+        let (name, ()) = cursor.until(|cursor| cursor.expect(">"))?;
+        next = arguments.read_value(cursor, &name, "\n", parse_end_of_value)?;
     }
-
-    fn have(&self, name: &str) -> bool {
-        self.written.iter().any(|(written, _)| written == name)
-    }
-
-    fn lack_a_required_one(&self) -> bool {
-        self.function.parameters.named.iter().any(|parameter| parameter.is_required && !self.have(&parameter.name))
-    }
-
-    /// The object without its closing brace. It leaves out a parameter that is repeated, or that the tool does not take.
-    fn json_so_far(&self) -> String {
-        let mut members = Vec::new();
-        for (index, (name, text)) in self.written.iter().enumerate() {
-            let is_repeated = self.written[..index].iter().any(|(earlier, _)| earlier == name);
-            if let Some(subschema) = self.function.parameters.schema_of(name).filter(|_| !is_repeated) {
-                let value = if self.is_last_unfinished && index + 1 == self.written.len() {
-                    start_of_json(text)
-                } else {
-                    to_json(text, &self.function.schema, subschema)
-                };
-                members.push(format!("{}:{value}", Value::from(name.as_str())));
-            }
-        }
-        format!("{{{}", members.join(","))
-    }
+    Ok(())
 }
 
 fn parse_function_tag<'a>(cursor: &mut Cursor, functions: &'a [Function]) -> Parsed<&'a Function> {
     cursor.expect(OPEN_FUNCTION)?;
-    let name = cursor.name()?;
+    let function = cursor.function(functions)?;
     cursor.expect(">")?;
-    functions.iter().find(|function| function.name == name).ok_or(Miss::Mismatch)
+    Ok(function)
 }
 
 /// Reads the end of a value, with the line end before it. It stops before the name of a parameter that follows.
@@ -199,12 +150,7 @@ fn parse_end_of_call(cursor: &mut Cursor) -> Parsed<Next> {
 /// An expression for all that follows `<function=f>`, to the end of `</function>`. `next_call` is the rule for what
 /// follows another `<function=`.
 fn parameters_grammar(grammar: &mut Grammar, function: &Function, next_call: &str) -> Result<String> {
-    let (named, is_strict) = (&function.parameters.named, function.schema.rigour == Rigour::Strict);
-    let checklist = Checklist::new(&named.iter().map(|parameter| parameter.is_required).collect::<Vec<_>>());
-    let Some(checklist) = checklist.filter(|_| function.parameters.is_exact || !is_strict) else {
-        let fault = "must list its properties at the top of its schema, and require at most 64, for this model";
-        return Err(Error::InvalidInput(format!("the tool {:?} {fault}", function.name)));
-    };
+    let (named, checklist) = (&function.parameters.named, checklist_of(function)?);
     // Each of these rules carries the checklist's state, and is named for the place where it starts.
     let [between, after_open, after_close, in_next_call, in_free_text] = [(); 5].map(|()| grammar.reserve());
     let [open, close, open_function, close_function, close_call] =

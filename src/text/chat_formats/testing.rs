@@ -1,10 +1,10 @@
 //! A small template for each format, and a way to put words into a model's mouth.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{Ending, FORMATS, Part};
 use crate::Result;
-use crate::text::testing::{CONTROL, TURN_END, byte_level_gguf_with, from_gguf};
+use crate::text::testing::{ABC, CONTROL, TURN_END, byte_level_gguf_with, from_gguf};
 use crate::text::{Conversation, Message, ReplyForm, ReplyReader, TextModel, Tool, ToolChoice};
 
 /// What a template writes for an assistant's `message`, in each format.
@@ -55,6 +55,65 @@ pub(in crate::text) const HARMONY: &str = r#"
         {{- " to=functions." ~ call.function.name ~ "<|channel|>commentary json<|message|>" }}
         {{- call.function.arguments | tojson }}
     {%- else %}<|channel|>final<|message|>{{ message.content }}{% endfor %}"#;
+pub(in crate::text) const GEMMA4: &str = r#"
+    {%- macro write(value) %}
+        {%- if value is string %}<|"|>{{ value }}<|"|>
+        {%- elif value is mapping %}{{ "{" }}
+            {%- for key, item in value | items %}{{ "," if not loop.first }}{{ key }}:{{ write(item) }}{% endfor %}}
+        {%- elif value is sequence %}[{% for item in value %}{{ "," if not loop.first }}{{ write(item) }}{% endfor %}]
+        {%- else %}{{ value if value is none else value | tojson }}{% endif %}
+    {%- endmacro %}
+    {%- if message.reasoning_content %}{{ "<|channel>thought\n" ~ message.reasoning_content }}<channel|>{% endif %}
+    {{- message.content }}
+    {%- for call in message.tool_calls -%}
+        <|tool_call>call:{{ call.function.name ~ write(call.function.arguments) }}<tool_call|>
+    {%- endfor %}"#;
+pub(in crate::text) const GLM: &str = r#"
+    {%- if message.reasoning_content %}{{ "\n<think>" ~ message.reasoning_content ~ "</think>" }}{% endif %}
+    {{- message.content }}
+    {%- for call in message.tool_calls %}
+        {{- "<tool_call>" ~ call.function.name }}
+        {%- for key, value in call.function.arguments | items -%}
+            <arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>
+        {%- endfor -%}
+        </tool_call>
+    {%- endfor %}"#;
+pub(in crate::text) const MINIMAX: &str = r#"
+    {%- if message.reasoning_content %}{{ "<think>\n" ~ message.reasoning_content ~ "\n</think>\n\n" }}{% endif %}
+    {{- message.content }}
+    {%- for call in message.tool_calls %}
+        {{- ("\n<minimax:tool_call>" if loop.first) ~ '\n<invoke name="' ~ call.function.name ~ '">' }}
+        {%- for key, value in call.function.arguments | items %}
+            {{- '\n<parameter name="' ~ key ~ '">' ~ (value if value is string else value | tojson) ~ "</parameter>" }}
+        {%- endfor %}
+        {{- "\n</invoke>" ~ ("\n</minimax:tool_call>" if loop.last) }}
+    {%- endfor %}"#;
+pub(in crate::text) const MUSE: &str = r#"
+    {%- if message.reasoning_content %} to=self<|message|>{{ message.reasoning_content }}<|eom|><|start|>assistant{% endif %}
+    {%- for call in message.tool_calls %}
+        {{- ("<|eom|><|start|>assistant" if not loop.first) ~ " to=" ~ call.function.name ~ "<|message|>" }}
+        {{- '<atem:function_calls>\n<atem:invoke name="' ~ call.function.name ~ '">\n' }}
+        {%- for key, value in call.function.arguments | items %}
+            {{- '<atem:parameter name="' ~ key ~ '">' ~ (value if value is string else value | tojson) }}
+            {{- "</atem:parameter>\n" }}
+        {%- endfor %}
+        {{- "</atem:invoke>\n</atem:function_calls>" }}
+    {%- else %} to=user<|message|>{{ message.content }}{% endfor %}"#;
+pub(in crate::text) const DEEPSEEK: &str = r#"
+    {{- message.content or "" }}
+    {%- for call in message.tool_calls %}
+        {{- ("<｜tool▁calls▁begin｜>" if loop.first) ~ "<｜tool▁call▁begin｜>" ~ call.function.name ~ "<｜tool▁sep｜>" }}
+        {{- call.function.arguments | tojson ~ "<｜tool▁call▁end｜>" ~ ("<｜tool▁calls▁end｜>" if loop.last) }}
+    {%- endfor %}"#;
+/// It writes calls only beside `null`, and takes their arguments only as a string.
+pub(in crate::text) const DEEPSEEK_FENCED: &str = r#"
+    {%- if message.content is not none %}{{ message.content }}{% else %}<｜tool▁calls▁begin｜>
+        {%- for call in message.tool_calls %}
+            {{- "<｜tool▁call▁begin｜>function<｜tool▁sep｜>" + call.function.name + "\n```json\n" + call.function.arguments }}
+            {{- "\n```<｜tool▁call▁end｜>" + ("<｜tool▁calls▁end｜>" if loop.last else "\n") }}
+        {%- endfor %}
+    {%- endif %}"#;
+pub(in crate::text) const GRANITE: &str = "{# Only the start of its template tells of calls. #}{{ message.content }}";
 
 /// A whole template, in which the assistant's turns are written by `turn`.
 pub(in crate::text) fn template(turn: &str) -> String {
@@ -62,7 +121,8 @@ pub(in crate::text) fn template(turn: &str) -> String {
                  <|im_start|>{{ message.role }}:{% if message.role == 'assistant' %}";
     let end = "{% else %}{{ message.content }}{% endif %}<|im_end|>{% endfor %}\
                {% if add_generation_prompt %}<|im_start|>assistant:{% endif %}";
-    [start, turn, end].concat()
+    let description = if turn == GRANITE { "To call tools, write <|tool_call|> and a list." } else { "" };
+    [description, start, turn, end].concat()
 }
 
 /// A model with a token for each byte, and for each marker if `has_markers`.
@@ -92,10 +152,30 @@ impl Request {
     }
 
     pub(in crate::text) fn begin(&self, model: &TextModel) -> Result<ReplyReader> {
-        let conversation = Conversation { messages: &[Message::user("Hi")], variables: Map::new(), continues: false };
+        Ok(self.begin_after(model, &[Message::user("Hi")], Map::new())?.1)
+    }
+
+    /// The prompt for the reply to `messages`, with a bar on each side of a token that the test has added.
+    pub(in crate::text) fn prompt(&self, model: &TextModel, messages: &[Message], variables: &Value) -> String {
+        let (tokens, _) =
+            self.begin_after(model, messages, variables.as_object().cloned().unwrap_or_default()).unwrap();
+        let spell = |&token: &u32| match model.tokenizer.spelling(token) {
+            spelling if token > ABC => [b"|", spelling, b"|"].concat(),
+            spelling => spelling.to_vec(),
+        };
+        String::from_utf8(tokens.iter().flat_map(spell).collect()).unwrap()
+    }
+
+    pub(in crate::text) fn begin_after(
+        &self,
+        model: &TextModel,
+        messages: &[Message],
+        variables: Map<String, Value>,
+    ) -> Result<(Vec<u32>, ReplyReader)> {
+        let conversation = Conversation { messages, variables, continues: false };
         let form =
             ReplyForm { schema: self.schema.as_deref(), tools: &self.tools, choice: &self.choice, single_call: false };
-        Ok(model.begin_chat(conversation, &form)?.1)
+        model.begin_chat(conversation, &form)
     }
 }
 
@@ -171,4 +251,53 @@ pub(in crate::text) fn cut<'a>(
         }
     }
     pieces
+}
+
+/// The parameters of the tool that most tests offer.
+pub(super) fn schema() -> Value {
+    let properties = json!({"path": {"type": "string"}, "text": {"type": "string"}, "days": {"type": "integer"}});
+    json!({"type": "object", "properties": properties, "required": ["path"]})
+}
+
+/// Reads replies in one format, with markers as tokens and without, and cut in several ways.
+pub(super) struct Listener(pub [(TextModel, ReplyReader); 2]);
+
+impl Listener {
+    pub(super) fn new(turn: &str, request: &Request) -> Self {
+        Self([true, false].map(|has_markers| {
+            let model = model_with(&template(turn), has_markers);
+            let reader = request.begin(&model).unwrap();
+            (model, reader)
+        }))
+    }
+
+    /// The reasoning, the text and the calls, or `None` if the grammar refuses the reply.
+    #[track_caller]
+    pub(super) fn read(&self, reply: &str, ending: Ending) -> Option<[String; 3]> {
+        let mut outcomes = Vec::new();
+        for (model, reader) in &self.0 {
+            for length in [1, 3, 1000] {
+                let sorted = recite(model, reader, &cut(model, reply, || length), ending).ok();
+                outcomes.push(sorted.map(|sorted| [sorted.reasoning, sorted.text, sorted.calls.join(";")]));
+            }
+        }
+        assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{reply:?}: {outcomes:#?}");
+        outcomes.swap_remove(0)
+    }
+
+    #[track_caller]
+    pub(super) fn gives(&self, reply: &str, expected: [&str; 3]) {
+        assert_eq!(self.read(reply, Ending::Turn), Some(expected.map(String::from)), "{reply:?}");
+    }
+
+    #[track_caller]
+    pub(super) fn refuses(&self, replies: &[&str]) {
+        for reply in replies {
+            assert_eq!(self.read(reply, Ending::Turn), None, "{reply:?}");
+        }
+    }
+}
+
+pub(super) fn with_tool(turn: &str) -> Listener {
+    Listener::new(turn, &Request::with_tool(&schema()))
 }

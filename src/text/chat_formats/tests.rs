@@ -1,57 +1,9 @@
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::testing::*;
 use super::*;
 use crate::text::testing::TURN_END;
-use crate::text::{Constraint, Conversation, Message, ReplyForm, TextModel, Tool, ToolCall, ToolChoice};
-
-fn schema() -> Value {
-    let properties = json!({"path": {"type": "string"}, "text": {"type": "string"}, "days": {"type": "integer"}});
-    json!({"type": "object", "properties": properties, "required": ["path"]})
-}
-
-/// Reads replies in one format, with markers as tokens and without, and cut in several ways.
-struct Listener([(TextModel, crate::text::ReplyReader); 2]);
-
-impl Listener {
-    fn new(turn: &str, request: &Request) -> Self {
-        Self([true, false].map(|has_markers| {
-            let model = model_with(&template(turn), has_markers);
-            let reader = request.begin(&model).unwrap();
-            (model, reader)
-        }))
-    }
-
-    /// The reasoning, the text and the calls, or `None` if the grammar refuses the reply.
-    #[track_caller]
-    fn read(&self, reply: &str, ending: Ending) -> Option<[String; 3]> {
-        let mut outcomes = Vec::new();
-        for (model, reader) in &self.0 {
-            for length in [1, 3, 1000] {
-                let sorted = recite(model, reader, &cut(model, reply, || length), ending).ok();
-                outcomes.push(sorted.map(|sorted| [sorted.reasoning, sorted.text, sorted.calls.join(";")]));
-            }
-        }
-        assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{reply:?}: {outcomes:#?}");
-        outcomes.swap_remove(0)
-    }
-
-    #[track_caller]
-    fn gives(&self, reply: &str, expected: [&str; 3]) {
-        assert_eq!(self.read(reply, Ending::Turn), Some(expected.map(String::from)), "{reply:?}");
-    }
-
-    #[track_caller]
-    fn refuses(&self, replies: &[&str]) {
-        for reply in replies {
-            assert_eq!(self.read(reply, Ending::Turn), None, "{reply:?}");
-        }
-    }
-}
-
-fn with_tool(turn: &str) -> Listener {
-    Listener::new(turn, &Request::with_tool(&schema()))
-}
+use crate::text::{Constraint, Conversation, Message, ReplyForm, Tool, ToolCall, ToolChoice};
 
 fn xml_call(parameters: &str) -> String {
     format!("<tool_call>\n<function=f>\n{parameters}\n</function>\n</tool_call>")
@@ -62,7 +14,7 @@ fn a_templates_format_is_what_it_renders_whatever_its_prose_says() {
     let format_of = |template: &str| {
         let model = model_with(template, false);
         let format = model.template.as_ref().unwrap().format();
-        format!("{:?} {:?}", format.calls, format.reasoning.map(|syntax| syntax.open))
+        format!("{:?} {:?}", format.calls.map(|calls| calls.format), format.reasoning.map(|syntax| syntax.open))
     };
     let prose = "Write <tool_call>{}</tool_call>, <function=f><parameter=x> or [TOOL_CALLS].{# <think> #}";
     for (turn, expected) in [
@@ -73,6 +25,13 @@ fn a_templates_format_is_what_it_renders_whatever_its_prose_says() {
         (MISTRAL_LIST, "Some(MistralList) None"),
         (LLAMA3, "Some(Llama3) None"),
         (HARMONY, r#"Some(Harmony) Some("<|channel|>analysis<|message|>")"#),
+        (GEMMA4, r#"Some(Gemma4) Some("<|channel>thought")"#),
+        (GLM, r#"Some(Glm) Some("<think>")"#),
+        (MINIMAX, r#"Some(MiniMax) Some("<think>")"#),
+        (MUSE, r#"Some(Muse) Some("to=self<|message|>")"#),
+        (DEEPSEEK, "Some(Bare) None"),
+        (DEEPSEEK_FENCED, "Some(Fenced) None"),
+        (GRANITE, "Some(Granite) None"),
         (&HERMES.replace("tool_call>", "tool_calls>"), r#"None Some("<think>")"#),
         (&QWEN_XML.replace("tool_call>", "seed:call>"), r#"None Some("<think>")"#),
         ("{{ message.content.split('</think>')[-1] }}", r#"None Some("<think>")"#),
@@ -137,6 +96,14 @@ fn a_call_that_has_begun_must_fit_its_tool_in_every_format() {
         (MISTRAL, "So.[TOOL_CALLS]@[CALL_ID]a1b2c3d4e[ARGS]#"),
         (MISTRAL_LIST, r#"So.[TOOL_CALLS][{"name": "@", "arguments": #}]"#),
         (HARMONY, "So.<|end|><|start|>assistant<|channel|>commentary to=functions.@ <|constrain|>json<|message|>#"),
+        (HARMONY, "So.<|end|><|start|>assistant<|channel|>analysis to=functions.@<|message|>#"),
+        (
+            DEEPSEEK,
+            "So.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>@<｜tool▁sep｜>#<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        ),
+        (DEEPSEEK_FENCED, "So.<｜tool▁call▁begin｜>function<｜tool▁sep｜>@\n```json\n#\n```<｜tool▁call▁end｜>"),
+        (GRANITE, r#"So.<|tool_call|>[{"name": "@", "arguments": #}]"#),
+        (GRANITE, r#"So. <tool_call>[{"arguments": #, "name": "@"}]"#),
     ] {
         let listener = with_tool(turn);
         let call = |name, arguments| call.replace('@', name).replace('#', arguments);
@@ -160,6 +127,10 @@ fn what_is_no_call_stays_text() {
         (LLAMA3, r#"{"name": "f", "age": 1}"#),
         (LLAMA3, r#" Write {"name": "f", "parameters": {}}"#),
         (LLAMA3, " "),
+        (GLM, "The <tool_call> tag opens a call."),
+        (MINIMAX, r#"Write <minimax:tool_call> and <invoke name="f"> or <invoke name="g"></invoke>."#),
+        (MUSE, "Write to=f or to=g."),
+        (GRANITE, "The <tool_call> tag opens a call."),
     ] {
         with_tool(turn).gives(reply, ["", reply, ""]);
     }
@@ -329,6 +300,16 @@ fn each_format_enforces_the_choice_of_tool() {
         (LLAMA3, r#"{"name": "@", "parameters": #}"#, r#"{"path":"a"}"#),
         (HARMONY, " to=functions.@<|channel|>commentary json<|message|>#", r#"{"path":"a"}"#),
         (QWEN_XML, "<tool_call>\n<function=@>\n#</function>\n</tool_call>", "<parameter=path>\na\n</parameter>\n"),
+        (GEMMA4, "<|tool_call>call:@#<tool_call|>", r#"{path:<|"|>a<|"|>}"#),
+        (GLM, "<tool_call>@\n#</tool_call>", "<arg_key>path</arg_key>\n<arg_value>a</arg_value>\n"),
+        (MINIMAX, r#"<minimax:tool_call><invoke name="@">#</invoke>"#, r#"<parameter name="path">a</parameter>"#),
+        (
+            MUSE,
+            r#" to=@<|message|><atem:function_calls><atem:invoke name="@">#</atem:invoke></atem:function_calls>"#,
+            r#"<atem:parameter name="path">a</atem:parameter>"#,
+        ),
+        (DEEPSEEK, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>@<｜tool▁sep｜>#<｜tool▁call▁end｜>", r#"{"path":"a"}"#),
+        (GRANITE, r#"<|tool_call|>[{"name": "@", "arguments": #}]"#, r#"{"path":"a"}"#),
     ] {
         let [f, f2, unknown] = &["f", "f2", "g"].map(|name| call.replace('@', name).replace('#', arguments));
         let tools = ["f", "f2"].map(|name| Tool::new(name, "", schema().to_string())).to_vec();
@@ -410,6 +391,13 @@ fn an_unfinished_call_shows_what_is_settled_of_its_arguments() {
         (HERMES, r#"<tool_call>{"arguments": {"path": "a"#.to_owned(), None),
         (LLAMA3, r#"{"name": "f", "parameters": {"pa"#.to_owned(), Some(r#"{"pa"#)),
         (MISTRAL, r#"[TOOL_CALLS]f[ARGS]{"pa"#.to_owned(), Some(r#"{"pa"#)),
+        (DEEPSEEK, r#"<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"pa"#.to_owned(), Some(r#"{"pa"#)),
+        (GEMMA4, r#"<|tool_call>call:f{lines:12,text:<|"|>a"b<|"#.to_owned(), Some(r#"{"lines":12,"text":"a\"b"#)),
+        (
+            GLM,
+            "<tool_call>f<arg_key>path</arg_key><arg_value>a</arg_value><arg_key>".to_owned(),
+            Some(r#"{"path":"a""#),
+        ),
         (QWEN_XML, format!("{xml}lines>\n12"), Some(r#"{"path":"a","lines":"#)),
         (QWEN_XML, format!("{xml}text>\n[1, 2, 3, 4, 5, 6, 7, 8, 9"), Some(r#"{"path":"a","text":"#)),
         (
@@ -429,7 +417,7 @@ fn an_unfinished_call_shows_what_is_settled_of_its_arguments() {
 fn a_template_that_only_describes_the_built_in_form_is_given_the_tools() {
     let describes = |prose: &str| {
         let source = format!("{prose}{{% for message in messages %}}{{{{ message.content }}}}{{% endfor %}}");
-        model_with(&source, false).template.unwrap().format().describes_built_in_calls
+        model_with(&source, false).template.unwrap().format().calls.is_some_and(|calls| calls.shows_tools)
     };
     assert!(describes(r#"{{ tools | tojson }} Write <tool_call> {"name": NAME, "arguments": OBJECT}</tool_call>"#));
     assert!(!describes(r#"Write <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>"#));

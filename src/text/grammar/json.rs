@@ -6,8 +6,8 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value, json};
 
 use super::json_object::{Member, Object};
-use super::json_string::{exactly, other_key, repeated};
-use super::{ALWAYS, Grammar, json_number, json_string, literal, one_of, too_complex};
+use super::json_string::repeated;
+use super::{ALWAYS, Grammar, Notation, json_number, literal, one_of, too_complex};
 use crate::Result;
 use crate::text::schema::{Form, Numbers, Properties, Rigour, Schema, Strings};
 
@@ -43,6 +43,7 @@ enum FormRule {
 /// Writes the rules for the subschemas of one schema. Its private methods return `None` where no value fits.
 pub(in crate::text) struct JsonRules<'a> {
     schema: &'a Schema,
+    notation: Notation,
     /// Whether properties come in the schema's order.
     keeps_order: bool,
     /// The expression for each list of subschemas, by its text.
@@ -55,18 +56,34 @@ pub(in crate::text) struct JsonRules<'a> {
 
 impl<'a> JsonRules<'a> {
     pub(in crate::text) fn new(schema: &'a Schema) -> Self {
-        Self { schema, keeps_order: false, expressions: HashMap::new(), forms: HashMap::new(), steps: 0, depth: 0 }
+        Self {
+            schema,
+            notation: Notation::Json,
+            keeps_order: false,
+            expressions: HashMap::new(),
+            forms: HashMap::new(),
+            steps: 0,
+            depth: 0,
+        }
     }
 
     /// The object of a function's arguments.
     pub(in crate::text) fn arguments(grammar: &mut Grammar, schema: &'a Schema) -> Result<String> {
+        Self::arguments_in(Notation::Json, grammar, schema)
+    }
+
+    pub(in crate::text) fn arguments_in(
+        notation: Notation,
+        grammar: &mut Grammar,
+        schema: &'a Schema,
+    ) -> Result<String> {
         let mut object = json!({"type": "object"});
         // A schema allows properties that it does not name, but a function that names some has no use for more.
         if let Some(names) = schema.forms(&schema.root).and_then(|forms| listed_names(&forms)) {
             object["properties"] = names.into_iter().map(|name| (name, true)).collect();
             object["additionalProperties"] = false.into();
         }
-        Self::new(schema).needed(grammar, &schema.root, &object)
+        Self { notation, ..Self::new(schema) }.needed(grammar, &schema.root, &object)
     }
 
     pub(in crate::text) fn value(&mut self, grammar: &mut Grammar, subschema: &Value) -> Result<String> {
@@ -156,12 +173,13 @@ impl<'a> JsonRules<'a> {
 
     /// Expressions for the `choices` that `form` lists.
     fn choices(&mut self, grammar: &mut Grammar, form: &Form, choices: &[&Value]) -> Result<Vec<String>> {
-        let (mut scalars, mut alternatives) = (Vec::new(), Vec::new());
+        let (mut scalars, mut texts, mut alternatives) = (Vec::new(), Vec::new(), Vec::new());
         for choice in choices {
             match choice {
-                Value::Null | Value::Bool(_) => scalars.push(literal(&choice.to_string())),
+                Value::Null => scalars.push(self.notation.null()),
+                Value::Bool(_) => scalars.push(literal(&choice.to_string())),
                 Value::Number(number) => scalars.push(json_number::range(&Numbers::only(number))),
-                Value::String(text) => scalars.push(exactly(text)),
+                Value::String(text) => texts.push(text.as_str()),
                 Value::Array(items) => {
                     let prefix: Vec<_> = items.iter().map(|item| json!({"const": item})).collect();
                     let only = json!({"prefixItems": prefix, "items": false, "minItems": items.len()});
@@ -175,6 +193,9 @@ impl<'a> JsonRules<'a> {
                     alternatives.extend(self.object(grammar, &form.with(&only))?);
                 }
             }
+        }
+        if !texts.is_empty() {
+            alternatives.push(self.notation.one_string_of(grammar, &texts));
         }
         if !scalars.is_empty() {
             alternatives.push(grammar.lexeme(&scalars.join(" | ")));
@@ -191,7 +212,7 @@ impl<'a> JsonRules<'a> {
         }
         let mut alternatives = Vec::new();
         if form.allows_type("null") {
-            alternatives.push(literal("null"));
+            alternatives.push(self.notation.null());
         }
         if form.allows_type("boolean") {
             alternatives.push(grammar.lexeme("/true|false/"));
@@ -215,9 +236,9 @@ impl<'a> JsonRules<'a> {
         let strings = Strings::of(form);
         match strings.is_empty(&[]) {
             Some(true) => Ok(None),
-            Some(false) => json_string::string(grammar, &strings).map(Some),
+            Some(false) => self.notation.string(grammar, &strings).map(Some),
             None if self.is_strict() => Err(too_complex()),
-            None => json_string::string(grammar, &Strings::default()).map(Some),
+            None => self.notation.string(grammar, &Strings::default()).map(Some),
         }
     }
 
@@ -278,9 +299,9 @@ impl<'a> JsonRules<'a> {
         let mut members = Vec::new();
         for name in &names {
             if let Some(value) = values.remove(name) {
-                members.push(Member::new(name, value, true));
+                members.push(Member { key: self.notation.key(grammar, name), value, is_required: true });
             } else if has_optional && let Some(value) = self.all_of(grammar, &properties.named(name))? {
-                members.push(Member::new(name, value, false));
+                members.push(Member { key: self.notation.key(grammar, name), value, is_required: false });
             }
         }
         let others = if has_optional { self.other_members(grammar, &properties, &names)? } else { Vec::new() };
@@ -315,11 +336,14 @@ impl<'a> JsonRules<'a> {
             None if self.is_strict() => return Err(too_complex()),
             None => vec![(Strings::default(), Vec::new())],
         };
-        let taken: Vec<_> = named.iter().map(|name| exactly(name)).collect();
         let mut members = Vec::new();
         for (names, subschemas) in kinds {
             if let Some(value) = self.all_of(grammar, &subschemas)? {
-                members.push(Member { key: other_key(grammar, &names, &taken)?, value, is_required: false });
+                members.push(Member {
+                    key: self.notation.other_key(grammar, &names, named)?,
+                    value,
+                    is_required: false,
+                });
             }
         }
         Ok(members)

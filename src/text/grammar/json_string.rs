@@ -20,6 +20,45 @@ const SHORT_ESCAPES: [(char, &str); 8] =
 const PLAIN: [(char, char); 8] =
     [(' ', '!'), ('#', '%'), ('(', '*'), (',', '.'), ('0', ';'), ('?', '['), (']', '_'), ('a', '~')];
 
+/// How a string's characters are written.
+#[derive(Clone, Copy)]
+pub(super) enum Escapes {
+    Json,
+    /// Each character stands for itself.
+    None,
+}
+
+impl Escapes {
+    fn any_character(self) -> &'static str {
+        match self {
+            Self::Json => ANY_CHARACTER,
+            Self::None => "/(?s:.)/",
+        }
+    }
+
+    fn text(self, text: &str) -> String {
+        match self {
+            Self::Json => format!("/{}/", text_regex(text)),
+            Self::None => literal(text),
+        }
+    }
+
+    fn class(self, class: &ClassUnicode) -> String {
+        match self {
+            Self::Json => format!("/{}/", class_regex(class)),
+            Self::None => format!("/{}/", raw_regex(class)),
+        }
+    }
+
+    /// What stands on each side of a string, within its lexeme.
+    fn quote(self) -> &'static str {
+        match self {
+            Self::Json => QUOTE,
+            Self::None => "",
+        }
+    }
+}
+
 fn is_plain(character: char) -> bool {
     PLAIN.iter().any(|&(first, last)| (first..=last).contains(&character))
 }
@@ -30,11 +69,11 @@ pub(super) fn exactly(text: &str) -> String {
 }
 
 /// A lexeme for `strings`.
-pub(super) fn string(grammar: &mut Grammar, strings: &Strings) -> Result<String> {
-    let mut conditions = pattern_conditions(grammar, strings)?;
+pub(super) fn string(grammar: &mut Grammar, strings: &Strings, escapes: Escapes) -> Result<String> {
+    let mut conditions = pattern_conditions(grammar, strings, escapes)?;
     if strings.patterns.is_empty() || strings.least > 0 || strings.most.is_some() {
-        let character = grammar.lexeme(ANY_CHARACTER);
-        conditions.push(format!("{QUOTE} {} {QUOTE}", repeated(&character, strings.least, strings.most)));
+        let (character, quote) = (grammar.lexeme(escapes.any_character()), escapes.quote());
+        conditions.push(format!("{quote} {} {quote}", repeated(&character, strings.least, strings.most)));
     }
     Ok(grammar.lexeme(&conditions.join(" & ")))
 }
@@ -47,19 +86,20 @@ pub(super) fn other_key(grammar: &mut Grammar, names: &Strings, taken: &[String]
     others.negate();
     let character = grammar.lexeme(&format!("/{}|{}/", raw_regex(&plain), class_regex(&others)));
     let mut conditions = vec![format!("{QUOTE} {character}* {QUOTE}")];
-    conditions.extend(pattern_conditions(grammar, names)?);
+    conditions.extend(pattern_conditions(grammar, names, Escapes::Json)?);
     if !taken.is_empty() {
         conditions.push(format!("~{}", one_of(taken)));
     }
     Ok(grammar.lexeme(&conditions.join(" & ")))
 }
 
-fn pattern_conditions(grammar: &mut Grammar, strings: &Strings) -> Result<Vec<String>> {
-    let mut conditions = Vec::new();
+/// The conditions that the patterns of `strings` put on a lexeme.
+pub(super) fn pattern_conditions(grammar: &mut Grammar, strings: &Strings, escapes: Escapes) -> Result<Vec<String>> {
+    let (mut conditions, quote) = (Vec::new(), escapes.quote());
     for (negation, patterns) in [("", &strings.patterns), ("~", &strings.absent_patterns)] {
         for pattern in patterns {
             let pattern = regex_syntax::parse(pattern).map_err(|_| too_complex())?;
-            conditions.push(format!("{negation}({QUOTE} {} {QUOTE})", spelt(grammar, &pattern, true, true)));
+            conditions.push(format!("{negation}({quote} {} {quote})", spelt(grammar, &pattern, escapes, true, true)));
             grammar.check_size()?;
         }
     }
@@ -68,17 +108,24 @@ fn pattern_conditions(grammar: &mut Grammar, strings: &Strings) -> Result<Vec<St
 
 /// A lexeme for the spellings of what `pattern` matches. Any text may come before the match if `open_start`, and after
 /// it if `open_end`, unless an anchor says otherwise. A schema's patterns have anchors only at their ends.
-fn spelt(grammar: &mut Grammar, pattern: &Hir, mut open_start: bool, mut open_end: bool) -> String {
+fn spelt(grammar: &mut Grammar, pattern: &Hir, escapes: Escapes, mut open_start: bool, mut open_end: bool) -> String {
     let matched = match pattern.kind() {
-        HirKind::Capture(group) => return spelt(grammar, &group.sub, open_start, open_end),
+        HirKind::Capture(group) => return spelt(grammar, &group.sub, escapes, open_start, open_end),
         HirKind::Alternation(branches) => {
-            let branches: Vec<_> = branches.iter().map(|branch| spelt(grammar, branch, open_start, open_end)).collect();
+            let branches: Vec<_> =
+                branches.iter().map(|branch| spelt(grammar, branch, escapes, open_start, open_end)).collect();
             return grammar.lexeme(&branches.join(" | "));
         }
         HirKind::Concat(pieces) => {
             let mut lexemes = Vec::new();
             for (index, piece) in pieces.iter().enumerate() {
-                lexemes.push(spelt(grammar, piece, open_start && index == 0, open_end && index + 1 == pieces.len()));
+                lexemes.push(spelt(
+                    grammar,
+                    piece,
+                    escapes,
+                    open_start && index == 0,
+                    open_end && index + 1 == pieces.len(),
+                ));
             }
             return grammar.lexeme(&lexemes.join(" "));
         }
@@ -88,17 +135,17 @@ fn spelt(grammar: &mut Grammar, pattern: &Hir, mut open_start: bool, mut open_en
             NOTHING.into()
         }
         HirKind::Empty => NOTHING.into(),
-        HirKind::Literal(text) => format!("/{}/", text_regex(&String::from_utf8_lossy(&text.0))),
-        HirKind::Class(Class::Unicode(class)) => format!("/{}/", class_regex(class)),
+        HirKind::Literal(text) => escapes.text(&String::from_utf8_lossy(&text.0)),
+        HirKind::Class(Class::Unicode(class)) => escapes.class(class),
         HirKind::Class(Class::Bytes(class)) => {
-            format!("/{}/", class_regex(&class.to_unicode_class().unwrap_or_else(ClassUnicode::empty)))
+            escapes.class(&class.to_unicode_class().unwrap_or_else(ClassUnicode::empty))
         }
         HirKind::Repetition(repetition) => {
-            let once = spelt(grammar, &repetition.sub, false, false);
+            let once = spelt(grammar, &repetition.sub, escapes, false, false);
             repeated(&once, repetition.min.into(), repetition.max.map(Into::into))
         }
     };
-    let any_text = format!("{}*", grammar.lexeme(ANY_CHARACTER));
+    let any_text = format!("{}*", grammar.lexeme(escapes.any_character()));
     let [before, after] = [open_start, open_end].map(|is_open| if is_open { &any_text[..] } else { "" });
     grammar.lexeme(&format!("{before} {matched} {after}"))
 }

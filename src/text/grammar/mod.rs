@@ -8,6 +8,7 @@ mod json;
 mod json_number;
 mod json_object;
 mod json_string;
+mod notation;
 mod reply;
 
 use std::collections::HashMap;
@@ -17,6 +18,7 @@ use serde_json::Value;
 pub(super) use self::checklist::{ALWAYS, Checklist};
 pub(super) use self::json::JsonRules;
 pub(super) use self::json_object::{Member, json_object};
+pub(super) use self::notation::Notation;
 pub(super) use self::reply::{Demand, Entry, Syntax};
 use super::chat_formats::{Markers, Segment};
 use crate::{Error, Result};
@@ -49,6 +51,11 @@ impl Grammar {
             Segment::Marker(marker) => format!("<[{}]>", marker.token),
         });
         format!("({})", segments.collect::<Vec<_>>().join(" "))
+    }
+
+    /// Whether the vocabulary has `marker` as one token.
+    pub(super) fn has_token(&self, marker: &str) -> bool {
+        self.markers.spelt(marker).is_some()
     }
 
     pub(super) fn rule(&mut self, body: &str) -> String {

@@ -2,7 +2,7 @@
 
 use super::{ANY_TEXT, GAP, Grammar, literal, one_of};
 use crate::Result;
-use crate::text::chat_formats::{CallRequest, Markers, ReasoningSyntax, Toolset};
+use crate::text::chat_formats::{CallRequest, Markers, ReasoningSyntax, THINK_TAGS, Toolset};
 use crate::text::schema::Schema;
 use crate::text::tools::ToolChoice;
 
@@ -50,12 +50,15 @@ impl Demand<'_> {
     /// The grammar as Lark, or `None` if the reply is free.
     pub(in crate::text) fn grammar(&self, syntax: &Syntax) -> Result<Option<String>> {
         let mut grammar = Grammar::new(syntax.markers.clone());
+        let ReasoningSyntax { framing, answer_headers, .. } = syntax.reasoning.unwrap_or(&THINK_TAGS);
+        let framing = some_of(&grammar, framing, framing.len());
         let mut bodies = Vec::new();
         if let Some(answer) = self.answer.filter(|_| !self.requires_a_call()) {
-            bodies.push(grammar.json_in_order(answer, &answer.root)?);
+            let header = some_of(&grammar, answer_headers, 1);
+            bodies.push(format!("{header} {}", grammar.json_in_order(answer, &answer.root)?));
         }
         if let Some(tools) = syntax.tools {
-            bodies.push(self.calls(&mut grammar, tools)?);
+            bodies.push(self.calls(&mut grammar, tools, &framing)?);
         }
         if bodies.is_empty() {
             return Ok(None);
@@ -63,16 +66,15 @@ impl Demand<'_> {
         let [reply, section, call_again] =
             [Entry::Reply, Entry::Section, Entry::CallAgain].map(|entry| literal(&char::from(entry as u8).to_string()));
         let body = grammar.rule(&one_of(&bodies));
-        let mut framed = body.clone();
-        if let Some(reasoning) = syntax.reasoning.filter(|reasoning| !reasoning.framing.is_empty()) {
-            let framing: Vec<_> = reasoning.framing.iter().map(|text| grammar.marked(text)).collect();
-            framed = grammar.rule(&format!("{}{{0,{}}} {body}", one_of(&framing), framing.len()));
-        }
+        let framed = grammar.rule(&format!("{framing} {body}"));
         let after_reasoning = format!(r"/\n{{1,4}}/? {framed}");
         let start = if self.holds_the_answer() {
             let mut openings = vec![framed];
             if let Some(reasoning) = syntax.reasoning.filter(|_| syntax.may_reason) {
-                openings.push(format!("{} {ANY_TEXT}", grammar.marked(reasoning.open)));
+                for lead in ["", reasoning.lead] {
+                    openings.push(format!("{} {ANY_TEXT}", grammar.marked(&[lead, reasoning.open].concat())));
+                }
+                openings.dedup();
             }
             let space = if self.leading_space { r#"" "?"# } else { "" };
             format!("{reply} {space} {} | {section} {after_reasoning}", one_of(&openings))
@@ -89,7 +91,8 @@ impl Demand<'_> {
         Ok(Some(grammar.text))
     }
 
-    fn calls(&self, grammar: &mut Grammar, tools: &Toolset) -> Result<String> {
+    /// `framing` is an expression for what may stand before each call.
+    fn calls(&self, grammar: &mut Grammar, tools: &Toolset, framing: &str) -> Result<String> {
         let mut functions: Vec<_> = tools.functions.iter().collect();
         if let ToolChoice::Named(name) = self.choice {
             functions.retain(|function| function.name == *name);
@@ -97,6 +100,16 @@ impl Demand<'_> {
         let request = CallRequest { functions, single: self.single_call };
         let call = tools.format.call_grammar(grammar, &request)?;
         let call = grammar.rule(&call);
-        Ok(if self.holds_the_answer() && !self.single_call { format!("{call} ({GAP} {call})*") } else { call })
+        Ok(if self.holds_the_answer() && !self.single_call {
+            format!("{call} ({GAP} {framing} {call})*")
+        } else {
+            call
+        })
     }
+}
+
+/// An expression for a row of `texts`, from none of them to `most`.
+fn some_of(grammar: &Grammar, texts: &[&str], most: usize) -> String {
+    let texts: Vec<_> = texts.iter().map(|text| grammar.marked(text)).collect();
+    if texts.is_empty() { String::new() } else { format!("{}{{0,{most}}}", one_of(&texts)) }
 }

@@ -19,6 +19,7 @@ use serde_json::{Map, Value, json};
 
 use self::fold::{Fold, Tracer};
 use self::mask::Mask;
+pub(super) use self::mask::as_syntax;
 use self::program::{Fault, Program};
 use super::Tokenizer;
 use super::chat_formats::TemplateFormat;
@@ -31,6 +32,11 @@ pub(crate) struct TemplateOptions {
     pub variables: Map<String, Value>,
     /// A list of function descriptions, in OpenAI's form.
     pub tools: Option<Value>,
+}
+
+/// The variables that ask for this much reasoning. `none` turns it off.
+pub(crate) fn effort_variables(effort: &str) -> Map<String, Value> {
+    Map::from_iter([("enable_thinking".into(), (effort != "none").into()), ("reasoning_effort".into(), effort.into())])
 }
 
 /// A Jinja template, rendered as `transformers` renders it.
@@ -78,11 +84,18 @@ impl ChatTemplate {
     }
 
     pub(crate) fn teaches_calls(&self) -> bool {
-        self.format().calls.is_some() || self.format().describes_built_in_calls
+        self.format().calls.is_some()
     }
 
     pub(crate) fn marks_reasoning(&self) -> bool {
         self.format().reasoning.is_some()
+    }
+
+    /// Puts `enable_thinking` and `reasoning_effort` into the variables and the words that this template knows.
+    pub(crate) fn translate(&self, variables: &mut Map<String, Value>) {
+        if let Some(reasoning) = self.format().reasoning {
+            (reasoning.translate)(variables);
+        }
     }
 
     /// The tokens of the prompt that [`render`](Self::render) gives. Only the template's own control tokens become
@@ -98,7 +111,7 @@ impl ChatTemplate {
     }
 
     /// The prompt that [`render`](Self::render) gives, and the sorted byte offsets that [`Tokenizer::encode_prompt`]
-    /// takes: one inside each control token that is spelt out in a message, a tool or a document.
+    /// takes: one inside each token that is spelt out in a message, a tool or a document, and [must stay text](mask).
     pub(crate) fn render_masked(
         &self,
         tokenizer: &Tokenizer,
@@ -106,12 +119,12 @@ impl ChatTemplate {
         options: &TemplateOptions,
     ) -> Result<(String, Vec<usize>)> {
         let mut context = self.context(messages, options)?;
-        let mask = Mask::new(&context);
+        let mask = Mask::new(&context, tokenizer, [&self.source].into_iter().chain(&self.source_for_tools));
         for name in ["tools", "documents"] {
-            context[name] = mask.apply(tokenizer, &context[name]);
+            context[name] = mask.apply(&context[name]);
         }
         // Folding joins texts, so the messages are masked after it.
-        let marked = self.fit(context, |messages| mask.apply(tokenizer, &messages))?;
+        let marked = self.fit(context, |messages| mask.apply_to_messages(&messages))?;
         Ok(mask.remove(&marked))
     }
 

@@ -33,4 +33,10 @@ impl Finder {
         let found = self.automaton.find(Input::new(text).range(from..))?;
         Some((self.tokens[found.pattern()], found.range()))
     }
+
+    /// The longest token at each byte where one starts, with that byte. They may overlap.
+    pub(super) fn find_all(&self, text: &str) -> impl Iterator<Item = (u32, usize)> {
+        let next = |from| self.find(text, from).map(|(token, range)| (token, range.start));
+        std::iter::successors(next(0), move |&(_, start)| next(start + 1))
+    }
 }

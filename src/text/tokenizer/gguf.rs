@@ -162,6 +162,7 @@ impl Tokenizer {
                 if is_byte_level { Spelling::ByteLevel } else { Spelling::SentencePiece },
             ),
             control_tokens: Finder::new(metadata.path(), &pieces, &[Kind::Control])?,
+            user_defined_tokens: Finder::new(metadata.path(), &pieces, &[Kind::UserDefined])?,
             bos: bos.filter(|_| adds_bos),
             end_tokens,
             adds_leading_space: is_sentencepiece && adds_space,

@@ -116,8 +116,19 @@ impl Tokenizer {
 
         let vocabulary = Vocabulary::new(&pieces, spelling);
         let control_tokens = Finder::new(path, &pieces, &[Kind::Control])?;
+        let user_defined_tokens = Finder::new(path, &pieces, &[Kind::UserDefined])?;
         let encoder = Encoder::Json(Box::new(JsonEncoder { library }));
-        Ok(Self { encoder, vocabulary, control_tokens, bos, end_tokens, adds_leading_space, roles, model: None })
+        Ok(Self {
+            encoder,
+            vocabulary,
+            control_tokens,
+            user_defined_tokens,
+            bos,
+            end_tokens,
+            adds_leading_space,
+            roles,
+            model: None,
+        })
     }
 }
 

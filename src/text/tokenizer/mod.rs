@@ -51,6 +51,7 @@ pub(crate) struct Tokenizer {
     encoder: Encoder,
     vocabulary: Vocabulary,
     control_tokens: Finder,
+    user_defined_tokens: Finder,
     bos: Option<u32>,
     end_tokens: Vec<u32>,
     adds_leading_space: bool,
@@ -61,19 +62,18 @@ pub(crate) struct Tokenizer {
 
 impl Tokenizer {
     pub(crate) fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>> {
-        self.encode_with(text, options.add_bos, |_| options.parse_special)
+        self.encode_with(text, options.add_bos, |token, _| options.parse_special || !self.vocabulary.is_control(token))
     }
 
-    /// Parses control tokens, except those that cover one of the sorted byte offsets in `literal`.
+    /// Parses the tokens that are spelt out, except those that cover one of the sorted byte offsets in `literal`.
     pub(super) fn encode_prompt(&self, prompt: &str, literal: &[usize]) -> Result<Vec<u32>> {
-        self.encode_with(prompt, true, |range| {
+        self.encode_with(prompt, true, |_, range| {
             let next = literal.partition_point(|&offset| offset < range.start);
             !literal.get(next).is_some_and(|offset| range.contains(offset))
         })
     }
 
-    fn encode_with(&self, text: &str, add_bos: bool, parse: impl Fn(Range<usize>) -> bool) -> Result<Vec<u32>> {
-        let accept = |token, range| !self.vocabulary.is_control(token) || parse(range);
+    fn encode_with(&self, text: &str, add_bos: bool, accept: impl Fn(u32, Range<usize>) -> bool) -> Result<Vec<u32>> {
         let mut tokens = match &self.encoder {
             Encoder::Gguf(encoder) => encoder.encode(text, &self.vocabulary, self.adds_leading_space, &accept)?,
             Encoder::Json(encoder) => encoder.encode(text, &accept)?,
@@ -145,9 +145,14 @@ impl Tokenizer {
         self.vocabulary.len()
     }
 
-    /// The byte at which the first control token in `text` starts.
-    pub(super) fn find_control(&self, text: &str) -> Option<usize> {
-        self.control_tokens.find(text, 0).map(|(_, range)| range.start)
+    /// Each control token that `text` spells out, with the byte at which it starts.
+    pub(super) fn find_controls(&self, text: &str) -> impl Iterator<Item = (u32, usize)> {
+        self.control_tokens.find_all(text)
+    }
+
+    /// As [`find_controls`](Self::find_controls), for the tokens that are always matched whole and yet are shown.
+    pub(super) fn find_user_defined(&self, text: &str) -> impl Iterator<Item = (u32, usize)> {
+        self.user_defined_tokens.find_all(text)
     }
 
     /// How the tokens with a role (`bos`, `eos` and the like) are spelt.
