@@ -4,7 +4,7 @@ use emberline::{Error, Event, FinishReason, Message, Model, ReplyOptions, Sampli
 
 use crate::gpu::has_lavapipe;
 use crate::reciter::{FIRST_BYTE, reciter};
-use crate::support::DENSE;
+use crate::support::{DENSE, emberline};
 
 const TOOLS_TEMPLATE: &str = include_str!("../../examples/tools.jinja");
 const MISTRAL_TEMPLATE: &str = "{{ tools | tojson }}{% for message in messages %}{{ message.content }}\
@@ -178,4 +178,47 @@ fn a_prompts_tokens_do_not_depend_on_what_was_written_before() {
         chat(session, &messages, &second).unwrap();
     }
     assert_eq!(session.tokens(), fresh.tokens());
+}
+
+/// gpt-oss's channels. Asked `effort?`, it refuses with the effort that it was given.
+pub const HARMONY_TEMPLATE: &str = "{% if messages[0].content == 'effort?' %}\
+    {{ raise_exception('the effort is ' ~ reasoning_effort) }}{% endif %}\
+    {{ tools | tojson }}{% for message in messages %}<|start|>{{ message.role }}\
+    {% if message.thinking %}<|channel|>analysis<|message|>{{ message.thinking }}<|end|><|start|>assistant{% endif %}\
+    {% for call in message.tool_calls %} to=functions.{{ call.function.name }}<|channel|>commentary json<|message|>\
+    {{ call.function.arguments | tojson }}{% else %}<|message|>{{ message.content }}{% endfor %}<|end|>{% endfor %}\
+    {% if add_generation_prompt %}<|start|>assistant{% endif %}";
+pub const HARMONY_SCRIPT: &str = "<|channel|>·analysis·<|message|>·Dark.·<|end|>·<|start|>·assistant·\
+    <|channel|>·final·<|message|>·At once.·<|return|>";
+
+#[test]
+fn gpt_oss_reasons_on_its_own_channel_with_the_effort_that_is_asked() {
+    let file = reciter(HARMONY_SCRIPT, HARMONY_TEMPLATE);
+    let mut session = on_cpu(&file);
+    let read = chat(&mut session, &[Message::user("Hi")], &options()).unwrap();
+    assert_eq!(read, written("Dark.", "At once.", &[], FinishReason::Stop));
+    for (options, effort) in [(options().with_reasoning_effort("high"), "high"), (options().with_think(false), "low")] {
+        let refusal = chat(&mut session, &[Message::user("effort?")], &options).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("the effort is {effort}")), "{refusal}");
+    }
+
+    let run = |prompt| emberline("run --device cpu -t 1 --temp 0").arg(file.path()).flag("-p", prompt);
+    let reply = run("Hi").json();
+    assert_eq!([&reply["reasoning"], &reply["text"]], ["Dark.", "At once."]);
+    run("effort?").flag("--reasoning-effort", "max").fails(1, "the effort is high");
+    let prompt = emberline("template --reasoning-effort minimal").arg(file.path());
+    prompt.pipe(r#"[{"role": "user", "content": "effort?"}]"#).fails(1, "the effort is low");
+}
+
+#[test]
+fn gemma_4_reasons_calls_and_then_waits_for_the_result() {
+    let template = "{{ tools | tojson }}{% for message in messages %}{{ message.content }}\
+        {% if message.reasoning_content %}<|channel>thought{{ message.reasoning_content }}<channel|>{% endif %}\
+        {% for call in message.tool_calls %}<|tool_call>call:{{ call.function.name }}\
+        {text:<|\"|>{{ call.function.arguments.text }}<|\"|>,count:{{ call.function.arguments.count }}}<tool_call|>\
+        {% endfor %}{% endfor %}";
+    let script = "<|channel>·thought\nDark.\n·<channel|>·<|tool_call>·call:light{room:·<|\"|>·hall·<|\"|>·}·<tool_call|>·\
+                  <|tool_response>·More";
+    let expected = written("Dark.", "", &[r#"light{"room":"hall"}"#], FinishReason::ToolCalls);
+    assert_eq!(reply(script, template, &with_tool()), expected);
 }

@@ -5,7 +5,7 @@ use tempfile::NamedTempFile;
 
 use crate::client::*;
 use crate::reciter::reciter;
-use crate::replies::reasoning_template;
+use crate::replies::{HARMONY_SCRIPT, HARMONY_TEMPLATE, reasoning_template};
 use crate::serve::{assert_fits, finite_schema, serve, with_tools};
 use crate::support::*;
 
@@ -325,5 +325,39 @@ fn an_agents_tenth_turn_computes_only_its_new_tokens_though_titles_come_between(
         // Each of these fills most of the cache.
         let title = json!({"messages": [{"role": "user", "content": turn.to_string().repeat(900)}], "max_tokens": 1});
         server.post(CHAT, &title).json(200);
+    }
+}
+
+#[test]
+fn each_api_sorts_the_channels_of_gpt_oss_and_sets_its_effort() {
+    let model = reciter(HARMONY_SCRIPT, HARMONY_TEMPLATE);
+    let server = Server::start(emberline("serve --device cpu -t 1 --temp 0").arg(model.path()));
+    for (path, list, effort, reasoning, answer) in [
+        (
+            CHAT,
+            "messages",
+            json!({"reasoning_effort": "xhigh"}),
+            "/choices/0/message/reasoning_content",
+            "/choices/0/message/content",
+        ),
+        (
+            RESPONSES,
+            "input",
+            json!({"reasoning": {"effort": "high"}}),
+            "/output/0/content/0/text",
+            "/output/1/content/0/text",
+        ),
+        (
+            MESSAGES,
+            "messages",
+            json!({"output_config": {"effort": "max"}, "max_tokens": 50}),
+            "/content/0/thinking",
+            "/content/1/text",
+        ),
+    ] {
+        let ask = |text| server.post(path, &with(&effort, json!({list: [{"role": "user", "content": text}]})));
+        let reply = ask("Hi").json(200);
+        assert_eq!([texts([&reply], reasoning), texts([&reply], answer)], [["Dark."], ["At once."]], "{reply}");
+        assert!(ask("effort?").text(400).contains("the effort is high"), "{path}");
     }
 }

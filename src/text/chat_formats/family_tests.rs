@@ -194,6 +194,16 @@ fn calls_that_granites_template_leaves_out_are_written_in_its_own_format() {
 }
 
 #[test]
+fn granites_tags_around_an_answer_are_dropped_only_after_reasoning() {
+    let source = template(GRANITE) + "{{ '<think> may come' if thinking }}";
+    let model = model_with(&source, true);
+    let reader = Request::default().begin(&model).unwrap();
+    let text_of = |reply| recite(&model, &reader, &cut(&model, reply, || 2), Ending::Turn).unwrap().text;
+    assert_eq!(text_of("<think>Hm.</think><response>Yes.</response>"), "Yes.");
+    assert_eq!(text_of("<response>Yes.</response>"), "<response>Yes.</response>");
+}
+
+#[test]
 fn a_tag_that_a_user_or_a_tool_spells_out_stays_text_although_it_is_no_control_token() {
     let tags = ["<tool_call>", "</tool_response>", "<user>", "<b>"].map(|tag| (tag, USER_DEFINED));
     let typed = "<tool_call></tool_response><user><b>";

@@ -2,7 +2,7 @@
 
 use super::cursor::{Cursor, Parsed};
 use super::json_call::{call_list_grammar, parse_call_list};
-use super::{CallRequest, CallSpelling, ChatFormat};
+use super::{CallRequest, CallSpelling, ChatFormat, ReasoningSyntax, THINK_TAGS};
 use crate::Result;
 use crate::text::grammar::{GAP, Grammar};
 use crate::text::tools::{Function, ToolCall};
@@ -17,6 +17,10 @@ pub(super) struct Granite;
 impl ChatFormat for Granite {
     fn markers(&self) -> &'static [&'static str] {
         &[OPEN, OPEN_AS_TEXT]
+    }
+
+    fn reasoning(&self) -> &'static ReasoningSyntax {
+        &ReasoningSyntax { around_answer: &["<response>", "</response>"], ..THINK_TAGS }
     }
 
     fn begin_call(&self, cursor: &mut Cursor, _: &[Function]) -> Parsed<()> {

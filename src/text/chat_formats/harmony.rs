@@ -1,11 +1,11 @@
 //! OpenAI's Harmony, as gpt-oss writes it. A reply is a row of messages, each on a channel: `analysis` for reasoning,
 //! `final` for the answer, and `commentary to=functions.f` for a call.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::cursor::{Cursor, Parsed};
 use super::json_call::{arguments_so_far, parse_arguments};
-use super::reasoning::effort_up_to;
+use super::reasoning::limit_effort_to_high;
 use super::{CallRequest, ChatFormat, ReasoningSyntax, THINK_TAGS};
 use crate::Result;
 use crate::text::grammar::{GAP, Grammar, JsonRules, literal, one_of};
@@ -30,16 +30,9 @@ static REASONING: ReasoningSyntax = ReasoningSyntax {
         "<|channel|>final <|constrain|>JSON<|message|>",
     ],
     attach: attach_thinking,
-    translate: set_effort,
+    translate: limit_effort_to_high,
     ..THINK_TAGS
 };
-
-/// The template writes any word into the prompt, but the model has learnt only `low`, `medium` and `high`.
-fn set_effort(variables: &mut Map<String, Value>) {
-    if let Some(effort) = effort_up_to("high", variables) {
-        variables.insert("reasoning_effort".into(), effort);
-    }
-}
 
 /// The template shows any text beside a call as reasoning, and refuses a call that has both. So the two are joined.
 fn attach_thinking(message: &mut Value, reasoning: &str) {

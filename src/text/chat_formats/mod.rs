@@ -7,12 +7,15 @@ mod cursor;
 mod deepseek;
 #[cfg(test)]
 mod family_tests;
+mod functionary;
 mod gemma4;
+mod gigachat;
 mod glm;
 mod granite;
 mod harmony;
 mod hermes;
 mod json_call;
+mod kimi;
 mod llama3;
 mod markers;
 mod minimax;
@@ -25,6 +28,8 @@ mod probe;
 mod properties;
 mod qwen_xml;
 mod reasoning;
+mod solar;
+mod tagged_list;
 mod tagged_values;
 #[cfg(test)]
 pub(super) mod testing;
@@ -47,7 +52,7 @@ use super::tools::{Function, ToolCall};
 use crate::Result;
 
 /// Every format, in the order in which a template is tried against them.
-const FORMATS: [&dyn ChatFormat; 13] = [
+const FORMATS: [&dyn ChatFormat; 19] = [
     &hermes::Hermes,
     &qwen_xml::QwenXml,
     &mistral::Mistral,
@@ -61,6 +66,12 @@ const FORMATS: [&dyn ChatFormat; 13] = [
     &deepseek::DeepSeek::Bare,
     &deepseek::DeepSeek::Fenced,
     &granite::Granite,
+    &kimi::Kimi,
+    &solar::Solar,
+    &gigachat::GigaChat,
+    &functionary::Functionary,
+    &tagged_list::TaggedList::Apriel,
+    &tagged_list::TaggedList::NemotronNano2,
 ];
 
 /// One family's syntax. Its parser must read whatever its grammar allows.

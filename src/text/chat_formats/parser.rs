@@ -59,7 +59,7 @@ enum State {
 enum Boundary {
     ReasoningOpens,
     ReasoningCloses,
-    /// What stands between two messages of a reply.
+    /// What stands between two messages of a reply, or around its answer.
     Framing,
     AnswerHeader,
     Call,
@@ -78,6 +78,7 @@ pub(crate) struct ReplyParser {
     held: MarkedText,
     /// How many of the held bytes are the prompt's, and so are never given.
     prompt_bytes: usize,
+    has_reasoned: bool,
     follows_call: bool,
     /// Whether the model has begun its answer, in the message that it is writing.
     is_in_prose: bool,
@@ -105,6 +106,7 @@ impl ReplyParser {
             state,
             held: MarkedText::default(),
             prompt_bytes: 0,
+            has_reasoned: false,
             follows_call: false,
             is_in_prose: false,
             ending: None,
@@ -237,14 +239,16 @@ impl ReplyParser {
     fn close_reasoning(&mut self, marker_bytes: usize) -> State {
         self.discard(marker_bytes);
         self.ready.push_back(Part::AnswerBegins);
-        self.is_in_prose = false;
+        (self.has_reasoned, self.is_in_prose) = (true, false);
         State::BeforeAnswer
     }
 
     fn answer(&mut self) -> Option<State> {
         let syntax = self.reasoning.unwrap_or(&THINK_TAGS);
         let reopening = (syntax.may_reopen && !self.text_ends_calls).then_some(syntax.open);
+        let around_answer = if self.has_reasoned && !self.text_ends_calls { syntax.around_answer } else { &[] };
         let markers = [
+            (around_answer, Boundary::Framing),
             (reopening.as_slice(), Boundary::ReasoningOpens),
             (syntax.framing, Boundary::Framing),
             (syntax.answer_headers, Boundary::AnswerHeader),

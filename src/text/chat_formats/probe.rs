@@ -69,7 +69,12 @@ impl TemplateFormat {
         // Families that share their markers may differ in the rest, so the family of the calls goes first.
         let of_calls = calls.map(|calls| calls.format.reasoning());
         for syntax in of_calls.into_iter().chain(super::reasoning_syntaxes()) {
-            let is_marked = |prompt: &String| prompt.contains(syntax.open) || prompt.trim_end().ends_with(syntax.close);
+            let is_familys = of_calls.is_some_and(|own| own.open == syntax.open);
+            let is_marked = |prompt: &String| {
+                let closes =
+                    if is_familys { prompt.contains(syntax.close) } else { prompt.trim_end().ends_with(syntax.close) };
+                closes || prompt.contains(syntax.open)
+            };
             let shows_attached_reasoning = shows_attached_reasoning(template, syntax);
             if shows_attached_reasoning
                 || prompts.iter().chain([&history]).any(is_marked)

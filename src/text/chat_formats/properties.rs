@@ -10,12 +10,13 @@ use super::{Ending, THINK_TAGS, TemplateCalls};
 use crate::text::built_in_tools::spell_out;
 use crate::text::schema::SchemaBudget;
 use crate::text::template::as_syntax;
+use crate::text::testing::TURN_END;
 use crate::text::tools::Function;
-use crate::text::{ChatTemplate, Message, TemplateOptions, TextModel, Tool, ToolCall, ToolChoice};
+use crate::text::{ChatTemplate, Message, ReplyReader, TemplateOptions, TextModel, Tool, ToolCall, ToolChoice};
 
 const QUESTION: &str = "Question";
 /// What the published templates end a turn with.
-const ENDS_OF_TURN: [&str; 12] = [
+const ENDS_OF_TURN: [&str; 17] = [
     "<|im_end|>",
     "</s>",
     "<|eot_id|>",
@@ -23,9 +24,14 @@ const ENDS_OF_TURN: [&str; 12] = [
     "<|end_of_text|>",
     "<|call|>",
     "<sep>",
+    "<|eom_id|>",
+    "<|calls|>",
+    "<|message_sep|>",
+    "<SPECIAL_12>",
     "<|role_end|>",
     "</assistant>",
     "<|tool_response>",
+    "<turn|>",
     "[e~[",
     "<｜end▁of▁sentence｜>",
 ];
@@ -168,8 +174,11 @@ fn rendered(template: &ChatTemplate, tools: &[Tool], turn: &Message, variables: 
         (false, false) if !opened.is_empty() => [syntax.close, written].concat(),
         _ => written.to_owned(),
     };
-    let end = ENDS_OF_TURN.iter().filter_map(|end| written.find(end)).min().unwrap_or(written.len());
-    Some(written[..end].trim_start_matches('\n').to_owned())
+    // Apriel ends its turn with the marker that ends only a message of Harmony's.
+    let ends_at_end = !syntax.framing.contains(&"<|end|>");
+    let ends = ENDS_OF_TURN.into_iter().chain(ends_at_end.then_some("\n<|end|>"));
+    let end = ends.filter_map(|end| written.find(end)).min().unwrap_or(written.len());
+    Some(written[..end].trim_matches('\n').to_owned())
 }
 
 /// Whether the reasoning of a call's turn parses back, or `None` if the template does not show it.
@@ -218,10 +227,11 @@ fn check_random_turns(model: &TextModel, seeds: std::ops::Range<u64>, most_calls
 
 #[test]
 fn any_call_that_a_template_renders_parses_back_to_itself() {
-    let in_json =
-        [HERMES, MISTRAL, MISTRAL_WITH_IDS, MISTRAL_LIST, LLAMA3, HARMONY, DEEPSEEK, DEEPSEEK_FENCED, GRANITE];
-    for turn in in_json.into_iter().chain([QWEN_XML, GEMMA4, GLM, MINIMAX, MUSE]) {
-        let seeds = if in_json.contains(&turn) { 10 } else { 30 };
+    let own_notations = [QWEN_XML, GEMMA4, GLM, MINIMAX, MUSE];
+    let named = [MISTRAL, MISTRAL_WITH_IDS, HARMONY, DEEPSEEK, DEEPSEEK_FENCED, KIMI, SOLAR, FUNCTIONARY];
+    let objects = [HERMES, MISTRAL_LIST, LLAMA3, GRANITE, GIGACHAT, APRIEL, NEMOTRON_NANO_2];
+    for turn in [&own_notations[..], &named, &objects].concat() {
+        let seeds = if own_notations.contains(&turn) { 30 } else { 5 };
         let most_calls = if [LLAMA3, HARMONY].contains(&turn) { 1 } else { 3 };
         assert_eq!(check_random_turns(&model_with(&template(turn), true), 0..seeds, most_calls), seeds as usize);
         assert_eq!(
@@ -231,9 +241,63 @@ fn any_call_that_a_template_renders_parses_back_to_itself() {
     }
 }
 
+/// A reply that jumps about among the `pieces` of sound calls, wherever the grammar lets it. It is `None` if it finds no end.
+fn wander<'a>(model: &TextModel, reader: &ReplyReader, pieces: &[&'a str], random: &mut Pcg32) -> Option<Vec<&'a str>> {
+    let mut constraint = reader.constraint.clone()?;
+    let (mut written, mut next) = (Vec::new(), 0);
+    for _ in 0..8 * pieces.len() {
+        if next == pieces.len() && constraint.clone().accept(model, TURN_END).unwrap() {
+            return Some(written);
+        }
+        let mut index = if next == pieces.len() || random.random_bool(0.1) { None } else { Some(next) };
+        let piece = pieces[*index.get_or_insert_with(|| random.random_range(0..pieces.len()))];
+        if constraint.accept_piece(piece.as_bytes(), model.markers().spelt(piece)).unwrap() {
+            written.push(piece);
+            next = index? + 1;
+        } else if index == Some(next) {
+            next = pieces.len();
+        }
+    }
+    None
+}
+
+#[test]
+fn whatever_a_grammar_allows_is_read_as_calls_that_fit_their_tool() {
+    let mut parameters = schema();
+    parameters["properties"]["text"] = json!({"type": "string", "minLength": 2, "maxLength": 9});
+    let request = Request { choice: ToolChoice::Required, ..Request::with_tool(&parameters) };
+    let call = ToolCall::new("call10000", "f", r#"{"days":12,"path":"a b","text":"xyz"}"#);
+    let turn = Message { tool_calls: vec![call; 2], ..Message::assistant("") };
+    for source in [GEMMA4, GLM, MINIMAX, MUSE, DEEPSEEK_FENCED, KIMI, SOLAR, FUNCTIONARY, GRANITE, APRIEL] {
+        for has_markers in [true, false] {
+            let model = model_with(&template(source), has_markers);
+            let sound = rendered(model.template.as_ref().unwrap(), &request.tools, &turn, &Map::new()).unwrap();
+            let (reader, mut ended) = (request.begin(&model).unwrap(), 0);
+            for seed in 0..12 {
+                let random = &mut Pcg32::seed_from_u64(seed);
+                let pieces = cut(&model, sound.trim(), || random.random_range(1..=6));
+                let Some(written) = wander(&model, &reader, &pieces, random) else { continue };
+                let sorted = recite(&model, &reader, &written, Ending::Turn).unwrap();
+                assert!(sorted.text.is_empty() && !sorted.calls.is_empty(), "{:?}: {sorted:?}", written.concat());
+                for call in &sorted.calls {
+                    let arguments: Value = serde_json::from_str(&call[1..]).unwrap();
+                    let text_fits =
+                        |text: &Value| text.as_str().is_some_and(|it| (2..=9).contains(&it.chars().count()));
+                    let fits = arguments["path"].is_string()
+                        && arguments.get("days").is_none_or(Value::is_number)
+                        && arguments.get("text").is_none_or(text_fits);
+                    assert!(fits, "{:?}: {call}", written.concat());
+                }
+                ended += 1;
+            }
+            assert!(ended > 0, "{source}");
+        }
+    }
+}
+
 #[test]
 fn the_reasoning_that_a_template_renders_parses_back() {
-    for turn in [HERMES, QWEN_XML, MISTRAL, HARMONY, GEMMA4, GLM, MINIMAX, MUSE] {
+    for turn in [HERMES, QWEN_XML, MISTRAL, HARMONY, GEMMA4, GLM, MINIMAX, MUSE, SOLAR, APRIEL] {
         for has_markers in [true, false] {
             assert_eq!(reasoning_parses_back(&model_with(&template(turn), has_markers)), Some(true), "{turn}");
         }

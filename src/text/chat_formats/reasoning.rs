@@ -15,6 +15,8 @@ pub(in crate::text) struct ReasoningSyntax {
     pub framing: &'static [&'static str],
     /// The headers that may stand before the answer, but before no call. They are never shown.
     pub answer_headers: &'static [&'static str],
+    /// Tags around an answer that follows reasoning, which are never shown. In any other answer they are text.
+    pub around_answer: &'static [&'static str],
     /// Puts earlier reasoning into an assistant's message, calls included, where the family's templates look for it.
     pub attach: fn(message: &mut Value, reasoning: &str),
     /// Puts `enable_thinking` and `reasoning_effort` into the variables and the words that the family's templates know.
@@ -31,6 +33,7 @@ pub(in crate::text) const THINK_TAGS: ReasoningSyntax = ReasoningSyntax {
     may_reopen: false,
     framing: &[],
     answer_headers: &[],
+    around_answer: &[],
     attach: |message, reasoning| message["reasoning_content"] = reasoning.into(),
     translate: name_the_switch_thinking,
     is_told_by_vocabulary: false,
@@ -40,6 +43,13 @@ pub(in crate::text) const THINK_TAGS: ReasoningSyntax = ReasoningSyntax {
 fn name_the_switch_thinking(variables: &mut Map<String, Value>) {
     if let Some(thinks) = variables.get("enable_thinking").cloned() {
         variables.entry("thinking").or_insert(thinks);
+    }
+}
+
+/// For a template that takes any word as the effort, although its model has learnt only `low`, `medium` and `high`.
+pub(super) fn limit_effort_to_high(variables: &mut Map<String, Value>) {
+    if let Some(effort) = effort_up_to("high", variables) {
+        variables.insert("reasoning_effort".into(), effort);
     }
 }
 

@@ -114,6 +114,38 @@ pub(in crate::text) const DEEPSEEK_FENCED: &str = r#"
         {%- endfor %}
     {%- endif %}"#;
 pub(in crate::text) const GRANITE: &str = "{# Only the start of its template tells of calls. #}{{ message.content }}";
+pub(in crate::text) const KIMI: &str = r#"
+    {{- message.content }}
+    {%- for call in message.tool_calls %}
+        {{- ("<|tool_calls_section_begin|>" if loop.first) ~ "<|tool_call_begin|>functions." ~ call.function.name }}
+        {{- ":" ~ loop.index0 ~ "<|tool_call_argument_begin|>" ~ call.function.arguments | tojson }}
+        {{- "<|tool_call_end|>" ~ ("<|tool_calls_section_end|>" if loop.last) }}
+    {%- endfor %}"#;
+pub(in crate::text) const SOLAR: &str = r#"
+    {%- if message.reasoning %}<|think|>{{ message.reasoning }}<|end|><|begin|>assistant{% endif %}
+    {%- for call in message.tool_calls %}
+        {{- ("<|tool_calls|>" if loop.first) ~ "<|tool_call:begin|>" ~ call.id ~ "<|tool_call:name|>" }}
+        {{- call.function.name ~ "<|tool_call:args|>" ~ call.function.arguments | tojson ~ "<|tool_call:end|>" }}
+    {%- else %}<|content|>{{ message.content }}{% endfor %}"#;
+pub(in crate::text) const GIGACHAT: &str = "{{ message.content }}{% for call in message.tool_calls %}<|function_call|>{{ call.function | tojson }}{% endfor %}";
+pub(in crate::text) const FUNCTIONARY: &str = r#"
+    {{- message.content }}
+    {%- for call in message.tool_calls -%}
+        <function={{ call.function.name }}>{{ call.function.arguments | tojson }}</function>
+    {%- endfor %}"#;
+pub(in crate::text) const APRIEL: &str = r#"
+    {%- if message.reasoning_content -%}
+        Here are my reasoning steps:{{ "\n" ~ message.reasoning_content }}[BEGIN FINAL RESPONSE]
+    {%- endif %}
+    {{- message.content }}
+    {%- if message.tool_calls -%}
+        <tool_calls>{{ message.tool_calls | map(attribute="function") | list | tojson }}</tool_calls>
+    {%- endif %}"#;
+pub(in crate::text) const NEMOTRON_NANO_2: &str = r#"
+    {{- message.content }}
+    {%- if message.tool_calls -%}
+        <TOOLCALL>{{ message.tool_calls | map(attribute="function") | list | tojson }}</TOOLCALL>
+    {%- endif %}"#;
 
 /// A whole template, in which the assistant's turns are written by `turn`.
 pub(in crate::text) fn template(turn: &str) -> String {

@@ -32,6 +32,12 @@ fn a_templates_format_is_what_it_renders_whatever_its_prose_says() {
         (DEEPSEEK, "Some(Bare) None"),
         (DEEPSEEK_FENCED, "Some(Fenced) None"),
         (GRANITE, "Some(Granite) None"),
+        (KIMI, "Some(Kimi) None"),
+        (SOLAR, r#"Some(Solar) Some("<|think|>")"#),
+        (GIGACHAT, "Some(GigaChat) None"),
+        (FUNCTIONARY, "Some(Functionary) None"),
+        (APRIEL, r#"Some(Apriel) Some("Here are my reasoning steps:")"#),
+        (NEMOTRON_NANO_2, "Some(NemotronNano2) None"),
         (&HERMES.replace("tool_call>", "tool_calls>"), r#"None Some("<think>")"#),
         (&QWEN_XML.replace("tool_call>", "seed:call>"), r#"None Some("<think>")"#),
         ("{{ message.content.split('</think>')[-1] }}", r#"None Some("<think>")"#),
@@ -102,6 +108,10 @@ fn a_call_that_has_begun_must_fit_its_tool_in_every_format() {
             "So.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>@<｜tool▁sep｜>#<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         ),
         (DEEPSEEK_FENCED, "So.<｜tool▁call▁begin｜>function<｜tool▁sep｜>@\n```json\n#\n```<｜tool▁call▁end｜>"),
+        (KIMI, "So.<|tool_call_begin|>functions.@:12<|tool_call_argument_begin|>#<|tool_call_end|>"),
+        (SOLAR, "<|content|>So.<|end|><|tool_call:begin|>a1<|tool_call:name|>@<|tool_call:args|>#<|tool_call:end|>"),
+        (GIGACHAT, r#"So.<|function_call|>{"name": "@", "arguments": #}"#),
+        (APRIEL, r#"So. <tool_calls>[{"name": "@", "arguments": #}]</tool_calls>"#),
         (GRANITE, r#"So.<|tool_call|>[{"name": "@", "arguments": #}]"#),
         (GRANITE, r#"So. <tool_call>[{"arguments": #, "name": "@"}]"#),
     ] {
@@ -130,6 +140,8 @@ fn what_is_no_call_stays_text() {
         (GLM, "The <tool_call> tag opens a call."),
         (MINIMAX, r#"Write <minimax:tool_call> and <invoke name="f"> or <invoke name="g"></invoke>."#),
         (MUSE, "Write to=f or to=g."),
+        (FUNCTIONARY, "Write <function=f> or <function=g>{}."),
+        (NEMOTRON_NANO_2, "The <TOOLCALL> tag opens a call."),
         (GRANITE, "The <tool_call> tag opens a call."),
     ] {
         with_tool(turn).gives(reply, ["", reply, ""]);
@@ -309,6 +321,7 @@ fn each_format_enforces_the_choice_of_tool() {
             r#"<atem:parameter name="path">a</atem:parameter>"#,
         ),
         (DEEPSEEK, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>@<｜tool▁sep｜>#<｜tool▁call▁end｜>", r#"{"path":"a"}"#),
+        (FUNCTIONARY, "<function=@>#</function>", r#"{"path":"a"}"#),
         (GRANITE, r#"<|tool_call|>[{"name": "@", "arguments": #}]"#, r#"{"path":"a"}"#),
     ] {
         let [f, f2, unknown] = &["f", "f2", "g"].map(|name| call.replace('@', name).replace('#', arguments));

@@ -93,7 +93,9 @@ impl ChatTemplate {
 
     /// Puts `enable_thinking` and `reasoning_effort` into the variables and the words that this template knows.
     pub(crate) fn translate(&self, variables: &mut Map<String, Value>) {
-        if let Some(reasoning) = self.format().reasoning {
+        if !variables.is_empty()
+            && let Some(reasoning) = self.format().reasoning
+        {
             (reasoning.translate)(variables);
         }
     }

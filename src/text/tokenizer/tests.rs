@@ -103,6 +103,7 @@ fn each_familys_turn_ends_at_its_own_tokens_although_its_file_names_none() {
     for (ends, others) in [
         (&["<eos>", "<turn|>", "<|tool_response>"][..], &["<|turn>", "<tool_call|>", "<channel|>"][..]),
         (&["<|return|>", "<|call|>"], &["<|end|>"]),
+        (&["<|flush|>", "<|calls|>"], &["<|end|>"]),
         (&["<|end|>"], &["<|user|>"]),
         (&["<|eot|>"], &["<|eom|>"]),
         (&["<|user|>", "<|observation|>"], &["<|assistant|>"]),

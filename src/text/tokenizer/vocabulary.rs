@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// Tokens that end a turn in the chat formats in use. Files often declare only one of those that their model emits.
 /// `</s>` is not here: where it is not the declared EOS, it is a piece of HTML.
-const END_OF_TURN: [&str; 17] = [
+const END_OF_TURN: [&str; 19] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -14,6 +14,8 @@ const END_OF_TURN: [&str; 17] = [
     "<|end_of_turn|>",
     "<|return|>",
     "<|call|>",
+    "<|flush|>",
+    "<|calls|>",
     "<end_of_turn>",
     "<end_of_utterance>",
     "<EOT>",
@@ -76,9 +78,9 @@ pub(super) enum Spelling {
 /// tokens of the first kind where they were marked otherwise.
 pub(super) fn mark_end_tokens(pieces: &mut [Piece], declared: &[u32]) -> Vec<u32> {
     let has = |text| pieces.iter().any(|piece| piece.text == text);
-    let (has_channels, has_observations) = (has("<|return|>"), has("<|observation|>"));
+    let (has_channels, has_observations) = (has("<|return|>") || has("<|flush|>"), has("<|observation|>"));
     let ends_a_turn = |text| match text {
-        // In the format that has `<|return|>`, this only closes one channel of a reply.
+        // In the formats of gpt-oss and Solar, this only closes one message of a reply.
         "<|end|>" => !has_channels,
         // GLM ends its turn by opening the user's, or a tool's.
         "<|user|>" | "<|observation|>" => has_observations,
