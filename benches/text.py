@@ -31,6 +31,8 @@ CHECKS = ("cases", "random", "folders", "templates")
 MAX_RATIO = 15
 REPEATS = 5
 CASE_SEPARATOR = "\n__ggml_vocab_test__\n"
+# The text of an empty reply, which some templates refuse. It is taken out of the prompt.
+FILLER = "31415926535897932384"
 # Any model will do for a template from a file, but it names the special tokens.
 MODEL = ROOT / "models/yardstick/dense.Q4_0.gguf"
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -117,6 +119,23 @@ def conversations() -> dict[str, Chat]:
             "tools": tools,
             "chat_template_kwargs": thinking,
         },
+        "rounds of calls": {
+            "messages": [
+                question,
+                reasons | {"content": "", "tool_calls": [first]},
+                result(1, "21 °C"),
+                say("assistant", "Now a plot.", tool_calls=[second]),
+                result(2, '{"done": true}'),
+            ],
+            "tools": tools,
+            "chat_template_kwargs": thinking,
+        },
+        "a call in an earlier turn": {
+            "messages": [system, question, reasons | {"content": "", "tool_calls": [first]}, *answers],
+            "tools": tools,
+            "chat_template_kwargs": {"reasoning_effort": "low", "reasoning_strength": "low", "clear_thinking": False},
+        },
+        "a developer": {"messages": [say("developer", "Be brief."), question], "tools": tools[:1]},
         "a schema with references": {"messages": [question], "tools": [nested]},
         "parts": {
             "messages": [
@@ -181,7 +200,7 @@ def transformers_prompt(template: str, chat: Chat) -> str | None:
         prompts, _ = render_jinja_template([chat["messages"]], chat.get("tools"), chat_template=template, **variables)
     except Exception:
         return None
-    return str(prompts[0]) or None
+    return str(prompts[0]).replace(FILLER, "") or None
 
 
 def folded(messages: list[Chat], moves_from: int, alternates: bool) -> list[Chat]:
@@ -206,13 +225,40 @@ def folded(messages: list[Chat], moves_from: int, alternates: bool) -> list[Chat
     return turns
 
 
+def answered(messages: list[Chat]) -> list[Chat]:
+    """Each turn of the user's but the last gets a reply that is no call. FILLER stands for an empty one's text."""
+
+    def is_reply(message: Chat) -> bool:
+        return message["role"] == "assistant" and not message.get("tool_calls")
+
+    if is_reply(messages[-1]) and not messages[-1].get("content"):
+        messages = messages[:-1]
+    turns: list[Chat] = []
+    awaits_reply = False
+    for message in messages:
+        if message["role"] == "user":
+            if awaits_reply:
+                turns.append(say("assistant", FILLER))
+            awaits_reply = True
+        if is_reply(message):
+            turns.append(message | {"content": message.get("content") or FILLER})
+            awaits_reply = False
+        else:
+            turns.append(message)
+    return turns
+
+
 def expected_prompt(template: str, chat: Chat) -> str | None:
     """What transformers makes of the least folded conversation that keeps its system messages and its tools."""
-    messages, fallback = chat["messages"], None
+    given, fallback = chat["messages"], None
+    messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in given]
     first_turn = int(messages[0]["role"] == "system")
-    folds = [folded(messages, start, joins) for start in (len(messages), first_turn, 0) for joins in (False, True)]
+    folds = []
+    for start in (len(messages), first_turn, 0):
+        joined = folded(messages, start, alternates=True)
+        folds += [folded(messages, start, alternates=False), joined, answered(joined)]
     orders = [message["content"] for message in folds[0] if message["role"] == "system"]
-    for fold in (messages, *folds):
+    for fold in (given, *folds):
         prompt = transformers_prompt(template, chat | {"messages": fold})
         if chat.get("tools") and prompt == transformers_prompt(template, chat | {"messages": fold, "tools": None}):
             continue
