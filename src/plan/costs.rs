@@ -12,12 +12,13 @@ const GEMV_ROW_SHARE: f64 = 0.17;
 /// The share of a row's experts or neurons that the rows before it have not read.
 const UNSHARED: f64 = 0.85;
 /// For a GEMM of at most so many rows: the rows of a long prompt that take as long. Narrow tiles are less efficient.
-const GEMM_ROWS: [(usize, f64); 3] = [(32, 80.0), (64, 140.0), (MAX_TREE_ROWS, 220.0)];
+const GEMM_ROWS: [(usize, f64); 3] = [(32, 120.0), (64, 140.0), (MAX_TREE_ROWS, 220.0)];
 /// Where reading and arithmetic run at once, the share of the shorter that is not hidden behind the longer.
 const EXPOSED_ON_CPU: f64 = 0.25;
+const EXPOSED_ON_CPU_LANE: f64 = 0.45;
 const EXPOSED_ON_GPU: f64 = 0.1;
 /// How much longer than a perfect split the lanes take, once the CPU's has handed units to the bus.
-const IMBALANCE: f64 = 1.1;
+const IMBALANCE: f64 = 1.3;
 /// What a thread of the CPU reads and computes in a second where that has not been measured, and what RAM gives at most.
 const THREAD_BYTES: f64 = 7e9;
 const THREAD_MULTIPLY_ADDS: f64 = 20e9;
@@ -147,7 +148,7 @@ impl Token {
         }
         let cpu_share = self.reads.cold[Lane::Cpu as usize] / (self.reads.hot + self.cold_bytes());
         let row_seconds = cpu_share * self.multiply_adds / self.cpu_multiply_adds;
-        let unshared = overlapped(cold, (rows - 1) as f64 * row_seconds, EXPOSED_ON_CPU);
+        let unshared = overlapped(cold, (rows - 1) as f64 * row_seconds, EXPOSED_ON_CPU_LANE);
         let Some(direct) = self.rates.direct.filter(|_| rows > ROWS_WITH_FIXED_SHARES && cpu_share > 0.0) else {
             return in_vram + unshared;
         };
