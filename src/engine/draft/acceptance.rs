@@ -11,6 +11,8 @@ const PRIOR_HITS: f32 = 1.5;
 const PRIOR_TRIALS: f32 = 4.0;
 /// How many tokens running a drafter may fail to name among all of its choices before it is doubted. It is one fewer at first.
 const MOST_MISSES: usize = 3;
+/// The most times that the rest between a doubtful drafter's trials doubles.
+const MOST_DOUBLINGS: usize = 6;
 /// No guess is certain, so a chain is never worth its rows for ever.
 const MOST_CHANCE: f32 = 0.98;
 
@@ -51,12 +53,13 @@ impl Calibration {
 pub(super) struct HitRate {
     hits: f32,
     trials: f32,
-    misses_left: usize,
+    /// The tokens running that it has failed to name.
+    misses: usize,
 }
 
 impl Default for HitRate {
     fn default() -> Self {
-        Self { hits: USUAL_HIT_RATE as f32 * PRIOR_TRIALS, trials: PRIOR_TRIALS, misses_left: MOST_MISSES - 1 }
+        Self { hits: USUAL_HIT_RATE as f32 * PRIOR_TRIALS, trials: PRIOR_TRIALS, misses: 1 }
     }
 }
 
@@ -67,14 +70,29 @@ impl HitRate {
 
     /// Averages take dozens of passes to give up on a drafter, and a wide pass of wrong guesses costs two plain ones.
     pub(super) fn is_doubtful(self) -> bool {
-        self.misses_left == 0
+        self.misses >= MOST_MISSES
+    }
+
+    /// The passes that a doubtful drafter sits out after its next trial. They double with each further miss.
+    pub(super) fn rest(self) -> usize {
+        (1 << self.misses.saturating_sub(MOST_MISSES).min(MOST_DOUBLINGS)) - 1
     }
 
     pub(super) fn record(&mut self, first_was_right: bool, any_was_right: bool) {
-        self.misses_left = if any_was_right { MOST_MISSES } else { self.misses_left.saturating_sub(1) };
+        self.misses = if any_was_right { 0 } else { self.misses + 1 };
         self.hits = DECAY * self.hits + f32::from(first_was_right);
         self.trials = DECAY * self.trials + 1.0;
     }
+}
+
+#[test]
+fn a_drafter_rests_longer_after_each_miss_and_not_at_all_after_a_hit() {
+    let mut hit_rate = HitRate::default();
+    let rests = [false, false, false, false, false, false, false, false, false, true].map(|was_named| {
+        hit_rate.record(false, was_named);
+        hit_rate.rest()
+    });
+    assert_eq!(rests, [0, 0, 1, 3, 7, 15, 31, 63, 63, 0]);
 }
 
 #[test]

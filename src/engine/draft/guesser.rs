@@ -69,11 +69,13 @@ impl Guesser {
             }
             let least_gain = costs.seconds((size.rows / 8).max(1), length) / seconds_per_token;
             model_aim = Some(Aim { guesses: size.rows - 1, least_gain: least_gain as f32, ..whole });
-            if size.rows == 1 && self.rest > 0 {
+            let is_on_trial = size.rows == 1 || self.tree.watches_model;
+            if is_on_trial && self.rest > 0 {
                 self.rest -= 1;
                 model_aim = None;
-            } else if size.rows == 1 {
-                self.rest = (least_gain / TRIAL_SHARE) as usize;
+            } else {
+                let to_repay = if size.rows == 1 { (least_gain / TRIAL_SHARE) as usize } else { 0 };
+                self.rest = to_repay.max(self.tree.hit_rate.rest());
             }
         }
         if whole.depth == 0 || whole.guesses == 0 {
@@ -92,7 +94,11 @@ impl Guesser {
     /// Follows each pass, once the sequence has kept the path to this `row` of its guesses.
     pub(in crate::engine) fn learn(&mut self, engine: &Engine, sequence: &Sequence, row: usize) {
         if let Some(length) = self.root_length.take() {
+            let was_doubtful = self.tree.hit_rate.is_doubtful();
             self.tree.learn(&sequence.tokens[length..]);
+            if was_doubtful && !self.tree.hit_rate.is_doubtful() {
+                self.rest = 0;
+            }
         }
         let has_mtp_head = engine.drafter.is_some() && engine.runner.plan().guessing.has_mtp_head();
         if let Some(model) = self.model.as_mut().filter(|_| has_mtp_head) {
