@@ -13,7 +13,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +38,17 @@ class Row:
     peers: tuple[str, ...] = ()
 
 
+ON_GPU = "-ngl 99 -lm none"
+GUESSES = "--spec-draft-n-max"
+# llama.cpp verifies 32 rows or more on the GPU, over the bus.
+DENSE_PEERS = tuple(f"{ON_GPU} -ncffn 46 {GUESSES} {most}" for most in (3, 8, 31))
+HYBRID_PEERS = tuple(f"{ON_GPU} -ncffn 44 {GUESSES} {most}" for most in (1, 3))
+MIXTURE_PEERS = tuple(f"{ON_GPU} -cmoe --moe-cache-mib 3900 {GUESSES} {most}" for most in (1, 3))
 ROWS = [
-    Row("dense-70b-22", DENSE_70B, 22, False, (0, 0.8), 24, ("-ngl 44 -lm none --spec-draft-n-max 4",)),
+    Row("dense-70b-22", DENSE_70B, 22, False, (0, 0.8), 48, DENSE_PEERS),
     Row("dense-70b", DENSE_70B, None, plain_tokens=128),
-    Row("hybrid-27b-11", HYBRID_27B, 11, True, plain_tokens=48, peers=("-ngl 36 -lm none --spec-draft-n-max 3",)),
-    Row(
-        "hybrid-35b-7",
-        HYBRID_35B,
-        7,
-        True,
-        peers=("-ngl 99 -lm none -cmoe --moe-cache-mib 3900 --spec-draft-n-max 2",),
-    ),
+    Row("hybrid-27b-11", HYBRID_27B, 11, True, plain_tokens=96, peers=HYBRID_PEERS),
+    Row("hybrid-35b-7", HYBRID_35B, 7, True, peers=MIXTURE_PEERS),
 ]
 
 
@@ -72,28 +72,35 @@ class Timer:
         offsets = [index * len(text) // 3 for index in range(options.starts)]
         self.starts = [text[offset : offset + START_BYTES].decode(errors="ignore") for offset in offsets]
 
-    def wrong_drafter(self) -> Path:
-        """Grow draft-1b with each token's row of its output head given to the next, so that it is sure and wrong."""
+    def always_wrong(self, row: Row) -> Line:
+        """Time a row whose drafter has its last norm negated, so that it is sure of the least likely tokens."""
         sys.path.append(str(MODELS))
         from gguf_file import read
 
-        small = MODELS / DRAFT_1B.small_model
-        head = read(small)[2]["output.weight"].blocks
-        rows = [row.tobytes() for row in head[0]]
-        spoilt = Path(self.options.folder, "wrong.gguf")
-        spoilt.write_bytes(small.read_bytes().replace(b"".join(rows), b"".join(rows[-1:] + rows[:-1])))
-        grown = spoilt.with_name("wrong-1b.gguf")
-        self.runner.run([sys.executable, MODELS / "inflate.py", spoilt, self.runner.shape(DRAFT_1B), grown])
-        return grown
+        workload, suffix = (row.workload, "shared_head_norm.weight") if row.mtp else (DRAFT_1B, "output_norm.weight")
+        small = MODELS / workload.small_model
+        norm = next(tensor.blocks for name, tensor in read(small)[2].items() if name.endswith(suffix))
+        with tempfile.TemporaryDirectory(dir=self.options.folder) as folder:
+            spoilt, grown = Path(folder, "small.gguf"), Path(folder, "wrong.gguf")
+            spoilt.write_bytes(small.read_bytes().replace(norm.tobytes(), (-norm.view("<f4")).tobytes()))
+            self.runner.run([sys.executable, MODELS / "inflate.py", spoilt, self.runner.shape(workload), grown])
+            models = (grown, "mtp") if row.mtp else (self.runner.grow(row.workload), grown)
+            starts = self.starts[:1] if row.plain_tokens else self.starts
+            line = self.emberline(row, models, 0, starts, self.options.wrong)
+        return replace(line, engine="Emberline, always wrong")
 
-    def emberline(self, row: Row, draft: str | Path, temperature: float, starts: list[str], tokens: int) -> Line:
+    def emberline(
+        self, row: Row, models: tuple[Path, str | Path], temperature: float, starts: list[str], tokens: int
+    ) -> Line:
+        """Time the first of `models`, with the second as its `--draft`."""
+        model, draft = models
         flags = [*(["--vram-budget", f"{row.budget_gib}GiB"] if row.budget_gib else []), "--draft", draft]
         reply = ["-n", tokens, "--temp", temperature, "--seed", 1, "--ignore-eos", "-c", 4096, "--parallel", 1]
         peaks = yardstick.Line(yardstick.Row(row.name, row.workload), "")
         with tempfile.NamedTemporaryFile("w") as prompts:
             prompts.writelines(json.dumps(start) + "\n" for start in starts)
             prompts.flush()
-            command = [self.options.emberline, "run", self.runner.grow(row.workload), "--raw", "--batch", prompts.name]
+            command = [self.options.emberline, "run", model, "--raw", "--batch", prompts.name]
             output = self.runner.run([*command, *reply, *flags, *shlex.split(self.options.flags)], peaks)
         timings: list[dict[str, Any]] = [json.loads(line)["timings"] for line in output.splitlines()]
         speeds = [it["predicted_per_second"] for it in timings]
@@ -113,20 +120,19 @@ class Timer:
         said = self.runner.run(command, peaks, os.environ | {"LD_LIBRARY_PATH": libraries}) + self.runner.last_errors
         speed = float(re.findall(r"decoded .* speed: *([\d.]+)", said)[-1])
         written, accepted = (int(re.findall(rf"{name} *= (\d+)", said)[-1]) for name in ("n_predict", "n_accept"))
-        return Line(
-            f"llama.cpp `{shlex.join(flags)}`", 0, [speed], [written / (written - accepted)], peaks.sampled_vram_mib
-        )
+        engine = f"llama.cpp `{shlex.join(flags)}`"
+        return Line(engine, 0, [speed], [written / (written - accepted)], peaks.sampled_vram_mib)
 
     def lines(self, row: Row) -> Iterator[Line]:
         """The first has no guesses."""
-        tokens, first = self.options.tokens, self.starts[:1]
-        yield self.emberline(row, "none", 0, first if row.plain_tokens else self.starts, row.plain_tokens or tokens)
+        model, tokens = self.runner.grow(row.workload), self.options.tokens
+        draft = "mtp" if row.mtp else self.runner.grow(DRAFT_1B)
+        starts = self.starts[:1] if row.plain_tokens else self.starts
+        yield self.emberline(row, (model, "none"), 0, starts, row.plain_tokens or tokens)
         for temperature in row.temperatures:
-            yield self.emberline(
-                row, "mtp" if row.mtp else self.runner.grow(DRAFT_1B), temperature, self.starts, tokens
-            )
+            yield self.emberline(row, (model, draft), temperature, self.starts, tokens)
         if self.options.wrong:
-            yield self.emberline(row, self.wrong_drafter(), 0, first, self.options.wrong)
+            yield self.always_wrong(row)
         for placement in row.peers if self.options.llama else ():
             yield self.llama(row, placement, self.options.llama)
 
