@@ -1,4 +1,4 @@
-// Formats whose nibbles stand for one of 16 uneven levels.
+// The IQ4 formats, whose nibbles stand for one of 16 uneven levels.
 //
 // WGSL has no byte shuffle, and a table in memory would cost a load for every weight. So the nibbles
 // are turned into four planes of 32 bits, where one logical operation serves the whole group. Each
