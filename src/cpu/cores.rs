@@ -1,4 +1,4 @@
-//! How many threads to use.
+//! How many threads to use, and keeping their cores at full speed.
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
@@ -11,6 +11,27 @@ pub(crate) fn default_threads() -> usize {
     allowed_cores()
         .or_else(|| sysinfo::System::physical_core_count().ok())
         .map_or(processors, |cores| cores.clamp(1, processors))
+}
+
+/// Windows slows a process whose window is in the background, and moves its threads to efficiency cores. This asks it not to.
+#[cfg(windows)]
+#[allow(unsafe_code)]
+pub(super) fn decline_throttling() {
+    use windows::Win32::System::Threading::{
+        GetCurrentProcess, PROCESS_POWER_THROTTLING_CURRENT_VERSION, PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+        PROCESS_POWER_THROTTLING_STATE, ProcessPowerThrottling, SetProcessInformation,
+    };
+
+    let state = PROCESS_POWER_THROTTLING_STATE {
+        Version: PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+        ControlMask: PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+        StateMask: 0,
+    };
+    let (pointer, bytes) = ((&raw const state).cast(), size_of_val(&state) as u32);
+    // SAFETY: the pointer and the size are those of the record that this class of information takes.
+    if let Err(error) = unsafe { SetProcessInformation(GetCurrentProcess(), ProcessPowerThrottling, pointer, bytes) } {
+        log::debug!("Windows may throttle this process: {error}");
+    }
 }
 
 /// The cores within the affinity mask, where Linux reports them.

@@ -69,6 +69,8 @@ impl Pool {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::InvalidInput(format!("cannot run on {threads} threads: choose 1 to {MAX_THREADS}")));
         }
+        #[cfg(windows)]
+        super::cores::decline_throttling();
         let shared = Arc::new(Shared {
             slots: (1..threads).map(|_| Padded::default()).collect(),
             panic: Mutex::new(None),
