@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: two groups at a time.
+//! AVX2 with FMA and F16C, and with or without AVX-VNNI: two groups at a time.
 
 use std::arch::x86_64::*;
 
@@ -6,10 +6,17 @@ use super::Kernels;
 use super::groups::{Table, constant};
 use super::vector::{Vector, inlined, kernels, read};
 
+fn is_present() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
 pub(super) fn detect() -> Option<Kernels> {
-    let present =
-        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-    present.then_some(kernels!("AVX2", Avx2, "avx2,fma,f16c"))
+    is_present().then_some(kernels!("AVX2", Avx2<false>, "avx2,fma,f16c"))
+}
+
+pub(super) fn detect_vnni() -> Option<Kernels> {
+    let present = is_present() && is_x86_feature_detected!("avxvnni");
+    present.then_some(kernels!("AVX-VNNI", Avx2<true>, "avx2,fma,f16c,avxvnni"))
 }
 
 /// A byte shuffle that repeats each f16 four times.
@@ -28,7 +35,7 @@ pub(super) fn spread_indices(field_bytes: usize) -> &'static Table {
     }
 }
 
-pub(super) struct Avx2;
+pub(super) struct Avx2<const VNNI: bool>;
 
 inlined! {
     /// Loads 1, 2, 4 or 8 bytes, and fills the rest with zeros.
@@ -46,11 +53,11 @@ inlined! {
     }
 }
 
-impl Vector for Avx2 {
+impl<const VNNI: bool> Vector for Avx2<VNNI> {
     const GROUPS: usize = 2;
     const TOKENS: usize = 2;
-    // Two products of full bytes would overflow 16 bits.
-    const UNSIGNED_DOT: bool = false;
+    // Without VNNI, two products of full bytes would overflow 16 bits.
+    const UNSIGNED_DOT: bool = VNNI;
     const MOVES_SIGNS: bool = true;
 
     type Ints = __m256i;
@@ -125,10 +132,17 @@ impl Vector for Avx2 {
             [_mm256_unpacklo_epi64(vectors[0], vectors[1]), _mm256_unpackhi_epi64(vectors[0], vectors[1])]
         }
         fn dot(sums: __m256i, weights: __m256i, values: __m256i) -> __m256i {
-            add_pairs(sums, _mm256_maddubs_epi16(weights, values))
+            if VNNI {
+                _mm256_dpbusd_avx_epi32(sums, weights, values)
+            } else {
+                add_pairs(sums, _mm256_maddubs_epi16(weights, values))
+            }
         }
         /// Four products of 63 and 127 still fit in 16 bits.
         fn dot_pair(sums: __m256i, weights: [__m256i; 2], values: [__m256i; 2]) -> __m256i {
+            if VNNI {
+                return Self::dot(Self::dot(sums, weights[0], values[0]), weights[1], values[1]);
+            }
             let low = _mm256_maddubs_epi16(weights[0], values[0]);
             let high = _mm256_maddubs_epi16(weights[1], values[1]);
             add_pairs(sums, _mm256_add_epi16(low, high))

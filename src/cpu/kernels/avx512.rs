@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::Kernels;
-use super::avx2::{Avx2, FIRSTS, SECONDS, SPREAD_F16, spread_indices};
+use super::avx2::{self, FIRSTS, SECONDS, SPREAD_F16, spread_indices};
 use super::groups::constant;
 use super::vector::{Vector, inlined, kernels, read, unrolled};
 
@@ -16,6 +16,8 @@ pub(super) fn detect() -> Option<Kernels> {
 }
 
 struct Avx512;
+
+type Avx2 = avx2::Avx2<false>;
 
 inlined! {
     /// Tells the compiler the range of a shift, which it would otherwise guard with a mask in every step.

@@ -99,6 +99,8 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             avx512::detect(),
             #[cfg(target_arch = "x86_64")]
+            avx2::detect_vnni(),
+            #[cfg(target_arch = "x86_64")]
             avx2::detect(),
             #[cfg(target_arch = "aarch64")]
             neon::detect_dotprod(),
