@@ -152,6 +152,15 @@ ROWS = [
 ]
 
 
+NO_MATRICES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+# The variables that take features from Emberline and from llama.cpp on Vulkan, so that a card runs another's kernels.
+WITHOUT = {
+    "matrices": NO_MATRICES | {"EMBERLINE_TUNING": '{"matrix_side":0}'},
+    "matrices,integers": NO_MATRICES
+    | {"GGML_VK_DISABLE_INTEGER_DOT_PRODUCT": "1", "EMBERLINE_TUNING": '{"matrix_side":0,"integer_dot":false}'},
+}
+
+
 class StepError(Exception):
     """Ends one line of the table. The message goes into it."""
 
@@ -490,6 +499,7 @@ def parse_options() -> argparse.Namespace:
     add("--flags", default="", help="more flags for Emberline, as in --flags='--device cpu'")
     add("--llama", type=llama_bench, action="append", default=[], metavar="[LABEL=]FOLDER", help="may be repeated")
     add("--llama-flags", default="-fa 1", metavar="FLAGS", help="for llama-bench (default: %(default)s)")
+    add("--without", choices=WITHOUT, metavar="FEATURES", help="for both engines: matrices, or matrices,integers")
     add("--peers-only", action="store_true", help="leave Emberline out")
     add("--text", type=Path, metavar="FILE", help="the GSM8K text; any other is checked against the CPU back end")
     add("--check", choices=["all", "speed", "none"], default="speed", help="speed, the default, omits sizing rows")
@@ -514,6 +524,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_options()
+    os.environ.update(WITHOUT.get(options.without, {}))
     rows = list(dict.fromkeys(row for pattern in options.rows for row in ROWS if fnmatchcase(row.name, pattern)))
     runner, lines = Runner(options), []
     if options.shape:

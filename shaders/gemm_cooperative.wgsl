@@ -4,6 +4,9 @@
 //
 // A narrow tile lets few tokens fill the GPU. It has too few matrices for eight subgroups, so INNER_PARTS of them
 // share out the inner values of the same matrices, and add up at the end.
+//
+// With WIDTH_VARIES the driver may make subgroups twice SUBGROUP_WIDTH wide. There are then four, and each takes
+// two turns. The driver knows the width when it compiles, so a turn that is not taken costs no registers.
 
 #import cooperative
 #import tile_tokens
@@ -15,8 +18,11 @@
 
 const OUTPUT_PARTS = TILE / (COLUMNS * SIDE);
 const PART_THREADS = INNER_PARTS * SUBGROUP_WIDTH;
+// A second turn takes the next inner values of the same matrices where they are shared, and else the next matrices.
+const TURN_SLICES = select(0u, INNER_SLICES, INNER_PARTS > 1u);
+const TURN_OUTPUTS = select(COLUMNS * SIDE, 0u, INNER_PARTS > 1u);
 const MATRIX_PAIRS = SIDE * SIDE / 2u;
-// Pitches count vec4<f16>. Eight spare halves a row keep the rows on different banks.
+// Pitches count fours of f16. Eight spare halves a row keep the rows on different banks.
 const INPUT_PITCH = INNER / 4u + 2u;
 // Loads of eight values that a token's part of a step takes.
 const TOKEN_LOADS = INNER / 8u;
@@ -31,10 +37,52 @@ const RUN = 2u;
 #endif
 const WEIGHT_PITCH = 8u * WEIGHT_GROUPS + 2u;
 
-var<workgroup> weight_tile: array<vec4<f16>, WEIGHT_ROWS * WEIGHT_PITCH>;
-var<workgroup> input_tile: array<vec4<f16>, TILE * INPUT_PITCH>;
+// Metal, whose matrices have a side of 8, loads and stores them only through pointers to scalars.
+#if SIDE_16
+alias Cell = vec4<f16>;
+alias ResultCell = vec2<f32>;
+// The cells that hold four f16, and those that hold a pair of results.
+const CELLS = 1u;
+const PAIR_CELLS = 1u;
+#else
+alias Cell = f16;
+alias ResultCell = f32;
+const CELLS = 4u;
+const PAIR_CELLS = 2u;
+#endif
+
+var<workgroup> weight_tile: array<Cell, WEIGHT_ROWS * WEIGHT_PITCH * CELLS>;
+var<workgroup> input_tile: array<Cell, TILE * INPUT_PITCH * CELLS>;
 // One matrix of each subgroup, [token][output], on its way to `epilogue`.
-var<workgroup> results: array<vec2<f32>, SUBGROUPS * MATRIX_PAIRS>;
+var<workgroup> results: array<ResultCell, SUBGROUPS * MATRIX_PAIRS * PAIR_CELLS>;
+
+fn result_pair(at: u32) -> vec2<f32> {
+#if SIDE_16
+    return results[at];
+#else
+    return vec2(results[2u * at], results[2u * at + 1u]);
+#endif
+}
+
+fn store_weights(at: u32, four: vec4<f16>) {
+#if SIDE_16
+    weight_tile[at] = four;
+#else
+#unroll cell 4
+    weight_tile[4u * at + cell] = four[cell];
+#end
+#endif
+}
+
+fn store_inputs(at: u32, four: vec4<f16>) {
+#if SIDE_16
+    input_tile[at] = four;
+#else
+#unroll cell 4
+    input_tile[4u * at + cell] = four[cell];
+#end
+#endif
+}
 
 struct Loads {
     weights: array<Raw, WEIGHT_LOADS>,
@@ -72,7 +120,7 @@ fn store_step(id: u32, loads: Loads, step: u32) {
     let values = weight_halves(loads.weights[load]);
     if at < WEIGHT_ROWS * WEIGHT_GROUPS {
 #unroll chunk 8
-        weight_tile[place.x * WEIGHT_PITCH + place.y * 8u + chunk] = values[chunk];
+        store_weights(place.x * WEIGHT_PITCH + place.y * 8u + chunk, values[chunk]);
 #end
     }
 #end
@@ -84,58 +132,91 @@ fn store_step(id: u32, loads: Loads, step: u32) {
     // The last step may pass the end of the inputs.
     words = select(vec4(0u), words, TOKEN_LOADS * step + at % TOKEN_LOADS < params.input_pitch / 8u);
 #endif
-    input_tile[first] = bitcast<vec4<f16>>(words.xy);
-    input_tile[first + 1u] = bitcast<vec4<f16>>(words.zw);
+    store_inputs(first, bitcast<vec4<f16>>(words.xy));
+    store_inputs(first + 1u, bitcast<vec4<f16>>(words.zw));
 #end
 }
 
+// The corner within the tile of the matrices that one `part` of the subgroups holds.
+fn corner_of(part: u32) -> vec2<u32> {
+    return vec2(part % OUTPUT_PARTS * COLUMNS, part / OUTPUT_PARTS * 2u) * SIDE;
+}
+
 // `first` is the corner of the workgroup's tile, as (output, token).
-fn multiply_tile(subgroup: u32, lane: u32, first: vec2<u32>) {
-    let id = subgroup * SUBGROUP_WIDTH + lane;
-    // The corner of the subgroup's matrices within the tile.
-    let part = subgroup / INNER_PARTS;
-    let corner = vec2(part % OUTPUT_PARTS * COLUMNS, part / OUTPUT_PARTS * 2u) * SIDE;
-    let first_slice = subgroup % INNER_PARTS * INNER_SLICES;
+fn multiply_tile(subgroup: u32, lane: u32, turns: u32, first: vec2<u32>) {
+    // Which of the eight the subgroup stands for in its first turn.
+    let role = subgroup * turns;
+    let id = role * SUBGROUP_WIDTH + lane;
+    let part = role / INNER_PARTS;
+    let corner = corner_of(part);
+    let first_slice = role % INNER_PARTS * INNER_SLICES;
     let steps = (params.input_pitch + INNER - 1u) / INNER;
 #if HOLDS_CODEBOOK
     hold_codebook(id);
 #endif
 
-    var sums: array<Sums, MATRICES>;
+    var sums: array<Sums, TURNS * MATRICES>;
     var loads = load_step(id, first, 0u);
     for (var step = 0u; step < steps; step++) {
         let own_loads = loads;
         loads = load_step(id, first, min(step + 1u, steps - 1u));
         store_step(id, own_loads, step);
         workgroupBarrier();
+#if WIDTH_VARIES
+        // naga does not know that the width is uniform, and refuses matrices inside an `if` on it.
+        loop {
+#endif
+#unroll turn TURNS
+#if WIDTH_VARIES
+        if turn == turns { break; }
+#endif
 #unroll own_slice INNER_SLICES
-        let slice = first_slice + own_slice;
+        let slice = first_slice + (turn * TURN_SLICES + own_slice);
         let inputs = array(
-            coopLoadT<Left>(&input_tile[corner.y * INPUT_PITCH + slice * SIDE / 4u], INPUT_PITCH),
-            coopLoadT<Left>(&input_tile[(corner.y + SIDE) * INPUT_PITCH + slice * SIDE / 4u], INPUT_PITCH),
+            coopLoadT<Left>(&input_tile[(corner.y * INPUT_PITCH + slice * SIDE / 4u) * CELLS], INPUT_PITCH * CELLS),
+            coopLoadT<Left>(&input_tile[((corner.y + SIDE) * INPUT_PITCH + slice * SIDE / 4u) * CELLS], INPUT_PITCH * CELLS),
         );
 #unroll column COLUMNS
-        let output = corner.x + column * SIDE;
+        let output = corner.x + (turn * TURN_OUTPUTS + column * SIDE);
 #if BY_NEURON
-        let block = coopLoadT<Right>(&weight_tile[slice * SIDE * WEIGHT_PITCH + output / 4u], WEIGHT_PITCH);
+        let block = coopLoadT<Right>(&weight_tile[(slice * SIDE * WEIGHT_PITCH + output / 4u) * CELLS], WEIGHT_PITCH * CELLS);
 #else
-        let block = coopLoad<Right>(&weight_tile[output * WEIGHT_PITCH + slice * SIDE / 4u], WEIGHT_PITCH);
+        let block = coopLoad<Right>(&weight_tile[(output * WEIGHT_PITCH + slice * SIDE / 4u) * CELLS], WEIGHT_PITCH * CELLS);
 #endif
-        sums[column] = coopMultiplyAdd(inputs[0], block, sums[column]);
-        sums[COLUMNS + column] = coopMultiplyAdd(inputs[1], block, sums[COLUMNS + column]);
+        const at = turn * MATRICES + column;
+        sums[at] = coopMultiplyAdd(inputs[0], block, sums[at]);
+        sums[COLUMNS + at] = coopMultiplyAdd(inputs[1], block, sums[COLUMNS + at]);
 #end
 #end
+#end
+#if WIDTH_VARIES
+        break;
+        }
+#endif
         workgroupBarrier();
     }
 
+    // The part whose results this thread hands to the epilogue.
+#if WIDTH_VARIES
+    let finished = id / PART_THREADS;
+#else
+    let finished = part;
+#endif
 #unroll index MATRICES
-    coopStoreT(sums[index], &results[subgroup * MATRIX_PAIRS], SIDE / 2u);
+    coopStoreT(sums[index], &results[role * MATRIX_PAIRS * PAIR_CELLS], SIDE / 2u * PAIR_CELLS);
+#if WIDTH_VARIES
+    loop {
+        if turns == 1u { break; }
+        coopStoreT(sums[MATRICES + index], &results[(role + 1u) * MATRIX_PAIRS * PAIR_CELLS], SIDE / 2u * PAIR_CELLS);
+        break;
+    }
+#endif
     workgroupBarrier();
-    let start = first + corner + vec2(index % COLUMNS, index / COLUMNS) * SIDE;
+    let start = first + corner_of(finished) + vec2(index % COLUMNS, index / COLUMNS) * SIDE;
     for (var at = id % PART_THREADS; at < MATRIX_PAIRS; at += PART_THREADS) {
         var total = vec2(0.0);
 #unroll other INNER_PARTS
-        total += results[(part * INNER_PARTS + other) * MATRIX_PAIRS + at];
+        total += result_pair((finished * INNER_PARTS + other) * MATRIX_PAIRS + at);
 #end
         let token = start.y + at / (SIDE / 2u);
         let pair = start.x / 2u + at % (SIDE / 2u);
@@ -151,15 +232,23 @@ fn multiply_tile(subgroup: u32, lane: u32, first: vec2<u32>) {
 fn main(
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
+#if WIDTH_VARIES
+    @builtin(subgroup_size) width: u32,
+#endif
     @builtin(workgroup_id) workgroup: vec3<u32>,
     @builtin(num_workgroups) grid: vec3<u32>,
 ) {
+#if WIDTH_VARIES
+    let turns = width / SUBGROUP_WIDTH;
+#else
+    const turns = 1u;
+#endif
 #if ROUTED
     take_tokens(workgroup.z);
     for (var token = TILE * workgroup.y; token < uniform_token_count(workgroup.z); token += TILE * grid.y) {
-        multiply_tile(subgroup, lane, vec2(TILE * workgroup.x, token));
+        multiply_tile(subgroup, lane, turns, vec2(TILE * workgroup.x, token));
     }
 #else
-    multiply_tile(subgroup, lane, TILE * workgroup.xy);
+    multiply_tile(subgroup, lane, turns, TILE * workgroup.xy);
 #endif
 }

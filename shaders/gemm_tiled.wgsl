@@ -1,91 +1,124 @@
 // GEMM on any device: row dot products, or with BY_NEURON scaled row sums, for many tokens.
-// A workgroup of 16 × 16 threads takes 64 outputs × 64 tokens, 32 inner values a step.
+// A step takes 32 inner values, in chunks of CHUNK_VALUES. A thread has eight outputs, whose weights for a chunk
+// fill eight slots. The next step's loads are in flight while this one is multiplied.
+//
+// With HALF_PRODUCTS, the products of one step are summed in f16, and the steps in f32.
 
-#import tile_tokens
-#import tile_weights
+#import thread_tile
+#if HALF_PRODUCTS
+#import tile_halves
+#else
+#import tile_floats
+#endif
 
-#buffer read input: array<vec4<f32>> // [token][input_pitch / 4]
+#buffer read input: array<InputLoad> // [token][input_pitch / CHUNK_VALUES]
 
-// [chunk of inner values][output], or with BY_NEURON [inner][chunk of outputs].
-var<workgroup> weight_tile: array<vec4<f32>, 512>;
-// [token][chunk of inner values]
-var<workgroup> input_tile: array<vec4<f32>, 512>;
+const CHUNKS = 32u / CHUNK_VALUES;
+const TILE_GROUPS = TILE_OUTPUTS / 32u;
 
-fn load_weight_tile(id: u32, first_output: u32, step: u32) {
+alias Slots = array<Chunk, 8>;
+
+// [chunk][slot][thread across]
+var<workgroup> weight_tile: array<Chunk, CHUNKS * TILE_OUTPUTS>;
+var<workgroup> input_tile: array<Chunk, TILE_TOKENS * CHUNKS>;
+
+// Where a token's chunk lies in `input_tile`. Odd tokens swap theirs in pairs, so that neighbours read other banks.
+fn input_place(token: u32, chunk: u32) -> u32 {
+    return token * CHUNKS + (chunk ^ (token % 2u));
+}
+
 #if BY_NEURON
-    let values = floats(fetch_tile(32u * step + id / 2u, first_output / 32u + id % 2u));
-#unroll chunk 8
-    weight_tile[8u * id + chunk] = values[chunk];
-#end
-#else
-    // Thread x's four outputs lie 16 apart, so that neighbours read neighbouring banks.
-    let values = floats(fetch_tile(first_output + id % 16u * 4u + id / 16u, step));
-#unroll chunk 8
-    weight_tile[64u * chunk + id] = values[chunk];
-#end
+fn load_weights(id: u32, first_output: u32, step: u32) -> WeightLoad {
+    return fetch_tile(32u * step + id / TILE_GROUPS, first_output / 32u + id % TILE_GROUPS);
+}
 #endif
+
+struct Loads {
+    weights: WeightLoad,
+    inputs: array<InputLoad, INPUT_LOADS>,
 }
 
-// The weights of thread x's four outputs for one chunk of inner values.
-fn thread_weights(x: u32, chunk: u32) -> mat4x4<f32> {
-    let at = 64u * chunk + x;
-    let block = mat4x4(weight_tile[at], weight_tile[at + 16u], weight_tile[at + 32u], weight_tile[at + 48u]);
-#if BY_NEURON
-    return block;
-#else
-    return transpose(block);
-#endif
+fn load_step(id: u32, first: vec2<u32>, step: u32) -> Loads {
+    var loads: Loads;
+    if id < WEIGHT_LOADERS {
+        loads.weights = load_weights(id, first.x, step);
+    }
+#unroll load INPUT_LOADS
+    let row = tile_row(first.y, (load * THREADS + id) / CHUNKS);
+    loads.inputs[load] = input[row * (params.input_pitch / CHUNK_VALUES) + step * CHUNKS + id % CHUNKS];
+#end
+    return loads;
 }
 
-fn multiply_tile(id: u32, first_output: u32, first_token: u32) {
-    let x = id % 16u;
-    let y = id / 16u;
-#if HOLDS_CODEBOOK
-    hold_codebook(id);
+fn store_step(id: u32, loads: Loads) {
+    if id < WEIGHT_LOADERS {
+        store_weights(id, loads.weights);
+    }
+#unroll load INPUT_LOADS
+    let token = (load * THREADS + id) / CHUNKS;
+    if token < TILE_TOKENS {
+        input_tile[input_place(token, id % CHUNKS)] = input_chunk(loads.inputs[load]);
+    }
+#end
+}
+
+#if HALF_PRODUCTS
+alias StepSums = array<array<Pair, THREAD_PAIRS>, THREAD_TOKENS>;
+#else
+alias StepSums = Sums;
 #endif
 
-    var sums: array<vec4<f32>, 4>;
-    for (var step = 0u; step < params.input_pitch / 32u; step++) {
-        if id < 64u {
-            load_weight_tile(id, first_output, step);
+fn add_step(before: StepSums, place: vec2<u32>, first_token: u32) -> StepSums {
+    var sums = before;
+    for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+        var slots: Slots;
+#unroll slot 8
+        slots[slot] = weight_tile[chunk * TILE_OUTPUTS + slot * ACROSS + place.x];
+#end
+        var weights: array<array<Pair, THREAD_PAIRS>, CHUNK_VALUES>;
+#unroll inner CHUNK_VALUES
+#unroll pair THREAD_PAIRS
+        weights[inner][pair] = weight_pair(slots, inner, pair);
+#end
+#end
+#unroll block BLOCKS
+        if is_live(block, first_token) {
+#unroll own BLOCK_TOKENS
+            const token = block * BLOCK_TOKENS + own;
+            let inputs = input_tile[token * DOWN * CHUNKS + input_place(place.y, chunk)];
+#unroll inner CHUNK_VALUES
+            let value = input_value(inputs, inner);
+#unroll pair THREAD_PAIRS
+            sums[token][pair] = fma(weights[inner][pair], value, sums[token][pair]);
+#end
+#end
+#end
         }
-#unroll part 2
-        let at = THREADS * part + id;
-        let token = input_row(min(first_token + at / 8u, token_count() - 1u));
-        input_tile[at] = input[token * params.input_pitch / 4u + 8u * step + at % 8u];
 #end
+    }
+    return sums;
+}
+
+fn multiply_tile(id: u32, first: vec2<u32>) {
+    let place = place_of(id);
+    let steps = params.input_pitch / 32u;
+    var sums = Sums();
+    var loads = load_step(id, first, 0u);
+    for (var step = 0u; step < steps; step++) {
+        store_step(id, loads);
+        loads = load_step(id, first, min(step + 1u, steps - 1u));
         workgroupBarrier();
-        for (var chunk = 0u; chunk < 8u; chunk++) {
-            let block = thread_weights(x, chunk);
-#unroll token 4
-            sums[token] += block * input_tile[(16u * token + y) * 8u + chunk];
+#if HALF_PRODUCTS
+        let added = add_step(StepSums(), place, first.y);
+#unroll token THREAD_TOKENS
+#unroll pair THREAD_PAIRS
+        sums[token][pair] += vec2<f32>(added[token][pair]);
 #end
-        }
+#end
+#else
+        sums = add_step(sums, place, first.y);
+#endif
         workgroupBarrier();
     }
-
-    let pair = first_output / 2u + 2u * x;
-    for (var index = 0u; index < 8u; index++) {
-        let token = first_token + index / 2u * 16u + y;
-        let four = sums[index / 2u];
-        if token < token_count() && pair + index % 2u < output_pairs() {
-            epilogue(output_row(token), pair + index % 2u, select(four.xy, four.zw, index % 2u == 1u));
-        }
-    }
-}
-
-@compute @workgroup_size(THREADS)
-fn main(
-    @builtin(local_invocation_index) id: u32,
-    @builtin(workgroup_id) workgroup: vec3<u32>,
-    @builtin(num_workgroups) grid: vec3<u32>,
-) {
-#if ROUTED
-    take_tokens(workgroup.z);
-    for (var token = 64u * workgroup.y; token < uniform_token_count(workgroup.z); token += 64u * grid.y) {
-        multiply_tile(id, 64u * workgroup.x, token);
-    }
-#else
-    multiply_tile(id, 64u * workgroup.x, 64u * workgroup.y);
-#endif
+    finish_tile(place, first, sums);
 }

@@ -22,6 +22,8 @@ fn input_group(group: u32) -> u32 {
 #endif
 
 #if INTEGER_DOT
+#import byte_dots
+
 #buffer read input_quants: array<vec4<u32>> // [token][2][INPUT_GROUPS]: the low halves, then the high ones
 #buffer read input_scales: array<vec2<f32>> // [token][INPUT_GROUPS] of (scale, sum of the values)
 
@@ -32,10 +34,6 @@ fn load_input(token: u32, group: u32) -> Input {
     let scales = input_scales[token * INPUT_GROUPS + at];
     let low = 2u * token * INPUT_GROUPS + at;
     return Input(input_quants[low], input_quants[low + INPUT_GROUPS], scales.x, scales.y);
-}
-
-fn add_bytes(sum: i32, a: vec4<u32>, b: vec4<u32>) -> i32 {
-    return sum + dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
 }
 
 // Returns `sum` plus the dot product of a group of weights with its input.

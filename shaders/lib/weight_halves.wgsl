@@ -1,4 +1,4 @@
-// Decodes a group of weights to f16, for matrix units.
+// Decodes a group of weights to f16.
 
 #import weights
 

@@ -7,7 +7,7 @@ use clap::Args;
 use super::output::{self, Table};
 use super::{Failure, Outcome};
 use crate::cpu::simd_name;
-use crate::engine::check::{Report, check};
+use crate::engine::check::{Report, Speeds, check};
 use crate::gpu::check::{Finding, Measure};
 use crate::plan::{DeviceChoice, Rates};
 
@@ -59,13 +59,26 @@ fn lanes(Rates { vram, staged, cpu, round_trip, direct, .. }: Rates) -> String {
     format!("VRAM {vram}, staged {staged}, cpu {cpu}, direct {direct}; round trip {:.0} µs", round_trip * 1e6)
 }
 
+fn decode_speed(speeds: Speeds) -> String {
+    let share = speeds.bandwidth_share.map(|share| format!(", {} of VRAM's speed", output::percent(share)));
+    let (tokens, bytes) = (speeds.decode_tokens_per_second, speeds.decode_bytes_per_second);
+    format!("{}, {}{}", output::speed(tokens), output::bandwidth(bytes), share.unwrap_or_default())
+}
+
+fn prompt_speed(speeds: Speeds) -> String {
+    let (tokens, operations) = (speeds.prompt_tokens_per_second, speeds.prompt_operations_per_second);
+    format!("{}, {:.2} TFLOP/s", output::speed(tokens), operations / 1e12)
+}
+
 fn print_for_a_bug_report(report: &Report) -> Outcome {
-    let Report { device, backend, driver, reference, passed, failed, findings, tuning, rates } = report;
+    let Report { device, backend, driver, reference, passed, failed, findings, speeds, tuning, rates } = report;
     let mut table = Table::default();
     table.row("emberline", format!("{} on {OS}, {ARCH} with {}", env!("CARGO_PKG_VERSION"), simd_name()));
     table.row("device", format!("{device} ({backend}, {driver})"));
     table.row("kernels", serde_json::json!(tuning));
     table.row_if("lanes", rates.map(lanes));
+    table.row_if("decode", speeds.map(decode_speed));
+    table.row_if("prompt", speeds.map(prompt_speed));
     table.row("stored values", reference);
     table.row("result", format!("{passed} passed, {failed} failed"));
     output::print("```\n")?;

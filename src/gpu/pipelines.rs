@@ -19,6 +19,9 @@ pub(super) struct Pipelines {
     /// Some text of the shaders, and what a test has put in its place.
     #[cfg(test)]
     fault: Option<(&'static str, &'static str)>,
+    /// Whether a test wants every kernel to do nothing.
+    #[cfg(test)]
+    are_empty: bool,
     /// Whether shaders keep their bounds checks. Only tests ask for that.
     pub checks_bounds: bool,
 }
@@ -39,6 +42,8 @@ impl Pipelines {
             disk,
             #[cfg(test)]
             fault: None,
+            #[cfg(test)]
+            are_empty: false,
             checks_bounds: false,
         }
     }
@@ -46,6 +51,30 @@ impl Pipelines {
     #[cfg(test)]
     pub(super) fn plant(&mut self, sound: &'static str, faulty: &'static str) {
         self.fault = Some((sound, faulty));
+    }
+
+    #[cfg(test)]
+    pub(super) fn leave_empty(&mut self) {
+        self.are_empty = true;
+    }
+
+    /// Those that have been asked for.
+    #[cfg(test)]
+    pub(super) fn variants(&self) -> Vec<Variant> {
+        self.compiled.lock().unwrap().keys().cloned().collect()
+    }
+
+    /// Translates a `source` for every back end, and changes it as the test asked.
+    #[cfg(test)]
+    fn under_test(&self, variant: &Variant, source: ShaderSource) -> ShaderSource {
+        if self.are_empty {
+            return ShaderSource { wgsl: "@compute @workgroup_size(1) fn main() {}".into(), ..source };
+        }
+        super::translation::check(variant, &source);
+        match self.fault {
+            Some((sound, faulty)) => ShaderSource { wgsl: source.wgsl.replace(sound, faulty), ..source },
+            None => source,
+        }
     }
 
     /// All that the shaders are made from.
@@ -78,12 +107,7 @@ impl Pipelines {
     fn compile(&self, device: &wgpu::Device, variant: &Variant) -> Pipeline {
         let source = variant.assemble();
         #[cfg(test)]
-        super::translation::check(variant, &source);
-        #[cfg(test)]
-        let source = match self.fault {
-            Some((sound, faulty)) => ShaderSource { wgsl: source.wgsl.replace(sound, faulty), ..source },
-            None => source,
-        };
+        let source = self.under_test(variant, source);
         let entries = source.buffers.iter().zip(0..).map(|((_, access), binding)| {
             let ty = match access {
                 Access::Uniform => wgpu::BufferBindingType::Uniform,

@@ -32,7 +32,7 @@ impl Gpu {
         let adapter = adapter().expect("an adapter");
         let tuning = Tuning::with_every_feature(&adapter, adapter.features(), &adapter.limits());
         assert!(tuning.matrix_side > 0, "{} has no cooperative matrices", adapter.get_info().name);
-        Self::open_with(&adapter, tuning).unwrap()
+        Self::open_with(&adapter, Tuning { integer_gemm: false, half_gemm: false, ..tuning }).unwrap()
     }
 
     /// Compiles the shaders from now on with their bounds checks.

@@ -43,6 +43,14 @@ pub(super) fn check(variant: &Variant, source: &ShaderSource) {
         Ok(_) => {}
         Err(error) => refused("SPIR-V", &error),
     }
+    // Metal loads and stores a matrix only through a pointer to scalars, which naga does not check.
+    if variant.kernel == "gemm_cooperative" && !is_wide {
+        for name in ["weight_tile", "input_tile", "results"] {
+            let (_, tile) = module.global_variables.iter().find(|(_, it)| it.name.as_deref() == Some(name)).unwrap();
+            let TypeInner::Array { base, .. } = module.types[tile.ty].inner else { panic!("{name} is no array") };
+            assert!(matches!(module.types[base].inner, TypeInner::Scalar(_)), "{name} in {variant:?}");
+        }
+    }
     let options = msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..msl::Options::default() };
     match (!is_wide).then(|| msl::write_string(&module, &info, &options, &msl::PipelineOptions::default())) {
         Some(Ok((_, translated))) => {
@@ -55,10 +63,10 @@ pub(super) fn check(variant: &Variant, source: &ShaderSource) {
         Some(Err(error)) => refused("MSL", &error),
         None => {}
     }
-    // Without subgroups the compiler may be FXC, which stops at shader model 5.1.
-    let has_subgroups = wgsl.contains("@builtin(subgroup");
-    assert!(has_subgroups || !(wgsl.contains("enable f16") || writes_a_chosen_lane(&module, &info)), "{variant:?}");
-    let shader_model = if has_subgroups { hlsl::ShaderModel::V6_4 } else { hlsl::ShaderModel::V5_1 };
+    // With neither subgroups nor f16 the compiler may be FXC, which stops at shader model 5.1.
+    let needs_dxc = wgsl.contains("@builtin(subgroup") || wgsl.contains("enable f16");
+    assert!(needs_dxc || !writes_a_chosen_lane(&module, &info), "{variant:?}");
+    let shader_model = if needs_dxc { hlsl::ShaderModel::V6_4 } else { hlsl::ShaderModel::V5_1 };
     let (options, pipeline) =
         (hlsl::Options { shader_model, ..hlsl::Options::default() }, hlsl::PipelineOptions::default());
     match (!is_cooperative)

@@ -141,8 +141,8 @@ impl<'a> Bench<'a> {
         self.read(&out, tokens)
     }
 
-    /// The error that rounding explains, as a share of the largest value. Matrix units take f16 factors.
+    /// The error that rounding explains, as a share of the largest value. The faster GEMMs take f16 factors.
     pub(crate) fn rounding(&self, tokens: usize) -> f32 {
-        if tokens > GEMV_TOKENS && self.tuning.matrix_side > 0 { 2e-3 } else { 1e-4 }
+        if tokens > GEMV_TOKENS && self.tuning.has_half_inputs() { 2e-3 } else { 1e-4 }
     }
 }

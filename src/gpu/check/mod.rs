@@ -3,8 +3,11 @@
 mod bench;
 mod delta_net;
 mod experts;
+#[cfg(test)]
+mod gemm_tests;
 mod indexer;
 mod listed;
+mod quickest;
 mod reference;
 mod seeded;
 mod start_up;

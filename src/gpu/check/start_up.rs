@@ -103,13 +103,23 @@ impl Gpu {
         tests: &[KernelTest],
         reopen: impl Fn(Tuning) -> Result<Self>,
     ) -> Result<Self> {
-        while let Some(failed) = self.first_failure(tests)? {
-            let (tuning, fallback) = self.after_failing(failed)?;
+        loop {
+            let offered = self.tuning;
+            let failure = match self.quickest_tuning() {
+                Ok(quickest) => {
+                    self.tuning = quickest;
+                    self.first_failure(tests)?
+                }
+                // The tests need less memory than the timings.
+                Err(Error::OutOfMemory(_)) => self.first_failure(tests)?,
+                Err(_) => Some(KernelTest::Products(Format::Q4_0)),
+            };
+            let Some(failed) = failure else { return Ok(self) };
+            let (tuning, fallback) = self.after_failing(failed, offered)?;
             drop(self);
             self = reopen(tuning)?;
             self.fallback = fallback;
         }
-        Ok(self)
     }
 
     fn first_failure(&self, tests: &[KernelTest]) -> Result<Option<KernelTest>> {
@@ -121,13 +131,17 @@ impl Gpu {
         Ok(None)
     }
 
-    /// The tuning to try next, with a note if it is much slower.
-    fn after_failing(&self, test: KernelTest) -> Result<(Tuning, Option<String>)> {
+    /// What is left of the `offered` tuning without the likeliest culprit, and a note if that is much slower.
+    fn after_failing(&self, test: KernelTest, offered: Tuning) -> Result<(Tuning, Option<String>)> {
         let note = |what| Some(format!("this GPU's {what} failed a test, so slower ones run: see `emberline check`"));
         if matches!(test, KernelTest::Subnormals(_)) && !self.tuning.emulates_subnormals {
-            Ok((Tuning { emulates_subnormals: true, ..self.tuning }, self.fallback.clone()))
+            Ok((Tuning { emulates_subnormals: true, ..offered }, self.fallback.clone()))
         } else if self.tuning.matrix_side > 0 {
-            Ok((Tuning { matrix_side: 0, emulates_subnormals: false, ..self.tuning }, note("matrix units")))
+            Ok((Tuning { matrix_side: 0, emulates_subnormals: false, ..offered }, note("matrix units")))
+        } else if self.tuning.sums_in_halves() {
+            Ok((Tuning { half_gemm: false, ..offered }, note("f16 kernels for prompts")))
+        } else if self.tuning.has_byte_inputs() {
+            Ok((Tuning { integer_gemm: false, ..offered }, note("integer kernels for prompts")))
         } else if self.tuning != Tuning::BASELINE {
             Ok((Tuning::BASELINE, note("fast kernels")))
         } else {

@@ -166,7 +166,7 @@ impl Kernels<'_> {
         let AttentionSpec { heads, head_size, .. } = attention.spec;
         let row_lanes = width.checked_div(side)?;
         let suits = head_size.is_multiple_of(side) && head_size <= LARGEST_HEAD && (1..=side / 2).contains(&row_lanes);
-        suits.then(|| {
+        (suits && !self.tuning.attends_plainly).then(|| {
             attention
                 .bind(self.cooperative("attention_cooperative", 4 * width))
                 .number("HEAD_SLICES", head_size / side)

@@ -7,9 +7,15 @@ use crate::gpu::{Binding, Call};
 use crate::model::{Norm, NormSpec};
 use crate::plan::PITCH;
 
+/// What a token's largest value becomes in f16. It is high, to keep the small ones out of the subnormals.
+const HALF_TARGET: usize = 16384;
+/// The same where 32 products are summed in f16. They overflow only if their weights' sizes add up to more than 511.
+const LOW_HALF_TARGET: usize = 128;
+
 /// Activations in the forms that the products read.
 #[derive(Clone)]
 pub(crate) struct Input {
+    /// It has room for f32. A GEMM's f16 take its first half, and any bytes lie in the second.
     pub values: Binding,
     /// This and `quants` hold only the few tokens that GEMVs take.
     pub planes: Binding,
@@ -20,7 +26,7 @@ pub(crate) struct Input {
 impl Input {
     pub(super) fn bind(&self, call: Call, columns: usize) -> Call {
         let call = call.bind("input", &self.values).bind("input_planes", &self.planes);
-        let call = call.bind("input_quants", &self.quants);
+        let call = call.bind("input_quants", &self.quants).param("first_quant", self.values.bytes / 2 / 16);
         call.bind("input_scales", &self.scales).param("input_pitch", columns.next_multiple_of(PITCH))
     }
 
@@ -53,7 +59,9 @@ pub(crate) enum Transform {
 impl Kernels<'_> {
     pub(crate) fn make_input(&self, source: &FloatRows, transform: &Transform, input: &Input) -> Call {
         if self.tokens.is_many() {
-            let call = self.call("gemm_input", FULL_WORKGROUP).flag("HALVES", self.tuning.matrix_side > 0);
+            let target = if self.tuning.sums_in_halves() { LOW_HALF_TARGET } else { HALF_TARGET };
+            let call = self.call("gemm_input", FULL_WORKGROUP).flag("HALVES", self.tuning.has_half_inputs());
+            let call = call.number("HALF_TARGET", target).flag("BYTES", self.tuning.has_byte_inputs());
             return input.bind(read(call, source, transform), source.columns).grid(1, Height::PerTokens(1));
         }
         let is_of_outputs = matches!(self.tokens, Tokens::Outputs(_));

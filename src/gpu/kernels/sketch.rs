@@ -23,7 +23,7 @@ impl Kernels<'_> {
     pub(crate) fn sketch_input(&self, input: &Input, shifts_and_scales: &Binding, work: &Sketching) -> Call {
         let width = work.hidden_size;
         let call = input.bind(self.call("sketch_input", rotation_columns(width)), width).number("WIDTH", width);
-        call.flag("HALVES", self.tokens.is_many() && self.tuning.matrix_side > 0)
+        call.flag("HALVES", self.tokens.is_many() && self.tuning.has_half_inputs())
             .bind("shifts_and_scales", shifts_and_scales)
             .bind("rotated", &work.rotated)
             .grid(width / rotation_columns(width), Height::PerTokens(1))

@@ -45,7 +45,7 @@ pub(super) struct Tap {
 impl Tap {
     /// `runs` are the neurons that are computed at once. With none, only the last layer's output is copied.
     pub(super) fn new(gpu: &Gpu, plan: &Plan, config: &Config, runs: Option<Vec<Units>>) -> Result<Self> {
-        let (hidden_size, halves) = (config.hidden_size, gpu.tuning.matrix_side > 0);
+        let (hidden_size, halves) = (config.hidden_size, gpu.tuning.has_half_inputs());
         let input_bytes = hidden_size.next_multiple_of(PITCH) * if halves { 2 } else { 4 };
         let ffn_size = runs.iter().flatten().map(Units::neurons).sum();
         let mut parts = vec![(Tapped::Output, 4 * hidden_size)];

@@ -14,6 +14,13 @@ const DISTINCT_ROWS: usize = 32;
 /// The heading of a column of the table, and how its tuning differs from the device's.
 type Column = (&'static str, fn(&mut Tuning));
 
+const MANY_TOKENS: [Column; 4] = [
+    ("GEMM TFLOP/s", |_| ()),
+    ("no matrices", |it| (it.matrix_side, it.thread_tokens) = (0, 8)),
+    ("nor integers", |it| (it.matrix_side, it.integer_gemm, it.thread_tokens) = (0, false, 8)),
+    ("f32", |it| *it = it.with_float_gemm()),
+];
+
 const ONE_TOKEN: [Column; 6] = [
     ("GEMV GB/s", |_| ()),
     ("floats", |it| it.integer_dot = false),
@@ -61,7 +68,7 @@ fn print_speeds(bench: Bench) -> Result<()> {
     for format in Format::ALL {
         let (rows, weights) = large_matrix(&bench, format, columns, bytes)?;
         let expected = products(&weights, &inputs);
-        for (tokens, (_, change)) in ONE_TOKEN.map(|it| (1, it)).into_iter().chain([(batch, ONE_TOKEN[0])]) {
+        for (tokens, (_, change)) in ONE_TOKEN.map(|it| (1, it)).into_iter().chain(MANY_TOKENS.map(|it| (batch, it))) {
             let mut tuning = bench.gpu.tuning;
             change(&mut tuning);
             let (kernels, (source, input)) =
@@ -77,20 +84,22 @@ fn print_speeds(bench: Bench) -> Result<()> {
         }
     }
     // Linked at once, so that they compile side by side.
-    let command_lists = bench.gpu.link(commands, &mut Parameters::new(bench.zeros(1 << 16)?)).unwrap();
+    let command_lists = bench.gpu.link(commands, &mut Parameters::new(bench.zeros(1 << 17)?)).unwrap();
 
     println!("{}, rows of {columns}; GEMM of {batch} tokens", bench.gpu.info.name);
-    println!("| Format | {} | GEMM TFLOP/s |", ONE_TOKEN.map(|it| it.0).join(" | "));
-    let mut cells = String::new();
+    println!("| Format | {} | {} |", ONE_TOKEN.map(|it| it.0).join(" | "), MANY_TOKENS.map(|it| it.0).join(" | "));
+    let mut cells = Vec::new();
     for (command_list, (layout, tokens, out, expected)) in command_lists.iter().zip(cases) {
         let time = seconds(&bench, command_list, tokens, repeats.min(3));
         let first_rows = bench.gpu.read::<f32>(&out.rows.slice(0, 4 * DISTINCT_ROWS)).unwrap();
         assert_close(&[first_rows], &expected, bench.rounding(tokens), (layout.format, tokens));
         if tokens == 1 {
-            cells += &format!("{:.2} | ", (layout.rows * layout.row_bytes()) as f64 / time / 1e9);
+            cells.push(format!("{:.2}", (layout.rows * layout.row_bytes()) as f64 / time / 1e9));
         } else {
-            let operations = (2 * layout.rows * columns * tokens) as f64;
-            println!("| {} | {}{:.3} |", layout.format, std::mem::take(&mut cells), operations / time / 1e12);
+            cells.push(format!("{:.3}", (2 * layout.rows * columns * tokens) as f64 / time / 1e12));
+        }
+        if cells.len() == ONE_TOKEN.len() + MANY_TOKENS.len() {
+            println!("| {} | {} |", layout.format, std::mem::take(&mut cells).join(" | "));
         }
     }
     Ok(())

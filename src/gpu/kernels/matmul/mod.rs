@@ -1,20 +1,13 @@
 //! Matrix products, for a few tokens and for many.
 
+mod gemm;
+
+pub(crate) use self::gemm::{NARROW_TOKENS, NARROWEST_TOKENS};
 use super::{Epilogue, GRID_LIMIT, Input, Kernels, List, Tokens};
 use crate::format::block::{Format, GROUP};
-use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
-use crate::plan::{GEMV_TOKENS, PITCH, RowLayout};
+use crate::plan::{GEMV_TOKENS, RowLayout};
 
-/// Outputs and tokens in a tile of `gemm_tiled`.
-const PLAIN_TILE: usize = 64;
-
-/// The subgroups in a workgroup of `gemm_cooperative`.
-const SUBGROUPS: usize = 8;
-/// The most tokens for which a GEMM on matrix units has narrow tiles.
-pub(crate) const NARROW_TOKENS: usize = 128;
-/// The most tokens for which it has the narrowest, and for which attention is split over the context as in decoding.
-pub(crate) const NARROWEST_TOKENS: usize = 32;
 /// The most threads that share some rows of a GEMV, for more tokens than a thread takes.
 const BATCH_TEAM: usize = 32;
 
@@ -61,7 +54,7 @@ impl Kernels<'_> {
     fn all_rows(&self, rows: &GpuRows, partner: Option<usize>, input: &Input) -> Call {
         let outputs = rows.layout.rows * if partner.is_some() { 2 } else { 1 };
         let call = if self.tokens.is_many() {
-            self.tiled(rows, outputs)
+            self.gemm(rows, outputs, false)
         } else {
             self.gemv(rows, outputs, GRID_LIMIT, self.tokens).name("ROWS", "strided")
         };
@@ -84,7 +77,7 @@ impl Kernels<'_> {
 
     /// For many tokens, the sum of the rows, each scaled by its value of the input.
     pub(crate) fn transposed_matmul(&self, rows: &GpuRows, input: &Input, epilogue: Epilogue) -> Call {
-        let call = rows.bind_all(self.tiled(rows, rows.layout.columns).flag("BY_NEURON", true), None);
+        let call = rows.bind_all(self.gemm(rows, rows.layout.columns, true), None);
         epilogue.apply(input.bind(call, rows.layout.rows), 0)
     }
 
@@ -125,43 +118,5 @@ impl Kernels<'_> {
             .flag("SEVERAL_TOKENS", tokens != Tokens::ONE)
             .flag("OUTPUT_ROWS", matches!(tokens, Tokens::Outputs(_)))
             .grid(workgroups, tokens.height(own_tokens))
-    }
-
-    fn tiled(&self, rows: &GpuRows, outputs: usize) -> Call {
-        let (side, threads) = (self.tuning.matrix_side, SUBGROUPS * self.tuning.subgroup_width);
-        if side == 0 {
-            let call = self.call("gemm_tiled", PLAIN_TILE * PLAIN_TILE / 16).param("groups", rows.groups());
-            let call = self.decoding(call, rows.layout.format, 2 * PLAIN_TILE * GROUP * size_of::<f32>());
-            return call.grid(outputs.div_ceil(PLAIN_TILE), Height::PerTokens(PLAIN_TILE));
-        }
-        // A narrower tile has fewer matrices, so several subgroups share each, and a step is longer. None is narrower than a group.
-        let (tile, inner, inner_parts) = match self.tokens.most() {
-            ..=NARROWEST_TOKENS if 2 * side >= GROUP => (2 * side, 4 * PITCH, 8),
-            ..=NARROW_TOKENS => (4 * side, 2 * PITCH, 4),
-            _ => (8 * side, PITCH, 1),
-        };
-        let columns = (tile / side).min(4);
-        // Two tiles of f16 with eight spare in each row, and a matrix of f32 for each subgroup.
-        let own_bytes = 2 * (2 * tile * inner + 8 * tile + 8 * tile.max(inner)) + 4 * SUBGROUPS * side * side;
-        self.decoding(self.cooperative("gemm_cooperative", threads), rows.layout.format, own_bytes)
-            .flag("QUANTISED", rows.layout.format.is_quantised())
-            .flag("PASSES_END", inner > PITCH)
-            .number("SUBGROUPS", SUBGROUPS)
-            .number("TILE", tile)
-            .number("COLUMNS", columns)
-            .number("MATRICES", 2 * columns)
-            .number("INNER", inner)
-            .number("INNER_PARTS", inner_parts)
-            .number("INNER_SLICES", inner / side / inner_parts)
-            .number("WEIGHT_LOADS", (tile * inner / GROUP).div_ceil(threads))
-            .number("INPUT_LOADS", tile * inner / 8 / threads)
-            .param("groups", rows.groups())
-            .grid(outputs.div_ceil(tile), Height::PerTokens(tile))
-    }
-
-    pub(super) fn cooperative(&self, kernel: &'static str, threads: usize) -> Call {
-        let side = self.tuning.matrix_side;
-        let call = self.call(kernel, threads).number("SIDE", side).flag("SIDE_16", side == 16);
-        call.number("SUBGROUP_WIDTH", self.tuning.subgroup_width)
     }
 }

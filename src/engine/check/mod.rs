@@ -1,7 +1,10 @@
 //! Checks a GPU: its kernels one by one, and then whole models through each lane against the CPU back end.
 
+mod speeds;
+
 use serde::Serialize;
 
+pub(crate) use self::speeds::Speeds;
 use super::evaluator::Evaluator;
 use super::step::Engine;
 use crate::gpu::check::{Finding, Findings, Measure, check_kernels};
@@ -30,6 +33,7 @@ pub(crate) struct Report {
     pub passed: usize,
     pub failed: usize,
     pub findings: Vec<Finding>,
+    pub speeds: Option<Speeds>,
     #[serde(skip)]
     pub tuning: Tuning,
     /// The measured speeds, if a model was run.
@@ -41,8 +45,7 @@ pub(crate) struct Report {
 pub(crate) fn check(device: &DeviceChoice, only: &str, on_finding: &dyn Fn(&Finding)) -> Result<Report> {
     let no_gpu = || Error::Device("there is no GPU to check: name one from `emberline devices` with --device".into());
     let adapter = find_adapter(device)?.ok_or_else(no_gpu)?;
-    // Unchecked, since a fast path that fails must show here.
-    let gpu = Gpu::open(&adapter)?;
+    let gpu = open_unchecked(&adapter)?;
     let (info, tuning, mut findings) = (gpu.info.clone(), gpu.tuning, Findings::new(only, on_finding));
     let reference = check_kernels(&gpu, &mut findings);
     drop(gpu);
@@ -71,6 +74,13 @@ pub(crate) fn check(device: &DeviceChoice, only: &str, on_finding: &dyn Fn(&Find
         }
     }
 
+    let mut speeds = None;
+    findings.check("speeds of a made-up model".into(), || {
+        let (found, used) = speeds::speeds(hardware.take().map_or_else(|| measured(&adapter), Ok)?)?;
+        (speeds, hardware) = (Some(found), Some(used));
+        Ok(Measure::default())
+    });
+
     if findings.all.is_empty() {
         return Err(Error::InvalidInput(format!("no check has {only:?} in its name")));
     }
@@ -83,13 +93,22 @@ pub(crate) fn check(device: &DeviceChoice, only: &str, on_finding: &dyn Fn(&Find
         passed,
         failed: findings.all.len() - passed,
         findings: findings.all,
+        speeds,
         tuning,
         rates: hardware.and_then(|hardware| hardware.machine.rates),
     })
 }
 
+/// Opens the device with its quickest kernels. A fast path that is wrong, or cannot even be timed, must show in a check.
+fn open_unchecked(adapter: &wgpu::Adapter) -> Result<Gpu> {
+    let mut gpu = Gpu::open(adapter)?;
+    let Ok(quickest) = gpu.quickest_tuning() else { return Gpu::open(adapter) };
+    gpu.tuning = quickest;
+    Ok(gpu)
+}
+
 fn measured(adapter: &wgpu::Adapter) -> Result<Hardware> {
-    let mut hardware = Hardware::new(Some(Gpu::open(adapter)?), None)?;
+    let mut hardware = Hardware::new(Some(open_unchecked(adapter)?), None)?;
     let free = hardware.machine.gpu.as_ref().and_then(|memory| memory.free);
     hardware.measure(free.unwrap_or(0).min(PROBE_BYTES), Workload::LARGE_DENSE)?;
     Ok(hardware)
