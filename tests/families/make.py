@@ -152,6 +152,10 @@ def new_model(config: Config, seed: int = 0, relu_on_up: bool = False) -> PreTra
         layer.mlp.experts.act_fn.register_forward_hook(
             lambda module, gates, out: gates[0]._base.relu_().chunk(2, -1)[0]
         )
+    return randomised(model, seed)
+
+
+def randomised(model: PreTrainedModel, seed: int) -> PreTrainedModel:
     torch.manual_seed(seed)
     for name, values in model.named_parameters():
         if name.endswith("bias"):
