@@ -12,12 +12,13 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-F32, F16, Q4_0, Q4_K, Q6_K = 0, 1, 2, 12, 14
+F32, F16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K, MXFP4 = 0, 1, 2, 6, 8, 12, 14, 39
 # type id: weights in a block, bytes in a block, offsets of its f16 scales
 BLOCKS: dict[int, tuple[int, int, tuple[int, ...]]] = {
     F32: (1, 4, ()),
     Q4_0: (32, 18, (0,)),
-    8: (32, 34, (0,)),  # Q8_0
+    Q5_0: (32, 22, (0,)),
+    Q8_0: (32, 34, (0,)),
     Q4_K: (256, 144, (0, 2)),
     13: (256, 176, (0, 2)),  # Q5_K
     Q6_K: (256, 210, (208,)),
@@ -26,9 +27,10 @@ BLOCKS: dict[int, tuple[int, int, tuple[int, ...]]] = {
     18: (256, 98, (0,)),  # IQ3_XXS
     21: (256, 110, (0,)),  # IQ3_S
     22: (256, 82, (0,)),  # IQ2_S
+    MXFP4: (32, 17, ()),
 }
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-U32, I32, FLOAT, STRING, ARRAY, U64 = 4, 5, 6, 8, 9, 10
+U32, I32, FLOAT, BOOL, STRING, ARRAY, U64 = 4, 5, 6, 7, 8, 9, 10
 
 T = TypeVar("T")
 Value: TypeAlias = "int | float | bytes | Array"

@@ -8,32 +8,27 @@ import argparse
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from gguf_file import (
     ARRAY,
     BLOCKS,
-    F32,
     FLOAT,
     I32,
     Q4_0,
     Q4_K,
     Q6_K,
-    STRING,
+    Q8_0,
     U32,
     U64,
     Array,
-    Blocks,
     Field,
     LazyTensor,
-    Value,
     expect,
-    read,
     write,
 )
+from random_weights import OUTPUT_GAIN, RANDOM, floats, matrix, named_keys, norm, pool, tokenizer
 
 
 class Shape(NamedTuple):
@@ -54,54 +49,7 @@ REAL = Shape(40, 2048, 16, 16, 256, 512, 248_320, 10_000_000, 2048)
 TINY = Shape(4, 512, 2, 2, 16, 256, 4096, 1000, 64)
 HEAD_SIZE, KV_HEADS, DELTA_HEAD_SIZE, TAPS, EXPERTS_USED = 256, 2, 128, 4, 8
 STREAMS, RANK, INDEXER_HEADS, INDEXER_HEAD_SIZE, BLOCK_TOKENS, TABLE_HEADS = 4, 320, 4, 128, 4, 16
-Q8_0, U16, UNUSED_TYPE = 8, 2, 5
-# The blocks that a tensor repeats. The number is prime, so that rows seldom do.
-POOL_BLOCKS = 100_003
-# The size of a block's output beside the embedding's. It is small, so that each token keeps experts of its own.
-OUTPUT_GAIN = 0.1
-RANDOM = np.random.default_rng(0)
-
-
-@cache
-def pool(kind: int, deviation: float) -> Blocks:
-    """Random blocks whose weights have a mean of about 0, and this standard deviation."""
-    _, size, offsets = BLOCKS[kind]
-    blocks = RANDOM.integers(256, size=(POOL_BLOCKS, size), dtype=np.uint8)
-    if kind == Q4_K:
-        # Each group's scale and minimum are 8.
-        blocks[:, 4:12], blocks[:, 12:16] = 8, 0x88
-        scales = [deviation / (8 * 4.6), 7.5 * deviation / (8 * 4.6)]
-    elif kind == Q6_K:
-        blocks[:, 192:208] = np.resize(np.array([2, -2], np.int8).view(np.uint8), 16)
-        scales = [deviation / (2 * 18.5)]
-    else:
-        scales = [deviation / (4.6 if kind == Q4_0 else 74)]
-    for offset, scale in zip(offsets, scales, strict=True):
-        blocks[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
-    return blocks
-
-
-@cache
-def repeated(kind: int, deviation: float, count: int) -> Blocks:
-    """The pool again and again, so that `count` blocks may start anywhere in the first."""
-    return np.resize(pool(kind, deviation), (POOL_BLOCKS + count, BLOCKS[kind][1]))
-
-
-def matrix(name: str, shape: list[int], kind: int = Q4_K, gain: float = 1) -> LazyTensor:
-    """The length of a row comes first in `shape`. The product's values are `gain` times as large as its input's."""
-    width, size, _ = BLOCKS[kind]
-    count, first = math.prod(shape) // width, int(RANDOM.integers(POOL_BLOCKS))
-    blocks = repeated(kind, gain / math.sqrt(shape[0]), count)[first : first + count]
-    return LazyTensor(f"{name}.weight", shape, kind, count * size, lambda: blocks)
-
-
-def floats(name: str, shape: list[int], mean: float, deviation: float = 0) -> LazyTensor:
-    values = mean + deviation * RANDOM.standard_normal(math.prod(shape), np.float32)
-    return LazyTensor(name, shape, F32, values.nbytes, lambda: values.view(np.uint8))
-
-
-def norm(name: str, length: int) -> LazyTensor:
-    return floats(f"{name}.weight", [length], 1)
+U16 = 2
 
 
 def connection(name: str, shape: Shape, injects: bool) -> list[LazyTensor]:
@@ -174,21 +122,6 @@ def tensors_of(shape: Shape) -> list[LazyTensor]:
     return tensors
 
 
-def tokenizer(vocabulary: int) -> dict[str, Field]:
-    """That of the small trained models, with unused tokens after its own."""
-    _, small, _ = read(Path(__file__).with_name("dense.Q4_0.gguf"))
-    keys = {key: field for key, field in small.items() if key.startswith("tokenizer.")}
-    unused = range(len(expect(Array, keys["tokenizer.ggml.tokens"].value).items), vocabulary)
-    padding: dict[str, list[Value]] = {
-        "tokens": [b"<unused%d>" % token for token in unused],
-        "scores": [-1e9] * len(unused),
-        "token_type": [UNUSED_TYPE] * len(unused),
-    }
-    for key, items in padding.items():
-        expect(Array, keys[f"tokenizer.ggml.{key}"].value).items += items
-    return keys
-
-
 def keys_of(shape: Shape) -> dict[str, Field]:
     keys = tokenizer(shape.vocabulary)
     sizes = {
@@ -232,8 +165,7 @@ def keys_of(shape: Shape) -> dict[str, Field]:
     own = {name: Field(U32, size) for name, size in sizes.items()}
     own |= {name: Field(ARRAY, items) for name, items in lists.items()}
     own |= {"rope.freq_base": Field(FLOAT, 1e7), "attention.layer_norm_rms_epsilon": Field(FLOAT, 1e-6)}
-    architecture = {"general.architecture": Field(STRING, b"qwen4exp")}
-    return architecture | {f"qwen4exp.{name}": field for name, field in own.items()} | keys
+    return named_keys("qwen4exp", own) | keys
 
 
 def write_table(path: Path, keys: dict[str, Field], shape: Shape) -> None:
