@@ -5,7 +5,7 @@
 #import halves
 #import pages
 
-#buffer read fresh: array<vec2<u32>> // [token][K or V][KV_HEADS][HEAD_SIZE / 4], f16
+#buffer read fresh: array<vec2<u32>> // [token][CACHED_HEADS][HEAD_SIZE / 4], f16
 #buffer write cache: array<u32>
 #param pool
 
@@ -35,8 +35,8 @@ fn quantise(source: u32, out: u32, group: u32) -> u32 {
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let head = id.x / GROUP_PAIRS;
     let pair = id.x % GROUP_PAIRS;
-    if head < 2u * KV_HEADS {
-        let source = (id.y * 2u * KV_HEADS + head) * WORDS;
+    if head < CACHED_HEADS {
+        let source = (id.y * CACHED_HEADS + head) * WORDS;
         let slot = batch.rows[id.y].slots[params.pool];
         let out = cache_index(slot / PAGE_TOKENS, head, slot) * (HEAD_BYTES / 4u);
         cache[out + WORDS + pair] = quantise(source, out, 2u * pair) | (quantise(source, out, 2u * pair + 1u) << 16u);

@@ -7,19 +7,22 @@
 #import cache
 #import threads
 #import segment_tiles
+#import sinks
 #import splits
 #import tree
 #import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
-#buffer write out: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4], or [token][HEADS][SPLITS][HEAD_SIZE / 4]
+#buffer write out: array<vec4<f32>> // [token][HEADS][VALUE_SIZE / 4], or [token][HEADS][SPLITS][VALUE_SIZE / 4]
+#param score_scale: f32
 #if !BATCH
 #buffer write split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
 #endif
 
 // Scores: KEY_TEAM threads share a position. Values: a thread owns a chunk of every VALUE_STEPth position.
 const KEY_TEAM = THREADS / POSITION_TILE;
-const VALUE_STEP = THREADS / CHUNKS;
+const VALUE_CHUNKS = VALUE_SIZE / 8u;
+const VALUE_STEP = THREADS / VALUE_CHUNKS;
 const LOWEST = -3e38;
 
 var<workgroup> scaled_queries: array<array<vec4<f32>, 2u * CHUNKS>, QUERIES>;
@@ -66,13 +69,13 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     }
 #endif
     let key_head = heads.x / (HEADS / KV_HEADS);
-    let value_head = key_head + KV_HEADS;
+    let value_head = key_head + FIRST_VALUE_HEAD;
     var next_tile = tile_at(row.page_table, begin, end - 1u);
 
-    if id < 2u * CHUNKS {
+    for (var four = id; four < 2u * CHUNKS; four += THREADS) {
 #unroll query QUERIES
-        let at = (tokens[query] * HEADS + heads[query]) * 2u * CHUNKS + id;
-        scaled_queries[query][id] = queries[at] * inverseSqrt(f32(HEAD_SIZE));
+        let at = (tokens[query] * HEADS + heads[query]) * 2u * CHUNKS + four;
+        scaled_queries[query][four] = queries[at] * params.score_scale;
 #end
     }
     workgroupBarrier();
@@ -87,7 +90,8 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
         // Loaded first, to arrive while the scores are computed.
         var tile_values: array<vec4<u32>, VALUE_STEPS>;
 #unroll step VALUE_STEPS
-        tile_values[step] = fetch_cached(head_in(tile, value_head, min(step * VALUE_STEP + id / CHUNKS, POSITION_TILE - 1u)), id % CHUNKS);
+        let in_tile = min(step * VALUE_STEP + id / VALUE_CHUNKS, POSITION_TILE - 1u);
+        tile_values[step] = fetch_cached(head_in(tile, value_head, in_tile), id % VALUE_CHUNKS);
 #end
 
         let position = start + id / KEY_TEAM;
@@ -117,7 +121,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
         totals[query] *= kept[query];
 #end
 #unroll step VALUE_STEPS
-        let in_tile = step * VALUE_STEP + id / CHUNKS;
+        let in_tile = step * VALUE_STEP + id / VALUE_CHUNKS;
         let weights = select(vec4(0.0), tile_weights[min(in_tile, POSITION_TILE - 1u)], in_tile < POSITION_TILE);
         let value = widen(tile_values[step]);
 #unroll query QUERIES
@@ -132,19 +136,19 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     outputs_of_threads[0][id] = totals[query][0];
     outputs_of_threads[1][id] = totals[query][1];
     workgroupBarrier();
-    if id < 2u * CHUNKS {
+    for (var four = id; four < 2u * VALUE_CHUNKS; four += THREADS) {
         var total = vec4(0.0);
         for (var other = 0u; other < VALUE_STEP; other++) {
-            total += outputs_of_threads[id % 2u][other * CHUNKS + id / 2u];
+            total += outputs_of_threads[four % 2u][other * VALUE_CHUNKS + four / 2u];
         }
 #if BATCH
-        out[outputs[query] * 2u * CHUNKS + id] = total / weight_sums[query];
+        out[outputs[query] * 2u * VALUE_CHUNKS + four] = total / (weight_sums[query] + sink_weight(heads[query], top[query]));
 #else
 #if UNSPLIT
         total /= weight_sums[query];
 #endif
-        out[outputs[query] * 2u * CHUNKS + id] = total;
-        if id == 0u {
+        out[outputs[query] * 2u * VALUE_CHUNKS + four] = total;
+        if four == 0u {
             split_weights[outputs[query]] = vec2(top[query], weight_sums[query]);
         }
 #endif

@@ -2,7 +2,7 @@
 // `delta_solve`. A workgroup has 16 lines of one head's matrix, and a thread keeps four keys of four lines in registers.
 
 #import batch
-#import delta_history
+#import history
 #import delta_tiles
 
 #buffer read projected: array<vec4<f32>> // [token][projected_pitch / 4]

@@ -1,41 +1,15 @@
 // Readies each token for the delta rule. It convolves Q, K and V over the last TAPS tokens, applies SiLU, and scales the
 // queries and keys to their lengths. A workgroup has one head of one token, and a thread four of its values.
 
-#import batch
+#import convolution
 #import delta_net
 #import sigmoid
 #import threads
 
-#buffer read projected: array<vec4<f32>> // [token][projected_pitch / 4]
-#buffer read states: array<vec4<f32>>
-#buffer read convolution: array<vec4<f32>> // [TAPS][QKV_WIDTH / 4]
 #buffer read decay: array<vec2<f32>> // [VALUE_HEADS] of (rate, bias)
 #buffer write convolved: array<vec4<f32>> // [token][convolved_pitch / 4]
-#param projected_pitch
 #param convolved_pitch
 #param length_epsilon: f32
-
-// Four channels of the token that lies `back` positions before this one.
-fn earlier(token: u32, back: u32, chunk: u32) -> vec4<f32> {
-    let row = batch.rows[token];
-    if back <= row.rows_before {
-        return projected[(token - back) * params.projected_pitch / 4u + chunk];
-    } else if back <= row.position {
-        return states[history_start(row.state, row.position - back) + chunk];
-    }
-    return vec4(0.0);
-}
-
-fn projected_value(token: u32, column: u32) -> f32 {
-    return projected[(token * params.projected_pitch + column) / 4u][column % 4u];
-}
-
-// A GPU's logarithm is coarse near 1, where a series takes its place.
-fn softplus(value: f32) -> f32 {
-    let small = exp(-abs(value));
-    let series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)));
-    return max(value, 0.0) + select(log(1.0 + small), series, small < 0.03);
-}
 
 // What a value head's state is multiplied by, and its beta.
 fn step_sizes(token: u32, head: u32) -> vec2<f32> {
@@ -50,10 +24,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let head = workgroup.x;
     let token = workgroup.y;
     let chunk = head * HEAD_CHUNKS + min(id, HEAD_CHUNKS - 1u);
-    var sums = vec4(0.0);
-#unroll tap TAPS
-    sums += earlier(token, HISTORY - tap, chunk) * convolution[tap * (QKV_WIDTH / 4u) + chunk];
-#end
+    let sums = convolve(token, chunk);
     let values = sums * sigmoid(sums);
     let squares = reduce(thread, vec4(select(0.0, dot(values, values), id < HEAD_CHUNKS)), THREADS, SUM).x;
     let to_length = inverseSqrt(squares + params.length_epsilon) * select(1.0, inverseSqrt(f32(HEAD_SIZE)), head < KEY_HEADS);

@@ -4,7 +4,7 @@
 // registers, in STEPS chunks each, and the state is read and written once however many tokens there are.
 
 #import batch
-#import delta_history
+#import history
 #import delta_net
 #import threads
 

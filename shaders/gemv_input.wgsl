@@ -8,18 +8,19 @@
 #import threads
 
 #if MERGE
+#import sinks
 #import splits
 #if OUTPUT_GATE
 #import output_gate
 #endif
 
-#buffer read split_outputs: array<vec4<f32>> // [token][HEADS][SPLITS][HEAD_SIZE / 4]
+#buffer read split_outputs: array<vec4<f32>> // [token][HEADS][SPLITS][VALUE_SIZE / 4]
 #buffer read split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
 
 fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
     let position = attending_row(token).position;
     let splits = (visible_length(position) + split_span(position) - 1u) / split_span(position);
-    let first = (token * HEADS + chunk / (HEAD_SIZE / 4u)) * SPLITS;
+    let first = (token * HEADS + chunk / (VALUE_SIZE / 4u)) * SPLITS;
     var top = -3e38;
     var weight = 0.0;
     var total = vec4(0.0);
@@ -28,7 +29,7 @@ fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
 #unroll step 4
         let split = first + min(start + step, splits - 1u);
         let own = split_weights[split];
-        let output = split_outputs[split * (HEAD_SIZE / 4u) + chunk % (HEAD_SIZE / 4u)];
+        let output = split_outputs[split * (VALUE_SIZE / 4u) + chunk % (VALUE_SIZE / 4u)];
         let new_top = max(top, own.x);
         let kept = exp(top - new_top);
         let added = select(0.0, exp(own.x - new_top), start + step < splits);
@@ -37,6 +38,7 @@ fn values_of(thread: Thread, token: u32, chunk: u32) -> vec4<f32> {
         top = new_top;
 #end
     }
+    weight += sink_weight(chunk / (VALUE_SIZE / 4u), top);
 #if OUTPUT_GATE
     return total / weight * output_gate(token, chunk);
 #else

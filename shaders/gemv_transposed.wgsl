@@ -3,7 +3,7 @@
 // A thread owns one group of columns. The entries are dealt out over the grid's z, each with its
 // own partial sum, so that no float atomics are needed and the order of addition is fixed.
 
-#import activation
+#import firing
 #import weights
 #import list
 #if COUNTED

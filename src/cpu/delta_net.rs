@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 
 use super::kernels::{DeltaStep, Kernels};
 use super::memory::Aligned;
-use super::norms::{normalise, sigmoid};
+use super::norms::{normalise, sigmoid, softplus};
 use super::stages::Stage;
 use super::{Disjoint, Pool};
 use crate::model::{Activation, DeltaNetSpec, MAX_HEAD_SIZE, Norm};
@@ -40,11 +40,11 @@ impl LayerStates {
 const CHUNK: usize = 16;
 
 /// The `index`th run of `length` items.
-fn part(index: usize, length: usize) -> Range<usize> {
+pub(super) fn part(index: usize, length: usize) -> Range<usize> {
     index * length..(index + 1) * length
 }
 
-/// One layer's delta rule. The vectors are those of [`DeltaNetVectors`](crate::model::DeltaNetVectors).
+/// One layer's delta rule. The vectors are those of [`RecurrentVectors`](crate::model::RecurrentVectors).
 pub(crate) struct DeltaNet<'a> {
     pub spec: DeltaNetSpec,
     pub convolution: &'a [f32],
@@ -151,8 +151,4 @@ impl DeltaNet<'_> {
             (kernels.activate)(Activation::Silu, out, recalled);
         }
     }
-}
-
-fn softplus(value: f32) -> f32 {
-    value.max(0.0) + (-value.abs()).exp().ln_1p()
 }

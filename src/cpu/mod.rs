@@ -13,7 +13,9 @@ pub(crate) mod expert_cache;
 mod feed_forward;
 mod indexer;
 mod kernels;
+mod latent;
 mod listed;
+mod mamba;
 mod memory;
 mod multiply;
 mod ngrams;
@@ -33,7 +35,7 @@ mod testing;
 mod tests;
 
 pub(crate) use activations::Activations;
-pub(crate) use attention::{LayerCache, Places, TreeMask, attend};
+pub(crate) use attention::{Attention, LayerCache, Places, Rotations, TreeMask};
 pub(crate) use bandwidth::read_bandwidth;
 pub(crate) use cores::default_threads;
 pub(crate) use delta_net::{DeltaNet, LayerStates};
@@ -41,11 +43,15 @@ pub(crate) use disjoint::Disjoint;
 pub(crate) use feed_forward::{FeedForward, Units};
 pub(crate) use indexer::{BlockSelector, Indexer};
 pub(crate) use kernels::{Write, simd_name};
+pub(crate) use latent::{ByHead, Latent, multiply_heads};
 pub(crate) use listed::multiply_listed;
+pub(crate) use mamba::Mamba;
 pub(crate) use memory::{HostMemory, ask_for_huge_pages};
 pub(crate) use multiply::multiply;
 pub(crate) use ngrams::Ngrams;
-pub(crate) use norms::{add_to_each, normalise, normalise_heads};
+pub(crate) use norms::{
+    add_scaled, add_to_each, cap_softly, normalise, normalise_heads, normalise_unweighted, sigmoid,
+};
 pub(crate) use pool::Pool;
 pub(crate) use ram::Ram;
 pub(crate) use route::route;

@@ -18,7 +18,7 @@ pub(super) fn save(model: &Loaded, history: &History, path: &Path) -> Result<()>
         if engine.cache.is_recurrent() {
             return write(engine, model.fingerprint, history, None, path);
         }
-        let (scope, tokens) = (history.scope(), history.tokens());
+        let (scope, tokens) = (engine.cache_scope(history.scope(), history.tokens().len()), history.tokens());
         // The last token of a reply has not been computed, and that of any text is computed again.
         let most = history.owned().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS;
         let mut pages = engine.cache.open(Prefix { scope, tokens, trusted: most, most });
@@ -75,6 +75,7 @@ pub(super) fn restore(model: &Loaded, path: &Path) -> Result<History> {
     // No other session may take the file's word for what these tokens compute to.
     let scope = Scope::salted(&rand::random::<u128>().to_string());
     model.scheduler.inspect(|engine| {
+        let scope = engine.cache_scope(scope, tokens.len());
         let first_pages = engine.cache.first_needed(header.end_page * PAGE_TOKENS);
         if engine.cache.is_recurrent() || header.cache != engine.cache_settings() || header.first_pages != first_pages {
             return Ok(());

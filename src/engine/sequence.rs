@@ -15,6 +15,8 @@ pub(super) struct Sequence {
     /// The tokens after so many are decoded.
     pub prompt_length: usize,
     pub scope: Scope,
+    /// Whether it takes the rotations of a long text, in a model that has those.
+    pub is_long: bool,
     /// Whether the classifiers select every neuron for it. Its scope must then be its own.
     pub exact: bool,
     /// See [`Prefix::trusted`](crate::kv::Prefix::trusted).
@@ -53,6 +55,7 @@ impl Sequence {
             prompt_length: tokens.len(),
             tokens,
             scope,
+            is_long: false,
             exact: false,
             trusted,
             reuses_only_trusted: false,

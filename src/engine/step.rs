@@ -9,7 +9,7 @@ use super::sequence::Sequence;
 use super::thresholds::{SELECTS_ALL, Thresholds};
 use crate::cpu::TreeMask;
 use crate::kv::{KvCache, Prefix, Scope};
-use crate::model::Weights;
+use crate::model::{Activation, Weights};
 use crate::plan::{CacheSizes, GEMV_TOKENS, MAX_CHUNK, MAX_SEGMENTS, Options, PAGE_TOKENS, Summary};
 use crate::runner::{self, Batch, CaptureRequest, Hardware, OnLoad, OutputRow, Row, Runner, Segment};
 use crate::{Error, Result};
@@ -63,7 +63,10 @@ impl Engine {
     pub(super) fn load_on(hardware: Hardware, weights: Weights, options: &Options, on_load: OnLoad) -> Result<Self> {
         let thresholds = Thresholds::new(&weights, options);
         let Options { exact, threshold, adaptive_threshold, .. } = options;
-        let arithmetic = format!("{} {exact} {threshold:?} {adaptive_threshold}", weights.layers[0].query.format);
+        let first_format =
+            weights.layers.iter().flat_map(|layer| &layer.projections).map(|it| it.format.to_string()).next();
+        let first_format = first_format.unwrap_or_default();
+        let arithmetic = format!("{} {exact} {threshold:?} {adaptive_threshold}", first_format);
         let runner = Runner::load(hardware, weights, options, on_load)?;
         let mut engine = Self::new(runner, thresholds, arithmetic);
         engine.load_drafter(None)?;
@@ -111,13 +114,14 @@ impl Engine {
     pub(super) fn cache_settings(&self) -> String {
         let (plan, config) = (self.runner.plan(), self.runner.config());
         let layout = if self.runner.gpu().is_some() { "gpu1" } else { "cpu1" };
-        let mut rotations = vec![[0.0_f32; 2]; config.rope.frequencies.len()];
-        config.rope.rotations(PAGE_TOKENS, &mut rotations);
+        let mut rotations = vec![[0.0_f32; 2]; config.rotation_pairs()];
+        config.rotations(PAGE_TOKENS, false, &mut rotations);
         // Systems differ in the last bits of a sine.
         let rope: f32 = rotations.as_flattened().iter().sum();
         let windows = plan.cache.pools.map(|pool| pool.window);
         let (cache_type, fetch) = (plan.cache.cache_type, plan.summary.fetch);
-        let (activation, epsilon) = (config.layers[0].ffn.activation(), config.output_norm.epsilon);
+        let activation = config.layers.iter().find_map(|layer| layer.ffn.activation()).unwrap_or(Activation::Silu);
+        let epsilon = config.output_norm.epsilon;
         format!("{layout} {cache_type} {} {fetch:?} {windows:?} {rope:.3} {activation:?} {epsilon}", self.arithmetic)
     }
 
@@ -126,15 +130,36 @@ impl Engine {
         !self.runner.plan().layout.choices.is_empty()
     }
 
+    /// The most tokens in a text that takes the model's usual rotations. Only a model with LongRoPE has a limit.
+    pub(super) fn longest_short_text(&self) -> usize {
+        self.runner.config().rope.long.as_ref().map_or(usize::MAX, |long| long.original_context)
+    }
+
+    /// The scope in which the pages of a text of this `length` are cached.
+    pub(super) fn cache_scope(&self, scope: Scope, length: usize) -> Scope {
+        if length > self.longest_short_text() { scope.of_long_texts() } else { scope }
+    }
+
+    /// A text that becomes long, or short again, has other keys at every position. So it lets go of its pages.
+    fn choose_rotations(&mut self, sequence: &mut Sequence) {
+        let is_long = sequence.tokens.len() > self.longest_short_text();
+        if sequence.is_long != is_long {
+            self.set_aside(sequence);
+            sequence.is_long = is_long;
+        }
+    }
+
     /// Reserves pages and `room` for the next chunk of a sequence that is not all computed. A chunk waits rather than
     /// take what room is left, since its length can change a result's rounding.
     pub(super) fn schedule(&mut self, sequence: &mut Sequence, room: &mut BatchRoom) -> Admission {
         if room.is_full() {
             return Admission::BatchFull;
         }
+        self.choose_rotations(sequence);
         let was_open = sequence.is_open();
         if !was_open {
             let Sequence { ref tokens, scope, trusted, reuses_only_trusted, .. } = *sequence;
+            let scope = self.cache_scope(scope, tokens.len());
             // The last token is always computed, for its logits.
             let most = (tokens.len() - 1).min(if reuses_only_trusted { trusted } else { usize::MAX });
             sequence.pages = self.cache.open(Prefix { scope, tokens, trusted, most });
@@ -387,6 +412,7 @@ impl Engine {
         self.set_aside(sequence);
         if let Scope::Private(_) = sequence.scope {
             self.cache.forget(sequence.scope);
+            self.cache.forget(sequence.scope.of_long_texts());
         }
     }
 
@@ -410,5 +436,12 @@ fn last_segment(sequence: &Sequence) -> Segment<'_> {
 
 fn segment(sequence: &Sequence, rows: Range<usize>, position: usize) -> Segment<'_> {
     let pages = sequence.pages.as_ref().expect("a sequence that runs is open");
-    Segment { rows, position, text: &sequence.tokens, page_tables: pages.page_tables(), state: pages.state() }
+    Segment {
+        rows,
+        position,
+        text: &sequence.tokens,
+        is_long: sequence.is_long,
+        page_tables: pages.page_tables(),
+        state: pages.state(),
+    }
 }

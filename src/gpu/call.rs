@@ -100,6 +100,10 @@ impl Call {
         self
     }
 
+    pub(super) fn float_param(self, name: &'static str, value: f32) -> Self {
+        self.param(name, value.to_bits() as usize)
+    }
+
     pub(super) fn grid(self, width: usize, height: Height) -> Self {
         Self { grid: (width, height), ..self }
     }

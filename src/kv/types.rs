@@ -34,6 +34,15 @@ impl Scope {
         Self::Salted(KEYS.hash_one(salt))
     }
 
+    /// The scope of those of its texts that are long enough to take other rotations.
+    pub(crate) fn of_long_texts(self) -> Self {
+        match self {
+            Self::Common => Self::Salted(0),
+            Self::Salted(hash) => Self::Salted(!hash),
+            Self::Private(number) => Self::Private(!number),
+        }
+    }
+
     /// A scope that equals no other.
     pub(crate) fn private() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);

@@ -3,7 +3,7 @@
 use super::store::expert_units;
 use super::{Store, pick};
 use crate::Result;
-use crate::cpu::{Activations, FeedForward, Pool, Write, add_to_each, multiply};
+use crate::cpu::{Activations, FeedForward, Pool, Write, add_scaled, add_to_each, multiply};
 use crate::model::Config;
 use crate::plan::routes::Route;
 use crate::plan::{ExpertShard, MoeLayout, Parts, Tier, Units, WeightMatrix};
@@ -146,8 +146,9 @@ impl HostFfn {
             in_batches(by_expert.map(|alike| alike[0].1), |some| {
                 let route = |index: usize| some[index.min(some.len() - 1)];
                 let start = |index| (route(index).expert as usize - shard.experts.start) * moe.rows.bytes();
-                let experts: [_; BATCH] =
-                    std::array::from_fn(|index| expert_units(&store.bytes(host_copy)[start(index)..], moe));
+                let experts: [_; BATCH] = std::array::from_fn(|index| {
+                    expert_units(&store.bytes(host_copy)[start(index)..], moe, route(index).expert)
+                });
                 let weights: [_; BATCH] = std::array::from_fn(|index| route(index).weight);
                 feed_forward.weighted_runs(pool, &experts[..some.len()], &weights, input, out);
             });
@@ -161,9 +162,16 @@ impl HostFfn {
             expert_weights.extend(alike.iter().map(|(_, route)| route.weight));
             let outputs = &mut expert_outputs[..alike.len() * *hidden_size];
             outputs.fill(0.0);
-            feed_forward.weighted_runs(pool, &[expert_units(bytes, moe)], expert_weights, some_inputs, outputs);
-            for (output, (token, _)) in outputs.chunks(*hidden_size).zip(alike) {
-                add_to_each(&mut out[token * *hidden_size..][..*hidden_size], output);
+            // The bias joins the sum after the product does, as it does for one token, so that the bits are the same.
+            let mut expert = expert_units(bytes, moe, alike[0].1.expert);
+            let down_bias = expert.down_bias.take();
+            feed_forward.weighted_runs(pool, &[expert], expert_weights, some_inputs, outputs);
+            for (output, (token, route)) in outputs.chunks(*hidden_size).zip(alike) {
+                let sums = &mut out[token * *hidden_size..][..*hidden_size];
+                add_to_each(sums, output);
+                if let Some(bias) = down_bias {
+                    add_scaled(sums, route.weight, bias);
+                }
             }
             Ok(())
         })

@@ -116,6 +116,8 @@ impl Store {
             gate_bias,
             up: units.up.map(rows),
             down: rows(units.down),
+            up_bias: None,
+            down_bias: None,
             activation: units.activation,
         }
     }
@@ -163,9 +165,18 @@ impl Store {
 }
 
 /// The expert at the start of `bytes`.
-pub(super) fn expert_units<'a>(bytes: &'a [u8], moe: &MoeLayout) -> cpu::Units<'a> {
-    let [gate, up, down] = [moe.rows.gate, moe.rows.up, moe.rows.down].map(|layout| rows(bytes, layout));
-    cpu::Units { gate, gate_bias: None, up: Some(up), down, activation: moe.spec.expert.activation }
+pub(super) fn expert_units<'a>(bytes: &'a [u8], moe: &'a MoeLayout, expert: u32) -> cpu::Units<'a> {
+    let (layout, neurons) = (moe.rows, moe.rows.gate.rows);
+    let biases = moe.vectors.expert_biases.as_ref().map(|all| &all.values[expert as usize * layout.bias_floats()..]);
+    cpu::Units {
+        gate: rows(bytes, layout.gate),
+        gate_bias: biases,
+        up: layout.up.map(|up| rows(bytes, up)),
+        up_bias: biases.map(|biases| &biases[neurons..]),
+        down: rows(bytes, layout.down),
+        down_bias: biases.map(|biases| &biases[2 * neurons..]),
+        activation: moe.spec.expert.activation,
+    }
 }
 
 pub(super) fn rows(place: &[u8], layout: RowLayout) -> Rows<'_> {

@@ -2,13 +2,19 @@
 
 use std::path::Path;
 
-use super::{Activation, AttentionSpec, Config, DeltaNetSpec, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE, Mixer, MoeSpec};
+use super::{
+    Activation, AttentionSpec, Config, DeltaNetSpec, ExpertGroups, LatentSpec, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE,
+    MAX_KEY_SIZE, MambaSpec, Mixer, MoeSpec, Scoring, SharedJoin,
+};
 use crate::format::block::GROUP;
 use crate::{Error, Result};
 
-/// The most taps of a delta rule's convolution, and the most of its heads. Both are far past any model.
+/// The most taps of a convolution, and the most heads of a recurrent or latent mixer. Both are far past any model.
 const MAX_TAPS: usize = 16;
-const MAX_DELTA_HEADS: usize = 1024;
+const MAX_MIXER_HEADS: usize = 1024;
+const MAX_ATTENTION_HEAD: usize = 512;
+/// A GPU takes a layer's embedding with one workgroup, four values to a thread.
+const MAX_LAYER_EMBEDDING: usize = 1024;
 /// Far past any model. A damaged count would otherwise size an allocation.
 const MAX_LAYERS: usize = 4096;
 
@@ -41,13 +47,39 @@ pub(super) fn positive(path: &Path, key: &str, value: f64) -> Result<f64> {
     }
 }
 
-/// Comes before the rest, since the RoPE frequencies are allocated by it.
-pub(super) fn head_size(path: &Path, size: usize) -> Result<usize> {
-    if size.is_multiple_of(8) && (1..=MAX_HEAD_SIZE).contains(&size) {
+/// A size that is a multiple of 8, up to `most`.
+fn in_eights(path: &Path, what: &str, size: usize, most: usize) -> Result<usize> {
+    if size.is_multiple_of(8) && (1..=most).contains(&size) {
         Ok(size)
     } else {
-        Err(unsupported(path, format_args!("heads of size {size} (supported: multiples of 8 up to {MAX_HEAD_SIZE})")))
+        Err(unsupported(path, format_args!("{what} of size {size} (supported: multiples of 8 up to {most})")))
     }
+}
+
+/// The head of a recurrent mixer or of an indexer.
+pub(super) fn head_size(path: &Path, size: usize) -> Result<usize> {
+    in_eights(path, "heads", size, MAX_HEAD_SIZE)
+}
+
+/// This check comes before the rest, since the RoPE frequencies are allocated by that size.
+pub(super) fn attention_head_size(path: &Path, size: usize) -> Result<usize> {
+    in_eights(path, "heads", size, MAX_ATTENTION_HEAD)
+}
+
+/// This check comes before the rest, as that of any other attention's heads does.
+pub(super) fn latent(path: &Path, spec: LatentSpec) -> Result<LatentSpec> {
+    for size in [spec.nope_size, spec.rope_size, spec.value_size] {
+        attention_head_size(path, size)?;
+    }
+    in_eights(path, "latents", spec.kv_rank, MAX_ATTENTION_HEAD)?;
+    in_eights(path, "latents and rotated keys", spec.attention().head_size, MAX_KEY_SIZE)?;
+    if let Some(rank) = spec.query_rank {
+        in_eights(path, "low-rank queries", rank, 1 << 16)?;
+    }
+    if spec.heads > MAX_MIXER_HEADS {
+        return Err(unsupported(path, format_args!("{} heads (supported: up to {MAX_MIXER_HEADS})", spec.heads)));
+    }
+    Ok(spec)
 }
 
 /// How many of a head's values RoPE turns.
@@ -65,73 +97,128 @@ pub(super) fn first_attention(path: &Path, layers: &[LayerSpec]) -> Result<Atten
 }
 
 pub(super) fn config(path: &Path, config: &Config) -> Result<()> {
-    if !config.rope.frequencies.iter().chain([&config.rope.scale]).all(|value| value.is_finite()) {
-        return Err(Error::invalid_model(path, "the RoPE frequencies are not finite"));
+    for rope in [&config.rope].into_iter().chain(&config.window_rope) {
+        let long = rope.long.iter().flat_map(|long| &long.frequencies);
+        if !rope.frequencies.iter().chain(long).chain([&rope.scale]).all(|value| value.is_finite()) {
+            return Err(Error::invalid_model(path, "the RoPE frequencies are not finite"));
+        }
     }
     first_attention(path, &config.layers)?;
-    for spec in &config.layers {
+    for (index, spec) in config.layers.iter().enumerate() {
+        mixer(path, config, index)?;
         layer(path, config.hidden_size, spec)?;
     }
+    let mut mixtures = config.moe_layers();
+    if let Some(first) = mixtures.next() {
+        moe(path, first)?;
+        if mixtures.any(|other| MoeSpec { shared: first.shared, ..other } != first) {
+            return Err(unsupported(path, "mixtures of experts that differ from layer to layer"));
+        }
+    }
+    if config.layer_embedding_size > 0 {
+        in_eights(path, "per-layer embeddings", config.layer_embedding_size, MAX_LAYER_EMBEDDING)?;
+    }
     Ok(())
+}
+
+fn mixer(path: &Path, config: &Config, index: usize) -> Result<()> {
+    let LayerSpec { mixer, ffn, .. } = config.layers[index];
+    let output = match mixer {
+        Mixer::Attention(spec) => attention(path, config, index, spec).map(|()| "a query")?,
+        Mixer::Latent(_) => "attention's output",
+        Mixer::DeltaNet(spec) => delta_net(path, spec, ffn.activation()).map(|()| "a delta rule's output")?,
+        Mixer::Mamba(spec) => mamba(path, spec).map(|()| "Mamba's output")?,
+        Mixer::None => return Ok(()),
+    };
+    in_groups(path, output, mixer.output_width())
+}
+
+fn attention(path: &Path, config: &Config, index: usize, spec: AttentionSpec) -> Result<()> {
+    let AttentionSpec { heads, kv_heads, head_size, window, .. } = spec;
+    if !heads.is_multiple_of(kv_heads) {
+        let reason = format!("{heads} heads cannot share {kv_heads} key and value heads evenly");
+        return Err(Error::invalid_model(path, reason));
+    } else if window.is_some() && spec.indexer.is_some() {
+        return Err(unsupported(path, "sparse attention within a sliding window"));
+    } else if 2 * config.rope_of(spec).0.frequencies.len() != head_size {
+        return Err(unsupported(path, "layers of one kind whose heads differ in size"));
+    }
+    let owner = config.layers[spec.cache_layer(index)].attention();
+    if owner.is_none_or(|it| (it.kv_heads, it.head_size, it.window) != (kv_heads, head_size, window)) {
+        return Err(Error::invalid_model(path, format!("layer {index} shares the cache of a layer of another shape")));
+    }
+    positive(path, "the scale of attention", f64::from(spec.score_scale)).map(drop)
 }
 
 fn layer(path: &Path, hidden_size: usize, spec: &LayerSpec) -> Result<()> {
-    let epsilon = spec.norm.epsilon;
-    let invalid = |reason| Err(Error::invalid_model(path, reason));
-    let output = match spec.mixer {
-        Mixer::Attention(AttentionSpec { heads, kv_heads, .. }) if !heads.is_multiple_of(kv_heads) => {
-            return invalid(format!("{heads} heads cannot share {kv_heads} key and value heads evenly"));
-        }
-        Mixer::Attention(AttentionSpec { window: Some(_), indexer: Some(_), .. }) => {
-            return Err(unsupported(path, "sparse attention within a sliding window"));
-        }
-        Mixer::Attention(_) => "a query",
-        Mixer::DeltaNet(mixer) => {
-            delta_net(path, mixer, spec.ffn.activation())?;
-            "a delta rule's output"
-        }
-    };
-    if !(epsilon >= 0.0 && epsilon.is_finite()) {
-        return invalid(format!("the norms' epsilon is {epsilon}"));
-    }
-    let mut sizes = vec![
-        ("a width", hidden_size),
-        ("a feed-forward size", spec.ffn.dense_size()),
-        (output, spec.mixer.output_width()),
-    ];
-    if let Some(MoeSpec { experts, top_k, expert, shared, .. }) = spec.ffn.moe() {
-        if top_k > experts {
-            return invalid(format!("a token cannot use {top_k} of {experts} experts"));
-        } else if experts > MAX_EXPERTS {
-            return Err(unsupported(path, format_args!("{experts} experts a layer (supported: up to {MAX_EXPERTS})")));
-        } else if shared.is_some() && !experts.is_multiple_of(2) {
-            // The shared expert's gate follows the router's rows, and products write in pairs.
-            return Err(unsupported(path, "a shared expert beside an odd number of others"));
-        }
-        sizes.push(("an expert's size", expert.ffn_size));
-    }
-    for (what, size) in sizes {
-        if !size.is_multiple_of(GROUP) {
-            return Err(unsupported(path, format_args!("{what} of {size} (supported: multiples of {GROUP})")));
+    for epsilon in [spec.norm.epsilon, spec.post_norm_epsilon] {
+        if !(epsilon >= 0.0 && epsilon.is_finite()) {
+            return Err(Error::invalid_model(path, format!("the norms' epsilon is {epsilon}")));
         }
     }
-    Ok(())
+    in_groups(path, "a width", hidden_size)?;
+    in_groups(path, "a feed-forward size", spec.ffn.dense_size())
 }
 
-fn delta_net(path: &Path, spec: DeltaNetSpec, activation: Activation) -> Result<()> {
-    let DeltaNetSpec { key_heads, value_heads, taps, .. } = spec;
+fn in_groups(path: &Path, what: &str, size: usize) -> Result<()> {
+    if size.is_multiple_of(GROUP) {
+        return Ok(());
+    }
+    Err(unsupported(path, format_args!("{what} of {size} (supported: multiples of {GROUP})")))
+}
+
+fn moe(path: &Path, spec: MoeSpec) -> Result<()> {
+    let MoeSpec { experts, top_k, .. } = spec;
+    let invalid = |reason| Err(Error::invalid_model(path, reason));
+    if top_k > experts {
+        return invalid(format!("a token cannot use {top_k} of {experts} experts"));
+    } else if experts > MAX_EXPERTS {
+        return Err(unsupported(path, format_args!("{experts} experts a layer (supported: up to {MAX_EXPERTS})")));
+    } else if spec.shared_join == SharedJoin::Gated && !experts.is_multiple_of(2) {
+        // The shared expert's gate follows the router's rows, and products write in pairs.
+        return Err(unsupported(path, "a shared expert beside an odd number of others"));
+    }
+    let least_group = if spec.scoring == Scoring::Sigmoid { 2 } else { 1 };
+    if let Some(ExpertGroups { count, kept }) = spec.groups
+        && (!experts.is_multiple_of(count) || experts / count < least_group || kept * (experts / count) < top_k)
+    {
+        return invalid(format!("a token cannot take {top_k} of {experts} experts from {kept} of {count} groups"));
+    }
+    in_groups(path, "an expert's size", spec.expert.ffn_size)
+}
+
+fn taps(path: &Path, taps: usize) -> Result<()> {
+    if (2..=MAX_TAPS).contains(&taps) {
+        return Ok(());
+    }
+    Err(unsupported(path, format_args!("a convolution over {taps} tokens (supported: 2 to {MAX_TAPS})")))
+}
+
+fn mamba(path: &Path, spec: MambaSpec) -> Result<()> {
+    let MambaSpec { heads, groups, .. } = spec;
+    head_size(path, spec.head_size)?;
+    in_eights(path, "states", spec.state_size, MAX_HEAD_SIZE)?;
+    if !heads.is_multiple_of(groups) {
+        Err(Error::invalid_model(path, format!("{heads} heads cannot form {groups} even groups")))
+    } else if heads > MAX_MIXER_HEADS {
+        Err(unsupported(path, format_args!("{heads} heads (supported: up to {MAX_MIXER_HEADS})")))
+    } else {
+        taps(path, spec.taps)
+    }
+}
+
+fn delta_net(path: &Path, spec: DeltaNetSpec, activation: Option<Activation>) -> Result<()> {
+    let DeltaNetSpec { key_heads, value_heads, .. } = spec;
     head_size(path, spec.head_size)?;
     if !value_heads.is_multiple_of(key_heads) {
         let reason = format!("{value_heads} value heads cannot share {key_heads} key heads evenly");
         Err(Error::invalid_model(path, reason))
-    } else if value_heads > MAX_DELTA_HEADS {
-        Err(unsupported(path, format_args!("{value_heads} value heads (supported: up to {MAX_DELTA_HEADS})")))
-    } else if !(2..=MAX_TAPS).contains(&taps) {
-        Err(unsupported(path, format_args!("a convolution over {taps} tokens (supported: 2 to {MAX_TAPS})")))
-    } else if activation != Activation::Silu {
+    } else if value_heads > MAX_MIXER_HEADS {
+        Err(unsupported(path, format_args!("{value_heads} value heads (supported: up to {MAX_MIXER_HEADS})")))
+    } else if activation != Some(Activation::Silu) {
         // The model's activation is the convolution's too.
         Err(unsupported(path, "the delta rule with an activation other than SiLU"))
     } else {
-        Ok(())
+        taps(path, spec.taps)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::source::TensorSource;
+use crate::format::block::{Format, GROUP};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Contents {
@@ -18,12 +19,18 @@ pub(crate) struct Contents {
 impl Contents {
     pub(super) fn of(source: &TensorSource) -> Self {
         let mut contents = Self { family: source.family.architecture, ..Self::default() };
-        for tensor in source.tensors.values() {
-            if let Ok(format) = &tensor.format {
-                let values = tensor.shape.iter().product();
-                contents.parameters += values as u64;
-                *contents.type_bytes.entry(format.to_string()).or_default() += format.file_bytes(values) as u64;
-            }
+        for (name, tensor) in &source.tensors {
+            let (format, values) = match tensor.format {
+                Ok(format) => (format, tensor.shape.iter().product()),
+                // Safetensors hold MXFP4 as bytes of two codes each, with the scales in another tensor.
+                Err(_) if name.ends_with("_blocks") => {
+                    let codes = tensor.shape.iter().fold(2, |product: usize, &size| product.saturating_mul(size));
+                    (Format::MXFP4, codes - codes % GROUP)
+                }
+                Err(_) => continue,
+            };
+            contents.parameters = contents.parameters.saturating_add(values as u64);
+            *contents.type_bytes.entry(format.to_string()).or_default() += format.file_bytes(values) as u64;
         }
         contents
     }

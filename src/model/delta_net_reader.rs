@@ -3,7 +3,7 @@
 use super::checks::unsupported;
 use super::families::Role;
 use super::source::TensorSource;
-use super::{DeltaNetSpec, DeltaNetVectors, Matrix};
+use super::{DeltaNetSpec, Matrix, RecurrentVectors};
 use crate::Result;
 use crate::format::block::Format;
 
@@ -50,18 +50,21 @@ fn fused(source: &TensorSource, layer: usize, spec: DeltaNetSpec, forms: Forms) 
     [(stacked, 1), (grouped, spec.key_heads)].into_iter().find(|&(role, _)| is_used(role))
 }
 
-pub(super) fn vectors(source: &mut TensorSource, layer: usize, spec: DeltaNetSpec) -> Result<DeltaNetVectors> {
-    let rates = if source.family.has(Role::DeltaLogRate) {
-        let logarithms = source.take_vector(Role::DeltaLogRate, layer, spec.value_heads)?;
-        logarithms.into_iter().map(|logarithm| -logarithm.exp()).collect()
-    } else {
-        source.take_vector(Role::DeltaRate, layer, spec.value_heads)?
-    };
-    let biases = source.take_vector(Role::DeltaAlphaBias, layer, spec.value_heads)?;
-    Ok(DeltaNetVectors {
-        convolution: source.take_taps(Role::DeltaConvolution, layer, spec.qkv_width(), spec.taps)?.into(),
+/// Each head's rate of decay, which is negative.
+pub(super) fn decay_rates(source: &mut TensorSource, layer: usize, heads: usize) -> Result<Vec<f32>> {
+    if !source.family.has(Role::DecayLogRate) {
+        return source.take_flat(Role::DecayRate, layer, heads);
+    }
+    Ok(source.take_flat(Role::DecayLogRate, layer, heads)?.into_iter().map(|logarithm| -logarithm.exp()).collect())
+}
+
+pub(super) fn vectors(source: &mut TensorSource, layer: usize, spec: DeltaNetSpec) -> Result<RecurrentVectors> {
+    let rates = decay_rates(source, layer, spec.value_heads)?;
+    let biases = source.take_vector(Role::StepBias, layer, spec.value_heads)?;
+    Ok(RecurrentVectors {
+        convolution: source.take_taps(Role::Convolution, layer, spec.qkv_width(), spec.taps)?.into(),
         decay: rates.into_iter().zip(biases).flat_map(<[f32; 2]>::from).collect(),
         // Unlike the family's other norms, this one is never stored less 1.
-        norm: source.take_vector(Role::DeltaNorm, layer, spec.head_size)?.into(),
+        norm: source.take_vector(Role::RecurrentNorm, layer, spec.head_size)?.into(),
     })
 }

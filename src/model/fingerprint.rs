@@ -5,7 +5,7 @@ use crate::Result;
 
 /// One matrix of each role in a layer, since a fine-tune may change any of them and leave the rest alone.
 fn matrices(layer: &LayerWeights) -> Vec<&Matrix> {
-    let mut matrices: Vec<_> = layer.projections().chain([&layer.attention_output]).collect();
+    let mut matrices: Vec<_> = layer.projections.iter().chain(&layer.attention_output).collect();
     if let Some(dense) = &layer.dense {
         let (Down::ByOutput(down) | Down::ByNeuron(down)) = &dense.down;
         matrices.push(&dense.gate);
@@ -13,8 +13,8 @@ fn matrices(layer: &LayerWeights) -> Vec<&Matrix> {
         matrices.push(down);
     }
     if let Some(moe) = &layer.moe {
-        let expert = &moe.experts[0];
-        matrices.extend([&moe.router, &expert.gate, &expert.up, &expert.down]);
+        matrices.push(&moe.router);
+        matrices.extend(moe.experts[0].matrices());
     }
     matrices
 }

@@ -6,6 +6,7 @@ use super::checks::{self, unsupported};
 use crate::format::gguf::{Metadata, Value};
 use crate::{Error, Result};
 
+#[derive(Clone, Copy)]
 pub(super) struct Keys<'a> {
     pub metadata: &'a Metadata,
     pub architecture: &'a str,
@@ -13,6 +14,8 @@ pub(super) struct Keys<'a> {
     pub layers: usize,
     /// The layers that follow them and only draft further tokens, which `block_count` includes.
     pub draft_layers: usize,
+    /// The layer whose values are read from arrays. With `None`, all layers must agree.
+    pub layer: Option<usize>,
 }
 
 pub(super) fn required<T>(path: &Path, key: &str, value: Option<T>) -> Result<T> {
@@ -28,7 +31,13 @@ impl<'a> Keys<'a> {
         if drafts >= blocks as u64 {
             return Err(Error::invalid_model(path, format!("{drafts_key} is {drafts}, of only {blocks} layers")));
         }
-        Ok(Self { metadata, architecture, layers: blocks - drafts as usize, draft_layers: drafts as usize })
+        Ok(Self {
+            metadata,
+            architecture,
+            layers: blocks - drafts as usize,
+            draft_layers: drafts as usize,
+            layer: None,
+        })
     }
 
     /// The whole name of a key.
@@ -36,7 +45,7 @@ impl<'a> Keys<'a> {
         format!("{}.{name}", self.architecture)
     }
 
-    /// The value that a key has in every layer that runs. Layers that differ are refused.
+    /// The value that a key has in the chosen layer, or else in every layer that runs.
     pub(super) fn value(&self, name: &str) -> Result<Option<Value>> {
         let (path, key) = (self.metadata.path(), self.key(name));
         let Some(value) = self.metadata.value(&key) else { return Ok(None) };
@@ -44,6 +53,9 @@ impl<'a> Keys<'a> {
         if items.len() != self.layers && items.len() != self.layers + self.draft_layers {
             let reason = format!("key {key:?} has {} values for {} layers", items.len(), self.layers);
             return Err(Error::invalid_model(path, reason));
+        }
+        if let Some(layer) = self.layer {
+            return Ok(Some(items[layer].clone()));
         }
         match (1..self.layers).find(|&layer| items[layer] != items[0]) {
             None => Ok(Some(items[0].clone())),
@@ -93,6 +105,17 @@ impl<'a> Keys<'a> {
             Some(value) => checks::size(path, &key, value),
             None => required(path, &key, default),
         }
+    }
+
+    /// A count that may be zero, as a missing one is.
+    pub(super) fn count(&self, name: &str) -> Result<usize> {
+        if self.integer(name)?.is_none_or(|count| count == 0) { Ok(0) } else { self.size(name, None) }
+    }
+
+    /// A positive factor. Converters write zero for one that is not used.
+    pub(super) fn factor(&self, name: &str) -> Result<Option<f32>> {
+        let Some(factor) = self.float(name)?.filter(|&factor| factor != 0.0) else { return Ok(None) };
+        checks::positive(self.metadata.path(), &self.key(name), f64::from(factor)).map(|_| Some(factor))
     }
 
     fn typed<T>(&self, name: &str, expected: &str, take: fn(&Value) -> Option<T>) -> Result<Option<T>> {

@@ -1,6 +1,6 @@
 //! Lists the matrices that a model multiplies by.
 
-use super::{DenseWeights, Down, HyperConnection, LayerWeights, Matrix, Predictor, Weights};
+use super::{DenseWeights, Down, Expert, HyperConnection, LatentWeights, LayerWeights, Matrix, Predictor, Weights};
 
 impl Matrix {
     pub(crate) fn packed_bytes(&self) -> usize {
@@ -16,6 +16,20 @@ impl DenseWeights {
     }
 }
 
+impl Expert {
+    pub(crate) fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        [&self.gate].into_iter().chain(&self.up).chain([&self.down])
+    }
+}
+
+impl LatentWeights {
+    /// The matrices of each of its products, in the order in which they run.
+    pub(crate) fn products(&self) -> impl Iterator<Item = Vec<&Matrix>> {
+        let query_up = self.query_up.iter().map(|(_, matrix)| vec![matrix]);
+        query_up.chain([self.key_up.iter().collect(), self.value_up.iter().collect()])
+    }
+}
+
 impl HyperConnection {
     /// The matrices of each of its two products, in the order in which they are stacked.
     pub(crate) fn products(&self) -> [Vec<&Matrix>; 2] {
@@ -28,27 +42,30 @@ impl LayerWeights {
         self.dense.as_ref()?.predictor.as_ref()
     }
 
-    /// The matrices that the mixer's input is multiplied by, in the order in which they are stacked.
-    pub(crate) fn projections(&self) -> impl Iterator<Item = &Matrix> {
-        [&self.query, &self.key, &self.value].into_iter().chain(&self.mixer_gates)
-    }
-
     /// Every matrix but the routed experts'.
     pub(crate) fn shared_matrices(&self) -> impl Iterator<Item = &Matrix> {
-        let mixer = self.projections().chain([&self.attention_output]);
+        let latent = self.latent.iter().flat_map(LatentWeights::products).flatten();
+        let mixer = self.projections.iter().chain(latent).chain(&self.attention_output);
+        let embedding = self.layer_embedding.iter().flat_map(|embedding| [&embedding.gate, &embedding.output]);
         let neurons = self.dense.iter().flat_map(DenseWeights::neuron_matrices);
         let predictor = self.predictor().into_iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         let router = self.moe.iter().flat_map(|moe| [&moe.router].into_iter().chain(&moe.shared_gate));
         let connections = self.connections.iter().flatten().flat_map(HyperConnection::products).flatten();
         let indexer = self.indexer.iter().flat_map(|indexer| [&indexer.query, &indexer.key]);
         let ngrams = self.ngrams.iter().flat_map(|ngrams| [&ngrams.key, &ngrams.value]);
-        mixer.chain(neurons).chain(predictor).chain(router).chain(connections).chain(indexer).chain(ngrams)
+        mixer
+            .chain(neurons)
+            .chain(predictor)
+            .chain(router)
+            .chain(connections)
+            .chain(indexer)
+            .chain(ngrams)
+            .chain(embedding)
     }
 
     /// The matrices of the first expert, if there are experts. The others have the same shapes and formats.
     pub(crate) fn expert_matrices(&self) -> impl Iterator<Item = &Matrix> {
-        let first = self.moe.iter().map(|moe| &moe.experts[0]);
-        first.flat_map(|expert| [&expert.gate, &expert.up, &expert.down])
+        self.moe.iter().flat_map(|moe| moe.experts[0].matrices())
     }
 }
 
@@ -56,7 +73,8 @@ impl Weights {
     /// The bytes of all layers and the output head, once they are loaded.
     pub(crate) fn packed_bytes(&self) -> usize {
         let connection = self.output_connection.iter().flat_map(HyperConnection::products).flatten();
-        let mut bytes = connection.chain([&self.output]).map(Matrix::packed_bytes).sum();
+        let embeddings = self.layer_embeddings.iter().map(|embeddings| &embeddings.projection);
+        let mut bytes = connection.chain(embeddings).chain([&self.output]).map(Matrix::packed_bytes).sum();
         for layer in &self.layers {
             bytes += layer.shared_matrices().map(Matrix::packed_bytes).sum::<usize>();
             let experts = layer.moe.as_ref().map_or(0, |moe| moe.experts.len());

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use super::attention_reader::AttentionReader;
 use super::checks::unsupported;
 use super::families::Role;
+use super::moe_reader::MoeReader;
 use super::source::TensorSource;
 use super::{
-    Config, DenseWeights, Down, Expert, Ffn, GateBias, LayerVectors, LayerWeights, Matrix, Mixer, MoeSpec, MoeWeights,
-    Predictor, delta_net_reader, indexer_reader, ngram_reader, streams_reader,
+    Config, DenseWeights, Down, Ffn, GateBias, LayerVectors, LayerWeights, Matrix, Mixer, PostNorms, Predictor,
+    delta_net_reader, indexer_reader, latent_reader, layer_embedding_reader, mamba_reader, ngram_reader,
+    streams_reader,
 };
 use crate::Result;
 use crate::format::block::Format;
@@ -35,7 +37,7 @@ pub(super) struct LayerReader<'a> {
     format: Option<Format>,
     down_by_neuron: bool,
     predictors: bool,
-    /// Attention and the feed-forward layer read the same norm.
+    /// A layer has one norm, since its blocks read the same input or it has only one block.
     one_norm: bool,
     biased: Vec<Role>,
 }
@@ -52,7 +54,8 @@ impl<'a> LayerReader<'a> {
             format,
             down_by_neuron: in_any_layer(Role::DownByNeuron),
             predictors: in_any_layer(Role::PredictorReduce) || in_any_layer(Role::PredictorExpand),
-            one_norm: source.family.parallel && !in_any_layer(Role::AttentionNorm),
+            one_norm: !source.family.has(Role::AttentionNorm)
+                || (source.family.parallel && !in_any_layer(Role::AttentionNorm)),
             biased: MAY_HAVE_BIAS.into_iter().filter(is_biased).collect(),
         };
         if reader.predictors && !(reader.down_by_neuron && config.is_relu()) {
@@ -70,55 +73,82 @@ impl<'a> LayerReader<'a> {
 
     pub(super) fn read(&self, source: &mut TensorSource, layer: usize) -> Result<LayerWeights> {
         let (width, spec) = (self.config.hidden_size, &self.config.layers[layer]);
-        let mut take_norm = |role| source.take_norm(role, layer, self.config.streams_width());
-        let own_norm = (!self.one_norm).then(|| take_norm(Role::AttentionNorm)).transpose()?;
-        let ffn_norm = take_norm(Role::FfnNorm)?;
-        let mut vectors = LayerVectors {
-            attention_norm: own_norm.unwrap_or_else(|| ffn_norm.clone()),
-            qkv_bias: None,
-            head_norms: None,
-            delta_net: None,
-            attention_output_bias: self.bias(source, Role::AttentionOutput, layer, width)?,
-            ffn_norm,
-            down_bias: self.bias(source, Role::Down, layer, width)?,
-        };
-        let ([query, key, value], mixer_gates, output_role) = match spec.mixer {
-            Mixer::Attention(spec) => {
-                let reader = AttentionReader { config: self.config, spec, layer, format: self.format };
-                let (qkv, gate) = reader.projections(source)?;
-                vectors.qkv_bias = reader.qkv_bias(source, &self.biased)?;
-                vectors.head_norms = reader.head_norms(source)?;
-                (qkv, Vec::from_iter(gate), Role::AttentionOutput)
+        let mut weights = LayerWeights::new(self.norms(source, layer)?);
+        self.read_mixer(source, layer, &mut weights)?;
+        match spec.ffn {
+            Ffn::Dense(dense) => {
+                weights.vectors.down_bias = self.bias(source, Role::Down, layer, width)?;
+                weights.dense = Some(self.dense(source, layer, dense.ffn_size)?);
             }
-            Mixer::DeltaNet(spec) => {
-                let [query, key, value, gates @ ..] =
-                    delta_net_reader::projections(source, layer, spec, width, self.format)?;
-                vectors.delta_net = Some(delta_net_reader::vectors(source, layer, spec)?);
-                ([query, key, value], gates.into(), Role::DeltaOutput)
+            Ffn::Moe(spec) => {
+                let reader = MoeReader { spec, layer, hidden_size: width, format: self.format };
+                weights.dense = reader.shared_expert(source)?;
+                weights.moe = Some(reader.weights(source)?);
+                weights.vectors.moe = reader.vectors(source)?;
             }
-        };
-        let attention_output =
-            source.take(output_role, layer, width, spec.mixer.output_width())?.quantised(self.format);
-        let (dense, moe) = match spec.ffn {
-            Ffn::Dense(dense) => (Some(self.dense(source, layer, dense.ffn_size)?), None),
-            Ffn::Moe(moe) => {
-                let shared = moe.shared.map(|shared| self.shared_expert(source, layer, shared.ffn_size));
-                (shared.transpose()?, Some(self.moe(source, layer, moe)?))
-            }
-        };
+            Ffn::None => {}
+        }
         Ok(LayerWeights {
-            vectors,
-            query,
-            key,
-            value,
-            mixer_gates,
-            attention_output,
-            dense,
-            moe,
             connections: streams_reader::of_layer(source, self.config, layer, self.format)?,
             indexer: indexer_reader::weights(source, self.config, layer, self.format)?,
             ngrams: ngram_reader::weights(source, self.config, layer, self.format)?,
+            layer_embedding: layer_embedding_reader::of_layer(source, self.config, layer, self.format)?,
+            ..weights
         })
+    }
+
+    /// The norms before and after the layer's blocks.
+    fn norms(&self, source: &mut TensorSource, layer: usize) -> Result<LayerVectors> {
+        let width = self.config.streams_width();
+        let own_norm = (!self.one_norm).then(|| source.take_norm(Role::AttentionNorm, layer, width)).transpose()?;
+        let ffn_norm = source.take_norm(Role::FfnNorm, layer, width)?;
+        let mut vectors = LayerVectors::new(own_norm.unwrap_or_else(|| ffn_norm.clone()), ffn_norm);
+        if source.family.has(Role::PostAttentionNorm) {
+            let is_scaled = source.expects(Role::LayerScale, layer);
+            vectors.post_norms = Some(PostNorms {
+                attention: source.take_norm(Role::PostAttentionNorm, layer, width)?,
+                ffn: source.take_norm(Role::PostFfnNorm, layer, width)?,
+                layer_scale: if is_scaled { source.take_vector(Role::LayerScale, layer, 1)?[0] } else { 1.0 },
+            });
+        }
+        Ok(vectors)
+    }
+
+    fn read_mixer(&self, source: &mut TensorSource, layer: usize, weights: &mut LayerWeights) -> Result<()> {
+        let (width, mixer, format) = (self.config.hidden_size, self.config.layers[layer].mixer, self.format);
+        let LayerWeights { vectors, projections, latent, .. } = weights;
+        let output_role = match mixer {
+            Mixer::Attention(spec) => {
+                let reader = AttentionReader { config: self.config, spec, layer, format };
+                *projections = reader.projections(source)?;
+                vectors.qkv_bias = reader.qkv_bias(source, &self.biased)?;
+                vectors.head_norms = reader.head_norms(source)?;
+                vectors.attention_output_bias = self.bias(source, Role::AttentionOutput, layer, width)?;
+                if source.family.has(Role::Sinks) {
+                    vectors.sinks = Some(source.take_vector(Role::Sinks, layer, spec.heads)?.into());
+                }
+                Role::AttentionOutput
+            }
+            Mixer::Latent(spec) => {
+                *projections = latent_reader::projections(source, layer, spec, width, format)?;
+                *latent = Some(latent_reader::weights(source, layer, spec, format)?);
+                Role::AttentionOutput
+            }
+            Mixer::DeltaNet(spec) => {
+                *projections = delta_net_reader::projections(source, layer, spec, width, format)?.into();
+                vectors.recurrent = Some(delta_net_reader::vectors(source, layer, spec)?);
+                Role::DeltaOutput
+            }
+            Mixer::Mamba(spec) => {
+                *projections = mamba_reader::projections(source, layer, spec, width, format)?;
+                vectors.recurrent = Some(mamba_reader::vectors(source, layer, spec)?);
+                Role::MambaOutput
+            }
+            Mixer::None => return Ok(()),
+        };
+        weights.attention_output =
+            Some(source.take(output_role, layer, width, mixer.output_width())?.quantised(format));
+        Ok(())
     }
 
     fn dense(&self, source: &mut TensorSource, layer: usize, neurons: usize) -> Result<DenseWeights> {
@@ -132,13 +162,13 @@ impl<'a> LayerReader<'a> {
         };
         let gate_bias =
             self.biased.contains(&Role::Gate).then(|| GateBias::read(source.take_bias(Role::Gate, layer, neurons)?));
-        let gated = source.family.has(Role::Up);
+        let (gate, up) = gate_and_up(source, layer, neurons, width)?;
         let mut take =
             |role, rows, columns| source.take(role, layer, rows, columns).map(|it| it.quantised(self.format));
         Ok(DenseWeights {
-            gate: take(Role::Gate, neurons, width)?,
+            gate: gate.quantised(self.format),
             gate_bias: gate_bias.transpose()?,
-            up: gated.then(|| take(Role::Up, neurons, width)).transpose()?,
+            up: up.map(|up| up.quantised(self.format)),
             down: if self.down_by_neuron {
                 Down::ByNeuron(take(Role::DownByNeuron, neurons, width)?)
             } else {
@@ -149,42 +179,25 @@ impl<'a> LayerReader<'a> {
         })
     }
 
-    fn shared_expert(&self, source: &mut TensorSource, layer: usize, neurons: usize) -> Result<DenseWeights> {
-        let width = self.config.hidden_size;
-        let mut take =
-            |role, rows, columns| source.take(role, layer, rows, columns).map(|it| it.quantised(self.format));
-        Ok(DenseWeights {
-            gate: take(Role::SharedExpertGate, neurons, width)?,
-            gate_bias: None,
-            up: Some(take(Role::SharedExpertUp, neurons, width)?),
-            down: Down::ByOutput(take(Role::SharedExpertDown, width, neurons)?),
-            predictor: None,
-            firing_counts: None,
-        })
-    }
-
-    fn moe(&self, source: &mut TensorSource, layer: usize, spec: MoeSpec) -> Result<MoeWeights> {
-        let (width, experts, neurons) = (self.config.hidden_size, spec.experts, spec.expert.ffn_size);
-        let router = source.take(Role::Router, layer, experts, width)?;
-        let shared_gate = spec.shared.map(|_| source.take(Role::SharedGate, layer, 1, width)).transpose()?;
-        let shape = [experts, neurons, width];
-        let [gates, ups] = if source.has(Role::ExpertGateUp, layer) {
-            source.take_fused_experts(layer, shape)?
-        } else {
-            [source.take_experts(Role::ExpertGate, layer, shape)?, source.take_experts(Role::ExpertUp, layer, shape)?]
-        };
-        let downs = source.take_experts(Role::ExpertDown, layer, [experts, width, neurons])?;
-        let expert = |((gate, up), down)| {
-            let [gate, up, down] = [gate, up, down].map(|matrix: Matrix| matrix.quantised(self.format));
-            Expert { gate, up, down }
-        };
-        Ok(MoeWeights { router, shared_gate, experts: gates.into_iter().zip(ups).zip(downs).map(expert).collect() })
-    }
-
     fn bias(&self, source: &mut TensorSource, role: Role, layer: usize, length: usize) -> Result<MaybeVector> {
         self.biased
             .contains(&role)
             .then(|| Ok(source.take_bias(role, layer, length)?.read_vector()?.into()))
             .transpose()
     }
+}
+
+/// The gate of a dense block, and its `up` unless the family has none.
+fn gate_and_up(
+    source: &mut TensorSource,
+    layer: usize,
+    neurons: usize,
+    width: usize,
+) -> Result<(Matrix, Option<Matrix>)> {
+    if source.expects(Role::StackedGateUp, layer) {
+        let [gate, up] = source.take_stacked(Role::StackedGateUp, layer, [neurons; 2], 1, width)?;
+        return Ok((gate, Some(up)));
+    }
+    let gate = source.take(Role::Gate, layer, neurons, width)?;
+    Ok((gate, source.family.has(Role::Up).then(|| source.take(Role::Up, layer, neurons, width)).transpose()?))
 }

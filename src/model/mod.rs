@@ -13,12 +13,19 @@ mod families;
 mod fingerprint;
 mod from_folder;
 mod from_gguf;
+mod gguf_attention;
 mod gguf_keys;
+mod gguf_rope;
 mod indexer_reader;
 mod inventory;
+mod json_rope;
+mod latent_reader;
+mod layer_embedding_reader;
 mod layer_reader;
 pub(crate) mod made_up;
+mod mamba_reader;
 mod matrix;
+mod moe_reader;
 pub(crate) mod mtp;
 mod neutral;
 mod ngram_reader;
@@ -38,19 +45,23 @@ mod tensor_names;
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
+mod vectors;
 mod weights;
 
-pub(crate) use activation::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE};
+pub(crate) use activation::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE, TANH_GELU_COEFFICIENTS};
 pub use cache_type::CacheType;
 pub(crate) use config::{
-    AttentionSpec, Config, DeltaNetSpec, DenseSpec, Ffn, IndexerSpec, LayerSpec, MAX_EXPERTS, MAX_HEAD_SIZE,
-    MAX_INDEXER_HEADS, MAX_NGRAM_ROW, Mixer, MoeSpec, NgramSpec, Norm, NormSpec, RopeSpec, StreamsSpec,
+    AttentionSpec, Config, DeltaNetSpec, DenseSpec, ExpertGroups, Ffn, HeadNorm, IndexerSpec, KvSource, LatentSpec,
+    LayerSpec, LongRope, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEXER_HEADS, MAX_KEY_SIZE, MAX_NGRAM_ROW, MambaSpec, Mixer,
+    MoeSpec, NgramSpec, Norm, NormSpec, QueryTemperature, RopeSpec, RotationLayout, Scalars, Scoring, SharedJoin,
+    StreamsSpec,
 };
 pub(crate) use contents::Contents;
 pub(crate) use matrix::Matrix;
 pub(crate) use ngram_table::NgramTable;
 pub use quantisation::Quantisation;
+pub(crate) use vectors::{BranchNorms, LayerVectors, MoeVectors, PostNorms, RecurrentVectors};
 pub(crate) use weights::{
-    DeltaNetVectors, DenseWeights, Down, Expert, GateBias, HyperConnection, IndexerWeights, LayerVectors, LayerWeights,
-    MoeWeights, MtpInput, NgramWeights, Predictor, Weights,
+    DenseWeights, Down, Expert, GateBias, HyperConnection, IndexerWeights, LatentWeights, LayerEmbeddingWeights,
+    LayerEmbeddings, LayerWeights, MoeWeights, MtpInput, NgramWeights, Predictor, Weights,
 };

@@ -26,8 +26,16 @@ const OWN: [[&str; 2]; 6] =
 /// The prefix of the tensors that merge a head's streams, and that of the model's own, in a GGUF and in a folder.
 const GGUF_MIXER: [&str; 2] = ["nextn.hc_head_", "output_hc_"];
 const FOLDER_MIXER: [&str; 2] = ["mtp.hyper_connection_mixer.", "model.hyper_connection_mixer."];
+/// The names of a head's own tensors in a folder that keeps it as one more layer, after that layer's prefix.
+const IN_LAST_LAYER: [(&str, &str); 4] = [
+    ("eh_proj.weight", PROJECTION[0]),
+    ("enorm.weight", EMBEDDING_NORM[0]),
+    ("hnorm.weight", HIDDEN_NORM[0]),
+    ("shared_head.norm.weight", OUTPUT_NORM[0]),
+];
 /// Copies of the model's embedding and output head, which a head may carry.
-const COPIES: [&str; 2] = ["nextn.embed_tokens.weight", "nextn.shared_head_head.weight"];
+const COPIES: [&str; 4] =
+    ["nextn.embed_tokens.weight", "nextn.shared_head_head.weight", "embed_tokens.weight", "shared_head.head.weight"];
 
 /// Whether a tensor of this name, which the model itself does not use, is one that its head does.
 pub(super) fn is_of_head(name: &str) -> bool {
@@ -55,12 +63,16 @@ impl<'a> HeadTensors<'a> {
         Some(Self(TensorSource { tensors: renamed.collect(), ..*source }))
     }
 
-    pub(super) fn in_folder(source: &TensorSource<'a>) -> Option<Self> {
-        let mut tensors = Tensors::new();
+    /// Those of a folder whose model has so many `layers`, if it has a head.
+    pub(super) fn in_folder(source: &TensorSource<'a>, layers: usize) -> Option<Self> {
+        let (mut tensors, last_layer) = (Tensors::new(), format!("layers.{layers}."));
         for (name, tensor) in &source.tensors {
             let name = name.strip_prefix("model.").unwrap_or(name);
             if let Some(rest) = name.strip_prefix("mtp.layers.0.") {
                 tensors.insert(format!("model.layers.0.{rest}"), tensor.clone());
+            } else if let Some(rest) = name.strip_prefix(&last_layer).filter(|rest| !COPIES.contains(rest)) {
+                let own = IN_LAST_LAYER.iter().find(|(stored, _)| *stored == rest);
+                tensors.insert(own.map_or(format!("model.layers.0.{rest}"), |(_, own)| (*own).into()), tensor.clone());
             } else if name.starts_with(FOLDER_MIXER[0]) {
                 tensors.insert(name.replace(FOLDER_MIXER[0], FOLDER_MIXER[1]), tensor.clone());
             } else if let Some(names) = OWN.iter().find(|it| it[1] == name) {
@@ -102,7 +114,9 @@ impl<'a> HeadTensors<'a> {
         } else {
             model.output_norm.clone()
         };
-        if source.family.has(Role::Positions) || source.family.norm != super::Norm::Rms {
+        let is_unlike_heads =
+            [Role::Positions, Role::PostAttentionNorm, Role::MambaOutput].map(|it| source.family.has(it));
+        if is_unlike_heads.contains(&true) || source.family.norm != super::Norm::Rms {
             return Err(unsupported(source.path, "an MTP head for a model of this family"));
         }
         let layer = LayerReader::new(&config, &source, format)?.read(&mut source, 0)?;

@@ -1,5 +1,5 @@
 //! Settings that change the output in ways that the forward pass lacks, each with the values at which it changes
-//! nothing. Other families use them, and turn up under the name of a family that runs.
+//! nothing. Other families use them, and turn up under the name of a family that runs. A family's own keys are passed over.
 
 use std::path::Path;
 
@@ -41,6 +41,7 @@ const CLAMPED: &str = "clamped activations";
 const OTHER_ROPE: &str = "another form of RoPE";
 const OTHER_BLOCKS: &str = "another arrangement of a layer's blocks";
 const OTHER_ROUTING: &str = "experts that are weighted other than by a plain softmax";
+const LATENT_EXPERTS: &str = "experts that work in a latent space";
 const NOT_GENERATIVE: &str = "embedding, reranking or classifying models";
 
 impl Neutral<'_> {
@@ -131,11 +132,12 @@ pub(super) fn check_config(path: &Path, values: &Map<String, Json>, family: &Fam
         (&["apply_residual_connection_post_layernorm", "swin_norm"], OTHER_BLOCKS, OFF),
         (&["num_loops", "loop_num", "total_ut_steps"], "layers that run more than once", ONE),
         (&["routed_scaling_factor"], OTHER_ROUTING, ONE),
+        (&["moe_latent_size"], LATENT_EXPERTS, Neutral::Absent),
         (&["n_group"], OTHER_ROUTING, ZERO_OR_ONE),
         (&["scoring_func", "score_function"], OTHER_ROUTING, Neutral::Words(&["softmax"])),
     ];
     for &(keys, what, neutral) in settings {
-        for &key in keys {
+        for &key in keys.iter().filter(|key| !family.reads(key)) {
             if let Some(value) = values.get(key).filter(|value| !neutral.allows_json(value)) {
                 return Err(unsupported(path, format_args!("{what} ({key} is {value})")));
             }
@@ -145,13 +147,12 @@ pub(super) fn check_config(path: &Path, values: &Map<String, Json>, family: &Fam
 }
 
 /// Refuses a config.json whose `architectures` name only other classes than the family's own language model.
-pub(super) fn check_classes(path: &Path, classes: &[String], family: &Family) -> Result<()> {
+pub(super) fn check_classes(path: &Path, classes: &[String], family: &Family, is_multimodal: bool) -> Result<()> {
     let own = family.architecture.replace('_', "");
     let is_own = |class: &String| {
         // Training libraries wrap a class under these names, and leave its logits as they are.
         let class = class.trim_start_matches("FSDP").trim_end_matches("WithValueHead").to_ascii_lowercase();
-        // The hybrids are published inside a multimodal model.
-        let multimodal = class.strip_suffix("forconditionalgeneration").filter(|_| family.is_hybrid());
+        let multimodal = class.strip_suffix("forconditionalgeneration").filter(|_| is_multimodal);
         multimodal
             .or(class.strip_suffix("forcausallm"))
             .is_some_and(|it| it == own || it == "automodel" || family.related_classes.contains(&it))
@@ -204,10 +205,11 @@ pub(super) fn check_gguf(keys: &Keys, family: &Family, config: &Config) -> Resul
         (&["rope.scaling.yarn_log_multiplier", "rope.scaling.alpha"], OTHER_ROPE, OFF),
         (&["use_parallel_residual"], OTHER_BLOCKS, Neutral::Numbers(&[f64::from(family.parallel)])),
         (&["swin_norm"], OTHER_BLOCKS, OFF),
+        (&["moe_latent_size"], LATENT_EXPERTS, OFF),
         (&["num_loops", "loop.count"], "layers that run more than once", ZERO_OR_ONE),
     ];
     for &(names, what, neutral) in settings {
-        for key in names.iter().map(|name| keys.key(name)) {
+        for key in names.iter().filter(|name| !family.reads(name)).map(|name| keys.key(name)) {
             if let Some(value) = keys.metadata.value(&key).filter(|value| !neutral.allows_gguf(value)) {
                 return Err(unsupported(path, format_args!("{what} ({key} = {value})")));
             }

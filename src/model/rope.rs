@@ -1,8 +1,11 @@
-//! RoPE frequencies, with every kind of scaling that does not depend on the length of the text.
+//! RoPE frequencies, and the ways in which they are scaled for a longer context.
 
 use std::f64::consts::TAU;
+use std::path::Path;
 
-use super::RopeSpec;
+use super::checks::first_attention;
+use super::{LayerSpec, Mixer, RopeSpec};
+use crate::Result;
 
 pub(super) const DEFAULT_BASE: f64 = 10_000.0;
 
@@ -15,7 +18,7 @@ pub(super) struct Rope {
 
 impl Rope {
     pub(super) fn new(frequencies: Vec<f32>) -> Self {
-        Self { spec: RopeSpec { rotated: 2 * frequencies.len(), frequencies, scale: 1.0 }, context: 0 }
+        Self { spec: RopeSpec::new(frequencies), context: 0 }
     }
 
     /// Records that RoPE turns only the first `rotated` values of a head. The frequencies must have been made for those.
@@ -26,6 +29,33 @@ impl Rope {
     /// For a model that learned its positions.
     pub(super) fn none(head_size: usize) -> Self {
         Self::new(vec![0.0; head_size / 2])
+    }
+}
+
+/// The sizes of the heads that a model's tables of rotations serve.
+pub(super) struct RotarySizes {
+    pub main: usize,
+    /// That of the layers with a sliding window, if there are any.
+    pub window: Option<usize>,
+    /// Whether any layer has RoPE.
+    pub rotates: bool,
+}
+
+impl RotarySizes {
+    pub(super) fn of(path: &Path, layers: &[LayerSpec]) -> Result<Self> {
+        let (mut full, mut window, mut rotates) = (None, None, false);
+        for layer in layers {
+            match layer.mixer {
+                Mixer::Attention(spec) => {
+                    let size = if spec.window.is_some() { &mut window } else { &mut full };
+                    size.get_or_insert(spec.head_size);
+                    rotates |= spec.has_rope;
+                }
+                Mixer::Latent(spec) => (full, rotates) = (Some(spec.rope_size), true),
+                Mixer::DeltaNet(_) | Mixer::Mamba(_) | Mixer::None => {}
+            }
+        }
+        Ok(Self { main: full.unwrap_or(first_attention(path, layers)?.head_size), window, rotates })
     }
 }
 

@@ -1,5 +1,6 @@
 //! A model's tensors, handed out by role with their shapes checked.
 
+use std::array::from_fn;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,8 +9,8 @@ use super::checks::unsupported;
 use super::families::{Family, Role};
 use super::matrix::RowPick;
 use super::{Matrix, Norm, prepared, spare};
-use crate::format::block::Format;
-use crate::format::tensor::Tensors;
+use crate::format::block::{Format, GROUP};
+use crate::format::tensor::{Tensor, Tensors};
 use crate::{Error, Result};
 
 /// Roles outside the layers ignore their `layer` argument.
@@ -23,6 +24,11 @@ pub(super) struct TensorSource<'a> {
 impl TensorSource<'_> {
     pub(super) fn has(&self, role: Role, layer: usize) -> bool {
         self.tensors.contains_key(&self.name(role, layer))
+    }
+
+    /// Whether the layer has a tensor in this role, or must have one.
+    pub(super) fn expects(&self, role: Role, layer: usize) -> bool {
+        self.has(role, layer) || (self.family.has(role) && !self.family.may_lack.contains(&role))
     }
 
     pub(super) fn has_bias(&self, role: Role, layer: usize) -> bool {
@@ -74,6 +80,41 @@ impl TensorSource<'_> {
         Ok([0, rows].map(|start| (0..experts).map(|expert| own(2 * rows * expert + start)).collect()))
     }
 
+    /// The matrices of a role whose experts are transposed or in MXFP4. Each expert has `parts` of them, whose rows alternate.
+    /// `shape` is that of one part of all the experts, and the result is `[part][expert]`.
+    pub(super) fn take_interleaved_experts<const PARTS: usize>(
+        &mut self,
+        role: Role,
+        layer: usize,
+        shape: [usize; 3],
+    ) -> Result<[Vec<Matrix>; PARTS]> {
+        let ([experts, rows, columns], name) = (shape, self.name(role, layer));
+        let every_other = |first| RowPick { first, run: 1, pitch: PARTS, ..RowPick::ALL };
+        if !self.tensors.contains_key(&format!("{name}_blocks")) {
+            let all = self.take_shaped(&name, &[experts, columns, PARTS * rows])?;
+            let own = |expert: usize, part| all.transposed(expert * columns, columns).pick(every_other(part), rows);
+            return Ok(from_fn(|part| (0..experts).map(|expert| own(expert, part)).collect()));
+        }
+        let codes = self.take_bytes(&format!("{name}_blocks"), &[experts, PARTS * rows, columns / GROUP, GROUP / 2])?;
+        let scales = self.take_bytes(&format!("{name}_scales"), &[experts, PARTS * rows, columns / GROUP])?;
+        let all = Matrix::mxfp4(codes, scales, experts * PARTS * rows, columns);
+        let own = |expert: usize, part: usize| all.clone().pick(every_other(expert * PARTS * rows + part), rows);
+        Ok(from_fn(|part| (0..experts).map(|expert| own(expert, part)).collect()))
+    }
+
+    fn take_bytes(&mut self, name: &str, needed: &[usize]) -> Result<Tensor> {
+        let tensor = self.tensors.remove(name).ok_or_else(|| self.missing(name))?;
+        if tensor.shape != needed || !tensor.format.as_ref().is_err_and(|kind| kind == "U8") {
+            return Err(Error::invalid_model(self.path, format!("tensor {name:?} is not {needed:?} bytes")));
+        }
+        Ok(tensor)
+    }
+
+    /// The biases of a role of the experts, as `[expert][row]`.
+    pub(super) fn take_expert_biases(&mut self, role: Role, layer: usize, shape: [usize; 2]) -> Result<Vec<f32>> {
+        self.take_shaped(&self.bias_name(role, layer), &shape)?.as_one_row().read_vector()
+    }
+
     /// A matrix of any height, which is one tensor or is cut into several that are numbered from 0.
     pub(super) fn take_shards(&mut self, role: Role, layer: usize, columns: usize) -> Result<Vec<Matrix>> {
         let (pattern, mut shards) = (self.name(role, layer), Vec::new());
@@ -117,8 +158,21 @@ impl TensorSource<'_> {
         self.take(role, layer, 1, length)?.read_vector()
     }
 
+    /// As `take_vector`, for a tensor that may be cut into rows of any length.
+    pub(super) fn take_flat(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<f32>> {
+        let name = self.name(role, layer);
+        let shape = match self.tensors.get(&name).map(|tensor| &tensor.shape[..]) {
+            Some(&[rows, columns]) if rows.checked_mul(columns) == Some(length) => [rows, columns],
+            _ => [1, length],
+        };
+        self.take_shaped(&name, &shape)?.as_one_row().read_vector()
+    }
+
     /// The weights of a norm, which some families store less 1.
     pub(super) fn take_norm_weights(&mut self, role: Role, layer: usize, length: usize) -> Result<Vec<f32>> {
+        if role == Role::OutputNorm && self.family.has_plain_output_norm {
+            return self.take_vector(role, layer, length);
+        }
         self.take_named_norm(&self.name(role, layer), length)
     }
 
@@ -210,8 +264,11 @@ impl TensorSource<'_> {
     fn bias_name(&self, role: Role, layer: usize) -> String {
         // It is the same however `down` is stored.
         let by_neuron = self.family.name(Role::DownByNeuron, layer).filter(|_| role == Role::Down);
-        let names =
-            by_neuron.into_iter().chain(self.family.names(role, layer)).map(|name| name.replace(".weight", ".bias"));
+        let of_bias = |name: String| match name.strip_suffix(".weight") {
+            Some(stem) => format!("{stem}.bias"),
+            None => format!("{name}_bias"),
+        };
+        let names = by_neuron.into_iter().chain(self.family.names(role, layer)).map(of_bias);
         self.first_present(names).unwrap_or_else(|| format!("{role:?}"))
     }
 

@@ -2,13 +2,19 @@
 
 /// Modules beside the language model: layers that draft further tokens, and encoders of pictures and sound. The last two
 /// are those of a GGUF from Ollama.
-const SIDE_MODULES: [&str; 11] = [
+const SIDE_MODULES: [&str; 17] = [
     "mtp",
     "mtp_layers",
     "nextn",
     "visual",
     "vision_model",
     "vision_tower",
+    "vision_adapter",
+    "vision_embedder",
+    "vision_projection",
+    "perception_emb_norm",
+    "embed_vision",
+    "embed_audio",
     "audio_tower",
     "mm_projector",
     "multi_modal_projector",

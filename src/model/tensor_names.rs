@@ -6,7 +6,7 @@ use crate::format::block::GROUP;
 use crate::format::tensor::{Tensor, Tensors};
 
 pub(super) fn as_published(tensors: Tensors, family: &Family, layers: usize) -> Tensors {
-    let mut tensors = with_full_names(out_of_multimodal_model(tensors, family), family);
+    let mut tensors = with_full_names(out_of_multimodal_model(tensors), family);
     for layer in 0..layers {
         split_experts(&mut tensors, family, layer);
     }
@@ -14,16 +14,18 @@ pub(super) fn as_published(tensors: Tensors, family: &Family, layers: usize) -> 
 }
 
 /// A multimodal model keeps its language model one level down.
-fn out_of_multimodal_model(tensors: Tensors, family: &Family) -> Tensors {
-    const NESTED: &str = "model.language_model.";
-    if !family.is_hybrid() {
-        return tensors;
-    }
-    let lifted = |name: String| name.strip_prefix(NESTED).map(|rest| format!("model.{rest}")).unwrap_or(name);
+fn out_of_multimodal_model(tensors: Tensors) -> Tensors {
+    let lifted = |name: String| match (name.strip_prefix("model.language_model."), name.strip_prefix("language_model."))
+    {
+        (Some(rest), _) => format!("model.{rest}"),
+        (_, Some(rest)) => rest.into(),
+        (None, None) => name,
+    };
     tensors.into_iter().map(|(name, tensor)| (lifted(name), tensor)).collect()
 }
 
-/// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name.
+/// A model that was saved without its output head, as some of OPT's were, lacks the first part of each name. Transformers 5
+/// may also save that part as `model` where published files have another word.
 fn with_full_names(tensors: Tensors, family: &Family) -> Tensors {
     let embedding = family.name(Role::Embedding, 0).unwrap_or_default();
     match embedding.split_once('.') {
@@ -31,13 +33,17 @@ fn with_full_names(tensors: Tensors, family: &Family) -> Tensors {
             let full = |name: String| if name.starts_with("lm_head.") { name } else { format!("{prefix}.{name}") };
             tensors.into_iter().map(|(name, tensor)| (full(name), tensor)).collect()
         }
-        _ => tensors,
+        Some((prefix, _)) => {
+            let published = |name: String| name.strip_prefix("model.").map_or(name.clone(), |it| format!("{prefix}.{it}"));
+            tensors.into_iter().map(|(name, tensor)| (published(name), tensor)).collect()
+        }
+        None => tensors,
     }
 }
 
 /// Transformers 5 keeps a layer's experts in two tensors, and may save them so. `None` if this layer's are not.
 fn split_experts(tensors: &mut Tensors, family: &Family, layer: usize) -> Option<()> {
-    let router_name = family.name(Role::Router, layer)?;
+    let router_name = family.name(Role::Router, layer).filter(|_| family.has(Role::ExpertUp))?;
     let fused = |name| format!("model.layers.{layer}.mlp.{name}");
     for (name, roles) in
         [("experts.gate_up_proj", &[Role::ExpertGate, Role::ExpertUp][..]), ("experts.down_proj", &[Role::ExpertDown])]

@@ -8,7 +8,10 @@ use super::matrix::RowPick;
 use super::ngram_table::{NgramHash, NgramTable};
 use super::sketch::Sketches;
 use super::source::TensorSource;
-use super::{Config, Contents, Matrix, Quantisation, from_folder, from_gguf, streams_reader};
+use super::{
+    Config, Contents, LayerVectors, Matrix, Quantisation, from_folder, from_gguf, layer_embedding_reader,
+    streams_reader,
+};
 use crate::Result;
 use crate::format::locate::{Location, Preview};
 
@@ -31,8 +34,9 @@ pub(crate) struct Predictor {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Expert {
+    /// The rows that are activated. An expert with no `up` has them under that name in its file.
     pub gate: Matrix,
-    pub up: Matrix,
+    pub up: Option<Matrix>,
     pub down: Matrix,
 }
 
@@ -60,49 +64,39 @@ impl GateBias {
     }
 }
 
-/// A layer's norms, and its biases but the gate's. A [`Norm::Layer`](super::Norm) is its weights and then its biases.
+/// What latent attention has beside its first projection and its output matrix.
 #[derive(Clone, Debug)]
-pub(crate) struct LayerVectors<V = Arc<[f32]>> {
-    /// In a model with several streams, this and `ffn_norm` have weights for each stream in turn.
-    pub attention_norm: V,
-    /// In the order of the rows of `query`, `key` and `value`.
-    pub qkv_bias: Option<V>,
-    /// The weights of an RMS norm over each query head, and then those of one over each key head.
-    pub head_norms: Option<V>,
-    pub delta_net: Option<DeltaNetVectors<V>>,
-    pub attention_output_bias: Option<V>,
-    pub ffn_norm: V,
-    pub down_bias: Option<V>,
+pub(crate) struct LatentWeights {
+    /// The weights of the RMS norm over the low-rank queries, and the matrix that then makes the heads.
+    pub query_up: Option<(Arc<[f32]>, Matrix)>,
+    /// The weights of the RMS norm over the latent.
+    pub latent_norm: Arc<[f32]>,
+    /// `[head]` of `kv_rank × nope_size`, which maps a query into the latent's space. All are in one format.
+    pub key_up: Vec<Matrix>,
+    /// `[head]` of `value_size × kv_rank`, all in one format.
+    pub value_up: Vec<Matrix>,
 }
 
+/// The embeddings that each layer has of each token. A layer's is the norm of its part of the projection of the usual
+/// embedding, plus its part of the table's row, over √2.
 #[derive(Clone, Debug)]
-pub(crate) struct DeltaNetVectors<V = Arc<[f32]>> {
-    /// `[tap][channel]`, the oldest token's tap first.
-    pub convolution: V,
-    /// `[value head]` of rate and bias. Each token multiplies the state by `exp(rate * softplus(alpha + bias))`.
-    pub decay: V,
-    /// The weights of an RMS norm over each head of the output.
-    pub norm: V,
+pub(crate) struct LayerEmbeddings {
+    /// `vocabulary × layer_embeddings_width`. It stays in its file.
+    pub table: Matrix,
+    /// What a row of the table is multiplied by. It holds the division by √2, as do the weights of the norm.
+    pub table_scale: f32,
+    /// `layer_embeddings_width × width`.
+    pub projection: Matrix,
+    pub norm: Arc<[f32]>,
+    pub epsilon: f32,
 }
 
-impl<V> DeltaNetVectors<V> {
-    pub(crate) fn map<T>(self, mut convert: impl FnMut(V) -> T) -> DeltaNetVectors<T> {
-        DeltaNetVectors { convolution: convert(self.convolution), decay: convert(self.decay), norm: convert(self.norm) }
-    }
-}
-
-impl<V> LayerVectors<V> {
-    pub(crate) fn map<T>(self, mut convert: impl FnMut(V) -> T) -> LayerVectors<T> {
-        LayerVectors {
-            attention_norm: convert(self.attention_norm),
-            qkv_bias: self.qkv_bias.map(&mut convert),
-            head_norms: self.head_norms.map(&mut convert),
-            delta_net: self.delta_net.map(|vectors| vectors.map(&mut convert)),
-            attention_output_bias: self.attention_output_bias.map(&mut convert),
-            ffn_norm: convert(self.ffn_norm),
-            down_bias: self.down_bias.map(&mut convert),
-        }
-    }
+/// The block by which a layer's embedding joins the residual stream: `norm(output · (gelu(gate · stream) × embedding))`.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerEmbeddingWeights {
+    pub gate: Matrix,
+    pub output: Matrix,
+    pub post_norm: Arc<[f32]>,
 }
 
 /// How one block, or the output head, reads the residual streams and writes to them.
@@ -157,14 +151,12 @@ pub(crate) struct DenseWeights {
 #[derive(Clone, Debug)]
 pub(crate) struct LayerWeights {
     pub vectors: LayerVectors,
-    /// The members of each RoPE pair are adjacent rows, here and in `key`.
-    pub query: Matrix,
-    pub key: Matrix,
-    pub value: Matrix,
-    /// The matrices that follow `value` in the mixer's projection: attention's gate, or a delta rule's z, beta and alpha.
-    pub mixer_gates: Vec<Matrix>,
-    /// The mixer's output matrix, whatever its kind.
-    pub attention_output: Matrix,
+    /// The matrices that the mixer's input is multiplied by, in the order of its spec. In attention's queries and keys, the
+    /// members of each RoPE pair are adjacent rows.
+    pub projections: Vec<Matrix>,
+    /// The output matrix of the mixer, whatever its kind, if the layer has one.
+    pub attention_output: Option<Matrix>,
+    pub latent: Option<LatentWeights>,
     /// These two are there if the layer's [`Ffn`](super::Ffn) has them.
     pub dense: Option<DenseWeights>,
     pub moe: Option<MoeWeights>,
@@ -172,6 +164,25 @@ pub(crate) struct LayerWeights {
     pub connections: Option<[HyperConnection; 2]>,
     pub indexer: Option<IndexerWeights>,
     pub ngrams: Option<NgramWeights>,
+    pub layer_embedding: Option<LayerEmbeddingWeights>,
+}
+
+impl LayerWeights {
+    /// A layer that has no blocks yet.
+    pub(super) fn new(vectors: LayerVectors) -> Self {
+        Self {
+            vectors,
+            projections: Vec::new(),
+            attention_output: None,
+            latent: None,
+            dense: None,
+            moe: None,
+            connections: None,
+            indexer: None,
+            ngrams: None,
+            layer_embedding: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -182,7 +193,9 @@ pub(crate) struct Weights {
     /// `max_context × width`, added to the embedding, in a model that learned its positions.
     pub positions: Option<Matrix>,
     pub ngram_table: Option<NgramTable>,
+    pub layer_embeddings: Option<LayerEmbeddings>,
     pub layers: Vec<LayerWeights>,
+    /// Its weights hold the scale of the logits.
     pub output_norm: Arc<[f32]>,
     /// In a model with several streams, `output_norm` is part of this.
     pub output_connection: Option<HyperConnection>,
@@ -282,6 +295,8 @@ impl Weights {
         };
         let output = output.quantised(quantisation.output_format());
         let output_norm = source.take_norm(Role::OutputNorm, 0, config.streams_width())?;
+        let output_norm = output_norm.iter().map(|weight| weight * config.scalars.logit_scale).collect();
+        let layer_embeddings = layer_embedding_reader::of_model(&mut source, &config, quantisation.layer_format())?;
         let output_connection = streams_reader::of_output(&mut source, &config, quantisation.layer_format())?;
         let ngram_table = config.ngrams.zip(ngram_hash).map(|(spec, hash)| NgramTable::take(&mut source, spec, hash));
         let ngram_table = ngram_table.transpose()?;
@@ -300,6 +315,7 @@ impl Weights {
             embedding,
             positions,
             ngram_table,
+            layer_embeddings,
             layers,
             output_norm,
             output_connection,

@@ -50,7 +50,7 @@ fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options, allowa
     (rules.trial, rules.head) = (options.is_trial(), options.computes_logits() && !weights.is_mtp_head());
     rules.sketches = weights.sketches.as_ref().filter(|_| rules.trial);
     let pace = Pace { chunk: Pace::UNMEASURED.chunk.min(context), ..Pace::UNMEASURED };
-    let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, pace, states: CPU_STATES };
+    let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, pace, states: CPU_STATES, window_budget: usize::MAX };
     let mut plan = planner.within_ram(None)?;
     if let Some(sketches) = weights.sketches.as_ref().filter(|_| !options.exact && !rules.trial) {
         plan = Planner { rules: Rules { sketches: Some(sketches), ..rules }, ..planner }.thinned(plan);
@@ -133,6 +133,8 @@ struct Planner<'a> {
     pace: Pace,
     /// The recurrent states that the back end keeps, if the model has any.
     states: usize,
+    /// The bytes that the back end can spare for sliding windows.
+    window_budget: usize,
 }
 
 /// A layout with the GPU memory that it needs.
@@ -176,7 +178,7 @@ impl Planner<'_> {
     }
 
     fn cache(&self, chunk: usize) -> CacheLayout {
-        let shape = CacheShape { context: self.context, chunk, states: self.states };
+        let shape = CacheShape { context: self.context, chunk, states: self.states, window_budget: self.window_budget };
         CacheLayout::new(&self.rules.weights.config, self.machine, self.options, shape)
     }
 
@@ -370,7 +372,8 @@ impl Planner<'_> {
             )));
         }
         let states = states_within(&weights.config, budget, binding_limit);
-        let cache = Self { states, ..*self }.cache(Pace::longest_chunk(weights, memory));
+        let window_budget = budget / 16;
+        let cache = Self { states, window_budget, ..*self }.cache(Pace::longest_chunk(weights, memory));
         cache.check_bindings(binding_limit)?;
 
         let pace = Pace::new(weights, cache.largest_layer_bytes(), memory, self.machine.rates);
@@ -387,7 +390,7 @@ impl Planner<'_> {
             slot_bytes: (slot_bytes / ALIGNMENT * ALIGNMENT).min(MAX_SLOT).clamp(indivisible, binding_limit),
             ..self.rules
         };
-        Ok(Self { rules, pace, states, ..*self })
+        Ok(Self { rules, pace, states, window_budget, ..*self })
     }
 
     /// Gives a prompt's chunk a sixteenth of the budget. Room for several sequences may cost a quarter as much again.

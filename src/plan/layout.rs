@@ -7,7 +7,9 @@ use super::{Choice, DiskCache, GEMV_TOKENS, Lane, MoeLayout, Parts, Share};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::file::Gatherer;
-use crate::model::{Activation, IndexerSpec, LayerSpec, LayerVectors, Matrix, NgramSpec, StreamsSpec};
+use crate::model::{
+    Activation, IndexerSpec, LatentSpec, LayerSpec, LayerVectors, Matrix, NgramSpec, RotationLayout, StreamsSpec,
+};
 
 /// Places start at multiples of this: the strictest alignment that a binding can need.
 pub(crate) const ALIGNMENT: usize = 256;
@@ -205,13 +207,45 @@ pub(crate) struct NgramLayout {
     pub convolution: Vector,
 }
 
+/// The parts are those of [`LatentWeights`](crate::model::LatentWeights).
+#[derive(Clone, Debug)]
+pub(crate) struct LatentLayout {
+    pub spec: LatentSpec,
+    pub query_up: Option<(Vector, WeightMatrix)>,
+    pub latent_norm: Vector,
+    /// The matrices of all the heads, stacked.
+    pub key_up: MatrixShard,
+    pub value_up: MatrixShard,
+}
+
+impl LatentLayout {
+    fn matrix_shards(&self) -> impl Iterator<Item = &MatrixShard> {
+        self.query_up.iter().flat_map(|(_, matrix)| matrix).chain([&self.key_up, &self.value_up])
+    }
+}
+
+/// How a layer's embedding of each token is made, and joins the residual stream.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerEmbeddingLayout {
+    /// The weights of the RMS norm over the layer's part of the projection, and its epsilon.
+    pub norm: Vector,
+    pub epsilon: f32,
+    pub gate: WeightMatrix,
+    pub output: WeightMatrix,
+    pub post_norm: Vector,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct LayerLayout {
     pub spec: LayerSpec,
     pub vectors: LayerVectors<Vector>,
-    /// Q, K and V, and then any of the mixer's gates, stacked.
+    /// `None` if the mixer rotates nothing.
+    pub rotations: Option<RotationLayout>,
+    /// The mixer's projections, stacked. This and `attention_output` are empty in a layer with no mixer.
     pub qkv: WeightMatrix,
     pub attention_output: WeightMatrix,
+    pub latent: Option<LatentLayout>,
+    pub embedding: Option<LayerEmbeddingLayout>,
     pub predictor: Option<PredictorLayout>,
     pub sketch: Option<SketchLayout>,
     /// The neurons that no router chooses among, the hot ones first.
@@ -230,8 +264,21 @@ impl LayerLayout {
         let connections = self.connections.iter().flatten().flat_map(ConnectionLayout::matrix_shards);
         let indexer = self.indexer.iter().flat_map(|indexer| &indexer.projection);
         let ngrams = self.ngrams.iter().flat_map(|ngrams| &ngrams.projection);
-        let mixer = self.qkv.iter().chain(&self.attention_output).chain(indexer);
-        mixer.chain(predictor).chain(router).chain(self.sketch_shards()).chain(connections).chain(ngrams)
+        let latent = self.latent.iter().flat_map(LatentLayout::matrix_shards);
+        let embedding = self.embedding.iter().flat_map(|embedding| embedding.gate.iter().chain(&embedding.output));
+        let mixer = self.qkv.iter().chain(&self.attention_output).chain(indexer).chain(latent);
+        mixer
+            .chain(predictor)
+            .chain(router)
+            .chain(self.sketch_shards())
+            .chain(connections)
+            .chain(ngrams)
+            .chain(embedding)
+    }
+
+    /// Whether each block's output is kept apart, to pass through a norm before it joins the residual stream.
+    pub(crate) fn has_post_norms(&self) -> bool {
+        self.vectors.post_norms.is_some()
     }
 
     pub(crate) fn sketch_shards(&self) -> impl Iterator<Item = &MatrixShard> {
@@ -255,6 +302,7 @@ pub(crate) struct HeadLayout {
     pub norm: Option<Vector>,
     pub connection: Option<ConnectionLayout>,
     pub output: WeightMatrix,
+    pub logit_cap: Option<f32>,
 }
 
 impl HeadLayout {
@@ -317,13 +365,14 @@ impl Band {
         let mut part_start = 0;
         for (matrix, columns) in &self.parts {
             let part_bytes = if self.verbatim { record_bytes } else { matrix.format.packed_bytes(columns.len()) };
-            for record in 0..records {
-                let start = record * record_bytes + part_start;
-                wanted.push(matrix.wanted(
-                    self.source_row(first + record),
-                    columns,
-                    (matrix, start..start + part_bytes),
-                ));
+            let place =
+                |record: usize| record * record_bytes + part_start..record * record_bytes + part_start + part_bytes;
+            let rows = (first..first + records).map(|record| self.source_row(record));
+            if matrix.is_scattered() {
+                matrix.for_rows(rows, |record, stored| matrix.pack(stored, &mut out[place(record)]))?;
+            } else {
+                wanted
+                    .extend(rows.enumerate().map(|(record, row)| matrix.wanted(row, columns, (matrix, place(record)))));
             }
             part_start += part_bytes;
         }
@@ -345,6 +394,8 @@ pub(crate) struct Layout {
     /// Makes the residual stream of an MTP head.
     pub mtp_projection: Option<WeightMatrix>,
     pub mtp_streams: Option<MtpStreamsLayout>,
+    /// Makes a part for each layer from a token's embedding, in a model whose layers have embeddings of their own.
+    pub layer_projection: Option<WeightMatrix>,
     pub layers: Vec<LayerLayout>,
     /// What each layer runs, if there are sketches.
     pub choices: Vec<Choice>,
@@ -361,7 +412,7 @@ impl Layout {
             .iter()
             .flat_map(LayerLayout::matrix_shards)
             .chain(in_head)
-            .chain(self.mtp_projection.iter().flatten())
+            .chain(self.mtp_projection.iter().chain(&self.layer_projection).flatten())
             .chain(self.mtp_streams.iter().flat_map(|mtp| mtp.projection.iter().chain(mtp.connection.matrix_shards())))
     }
 

@@ -32,8 +32,9 @@ pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use hand_over::HandOver;
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
-    ALIGNMENT, Band, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, Layout, MatrixShard, MtpStreamsLayout,
-    NgramLayout, Place, PredictorLayout, RowLayout, SketchLayout, Slab, Tier, Units, Vector, WeightMatrix,
+    ALIGNMENT, Band, ConnectionLayout, HeadLayout, IndexerLayout, LatentLayout, LayerEmbeddingLayout, LayerLayout,
+    Layout, MatrixShard, MtpStreamsLayout, NgramLayout, Place, PredictorLayout, RowLayout, SketchLayout, Slab, Tier,
+    Units, Vector, WeightMatrix,
 };
 pub(crate) use machine::{DirectRates, GpuMemory, HostHeap, Machine, MultiplyAdds, Rates};
 pub(crate) use moe::{ExpertRows, ExpertShard, MoeLayout};

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::placement::Placer;
 use super::routes::{ABSENT, CacheEntry};
-use super::{Band, GEMV_TOKENS, Lane, MAX_SEGMENTS, Place, RowLayout, Tier, WHOLE_SHARE, WeightMatrix};
-use crate::model::{Expert, Matrix, MoeSpec, MoeWeights};
+use super::{Band, GEMV_TOKENS, Lane, MAX_SEGMENTS, Place, RowLayout, Tier, Vector, WHOLE_SHARE, WeightMatrix};
+use crate::model::{Expert, Matrix, MoeSpec, MoeVectors, MoeWeights};
 
-/// An expert's bytes: each neuron's gate and up rows side by side, then `down`.
+/// An expert's bytes: each neuron's gate row and any up row side by side, then `down`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ExpertRows {
     pub gate: RowLayout,
-    pub up: RowLayout,
+    pub up: Option<RowLayout>,
     pub down: RowLayout,
 }
 
@@ -26,12 +26,17 @@ impl ExpertRows {
             start,
             stride,
         };
-        let stride = row_bytes(gate) + row_bytes(up);
+        let stride = row_bytes(gate) + up.as_ref().map_or(0, row_bytes);
         Self {
             gate: layout(gate, 0, stride),
-            up: layout(up, row_bytes(gate), stride),
+            up: up.as_ref().map(|up| layout(up, row_bytes(gate), stride)),
             down: layout(down, gate.rows * stride, row_bytes(down)),
         }
+    }
+
+    /// The floats of an expert's biases, if it has any: those of its gate, of its up and of its down rows.
+    pub(crate) fn bias_floats(&self) -> usize {
+        2 * self.gate.rows + self.down.rows
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -58,6 +63,7 @@ pub(crate) struct MoeLayout {
     pub first_cache_entry: usize,
     /// The experts' rows, then any shared expert's.
     pub router: WeightMatrix,
+    pub vectors: MoeVectors<Vector>,
     pub rows: ExpertRows,
     /// The shards are of one size, but for the last.
     pub shards: Vec<ExpertShard>,
@@ -136,11 +142,19 @@ fn bands(experts: &[Expert]) -> Vec<Band> {
         order: None,
         verbatim: false,
     };
-    experts.iter().flat_map(|it| [band(&[&it.gate, &it.up]), band(&[&it.down])]).collect()
+    let of_expert = |it: &Expert| [band(&[&it.gate].into_iter().chain(&it.up).collect::<Vec<_>>()), band(&[&it.down])];
+    experts.iter().flat_map(of_expert).collect()
 }
 
 impl Placer<'_> {
-    pub(super) fn moe(&mut self, layer: usize, moe: &MoeWeights, spec: MoeSpec, slots: usize) -> MoeLayout {
+    pub(super) fn moe(
+        &mut self,
+        layer: usize,
+        moe: &MoeWeights,
+        spec: MoeSpec,
+        vectors: &MoeVectors<Vector>,
+        slots: usize,
+    ) -> MoeLayout {
         let (rules, rows, all) = (*self.rules, ExpertRows::of(moe), moe.experts.len());
         let router = self.product(&[&moe.router].into_iter().chain(&moe.shared_gate).collect::<Vec<_>>(), &None);
         let on_gpu = rules.hot_tier == Tier::Vram;
@@ -177,6 +191,6 @@ impl Placer<'_> {
         let lane = if is_direct { Lane::Direct } else { Lane::Staged };
         let first_cache_entry = self.experts_placed;
         self.experts_placed += all;
-        MoeLayout { spec, first_cache_entry, router, rows, shards, lane, fill_share }
+        MoeLayout { spec, first_cache_entry, router, vectors: vectors.clone(), rows, shards, lane, fill_share }
     }
 }

@@ -14,7 +14,7 @@ const WINDOW_POOL: usize = 1;
 /// Recurrent states are stored and moved as the pages of one more pool, which has no page table. Each is one "page".
 pub(crate) const STATE_POOL: usize = POOLS;
 
-/// How many sequences can have their windows in that pool at once.
+/// The most sequences that have room for their windows in that pool, unless more replies are asked for.
 const WINDOWS: usize = 4;
 /// The swap space holds at most this many contexts.
 const SWAPPED_CONTEXTS: usize = 16;
@@ -71,7 +71,7 @@ pub(crate) enum CachePart {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LayerPages {
     pub pool: usize,
-    /// The size of this layer's part of a page.
+    /// The size of this layer's part of a page. It is 0 if the layer shares another's cache, or has no mixer.
     pub page_bytes: usize,
 }
 
@@ -81,10 +81,7 @@ pub(crate) fn cached_head_bytes(cache_type: CacheType, head_size: usize) -> usiz
 }
 
 fn state_bytes(mixer: Mixer) -> usize {
-    match mixer {
-        Mixer::Attention(_) => 0,
-        Mixer::DeltaNet(spec) => size_of::<f32>() * spec.state_floats(),
-    }
+    size_of::<f32>() * mixer.state_floats()
 }
 
 /// The most blocks of an indexer that end in one page.
@@ -146,6 +143,8 @@ pub(super) struct CacheShape {
     pub chunk: usize,
     /// The recurrent states to make room for, unless more sequences must run side by side.
     pub states: usize,
+    /// The bytes that sliding windows may take, unless the sequences that must run need more.
+    pub window_budget: usize,
 }
 
 impl CacheLayout {
@@ -159,8 +158,9 @@ impl CacheLayout {
         let mut pools = [PoolSize::default(); POOLS];
         let (mut states, mut layers) = (PoolSize::default(), Vec::new());
         for layer in &config.layers {
-            let Some(AttentionSpec { kv_heads, head_size, window, .. }) = layer.attention() else {
-                layers.push(LayerPages { pool: STATE_POOL, page_bytes: state_bytes(layer.mixer) });
+            let Some(spec @ AttentionSpec { head_size, window, .. }) = layer.attention() else {
+                let pool = if layer.mixer.is_recurrent() { STATE_POOL } else { FULL_POOL };
+                layers.push(LayerPages { pool, page_bytes: state_bytes(layer.mixer) });
                 continue;
             };
             // The CPU's kernels read whole groups.
@@ -171,7 +171,7 @@ impl CacheLayout {
             pools[pool].window = pools[pool].window.max(window);
             layers.push(LayerPages {
                 pool,
-                page_bytes: PAGE_TOKENS * 2 * kv_heads * cached_head_bytes(cache_type, head_size),
+                page_bytes: PAGE_TOKENS * spec.appended_heads() * cached_head_bytes(cache_type, head_size),
             });
         }
         let (parts, further): (Vec<_>, Vec<_>) = further_parts(config, machine.gpu.is_some()).into_iter().unzip();
@@ -179,10 +179,14 @@ impl CacheLayout {
         if layers.iter().any(|layer| layer.pool == STATE_POOL) {
             states.pages = shape.states.max(sequences);
         }
+        let window_page_bytes: usize = layers.iter().filter(|it| it.pool == WINDOW_POOL).map(|it| it.page_bytes).sum();
         let pool = &mut pools[WINDOW_POOL];
         if let Some(window) = pool.window {
-            // Neither end of a window and its chunk need fall on the edge of a page.
-            pool.pages = pool.pages.min(WINDOWS.max(sequences) * ((window + chunk).div_ceil(PAGE_TOKENS) + 1));
+            // Neither end of a window need fall on the edge of a page. The sequences of a pass share one chunk.
+            let window_pages = window.div_ceil(PAGE_TOKENS) + 2;
+            let affordable = (shape.window_budget / window_page_bytes.max(1) / window_pages).clamp(1, WINDOWS);
+            let in_windows = affordable.max(sequences).max(options.replies.unwrap_or(0)).saturating_mul(window_pages);
+            pool.pages = pool.pages.min(in_windows.saturating_add(chunk.div_ceil(PAGE_TOKENS)));
         }
         Self { cache_type, context, pools, states, layers, parts }
     }

@@ -8,13 +8,14 @@ use super::lanes::LaneMix;
 use super::layout::{RUN_NEURONS, split_evenly};
 use super::ranking::unit_neurons;
 use super::{
-    ALIGNMENT, Band, ConnectionLayout, DiskCache, ExpertRows, HeadLayout, IndexerLayout, Lane, LayerLayout, Layout,
-    MatrixShard, MtpStreamsLayout, NgramLayout, Parts, Place, PredictorLayout, RowLayout, Share, SketchLayout, Slab,
-    Tier, Units, Vector, WHOLE_SHARE, WeightMatrix,
+    ALIGNMENT, Band, ConnectionLayout, DiskCache, ExpertRows, HeadLayout, IndexerLayout, Lane, LatentLayout,
+    LayerEmbeddingLayout, LayerLayout, Layout, MatrixShard, MtpStreamsLayout, NgramLayout, Parts, Place,
+    PredictorLayout, RowLayout, Share, SketchLayout, Slab, Tier, Units, Vector, WHOLE_SHARE, WeightMatrix,
 };
 use crate::model::sketch::{Sketch, Sketches};
 use crate::model::{
-    Activation, DenseWeights, Down, HyperConnection, LayerSpec, LayerWeights, Matrix, Predictor, Weights,
+    Activation, DenseWeights, Down, HyperConnection, LatentSpec, LatentWeights, LayerSpec, LayerWeights, Matrix, Mixer,
+    Predictor, Weights,
 };
 
 /// Slabs stop growing here, so that a driver can find room for them and the loader can copy one.
@@ -124,11 +125,14 @@ impl<'a> Rules<'a> {
             products.push(vec![projection]);
             products.extend(connection.products());
         }
+        products.extend(self.weights.layer_embeddings.iter().map(|it| vec![&it.projection]));
         for layer in &self.weights.layers {
             products.extend(layer.ngrams.iter().map(|it| vec![&it.key, &it.value]));
             products.extend(layer.connections.iter().flatten().flat_map(HyperConnection::products));
             products.extend(layer.indexer.iter().map(|it| vec![&it.query, &it.key]));
-            products.extend([layer.projections().collect(), vec![&layer.attention_output]]);
+            products.extend([layer.projections.iter().collect(), layer.attention_output.iter().collect()]);
+            products.extend(layer.latent.iter().flat_map(LatentWeights::products));
+            products.extend(layer.layer_embedding.iter().flat_map(|it| [vec![&it.gate], vec![&it.output]]));
             products.extend(self.predictor(layer).into_iter().flat_map(|it| [vec![&it.reduce], vec![&it.expand]]));
             products.extend(layer.moe.iter().map(|it| [&it.router].into_iter().chain(&it.shared_gate).collect()));
         }
@@ -161,7 +165,10 @@ impl<'a> Rules<'a> {
         let pairs = self.products().into_iter().flatten().map(|it| 2 * it.format.packed_bytes(it.columns));
         let run = |dense: &DenseWeights| dense_bytes(dense, unit_neurons(dense).max(RUN_NEURONS).min(dense.gate.rows));
         let runs = self.weights.dense_blocks().map(run).chain(self.weights.layers.iter().map(expert_bytes));
-        pairs.chain(runs).max().unwrap_or(0).next_multiple_of(ALIGNMENT)
+        let latents = self.weights.layers.iter().filter_map(|layer| layer.latent.as_ref());
+        let by_head =
+            latents.flat_map(|it| [&it.key_up, &it.value_up]).map(|heads| heads.len() * heads[0].packed_bytes());
+        pairs.chain(runs).chain(by_head).max().unwrap_or(0).next_multiple_of(ALIGNMENT)
     }
 
     pub(super) fn lay_out(&self, hot: &HotSet) -> Layout {
@@ -192,6 +199,8 @@ impl<'a> Rules<'a> {
                 connection: placer.connection(connection, &norm, config.output_norm.epsilon),
             }
         });
+        let layer_projection =
+            self.weights.layer_embeddings.as_ref().map(|it| placer.product(&[&it.projection], &None));
         // Sketches go cold before any product does.
         let sketch_tier = if cold_products == 0 { self.hot_tier } else { Tier::Host };
         let place_layer = |index: usize| {
@@ -201,14 +210,24 @@ impl<'a> Rules<'a> {
             let sketch = sketch.map(|sketch| placer.sketch(sketch, sketched, order, sketch_tier));
             let placed = placer.layer(&layers[index], spec, neurons, hot.loaded[index], order);
             let moe = layers[index].moe.as_ref().zip(spec.ffn.moe());
-            let moe = moe.map(|(moe, spec)| placer.moe(index, moe, spec, hot.slots[index]));
+            let moe = moe.map(|(moe, spec)| placer.moe(index, moe, spec, &placed.vectors.moe, hot.slots[index]));
             LayerLayout { sketch, moe, ..placed }
         };
         let layers = (0..layers.len()).map(place_layer).collect();
         let head = self.head.then(|| placer.head());
         let Placer { slabs, vectors, .. } = placer;
         let disk_cache = hot.disk_cache.filter(|_| slabs.iter().any(|slab| slab.tier == Tier::Disk));
-        Layout { slabs, vectors, mtp_projection, mtp_streams, layers, choices: Vec::new(), head, disk_cache }
+        Layout {
+            slabs,
+            vectors,
+            mtp_projection,
+            mtp_streams,
+            layer_projection,
+            layers,
+            choices: Vec::new(),
+            head,
+            disk_cache,
+        }
     }
 }
 
@@ -260,7 +279,30 @@ impl<'a> Placer<'a> {
         let Weights { config, output_norm, output_connection, output, .. } = self.rules.weights;
         let norm = self.vector(output_norm.clone());
         let connection = output_connection.as_ref().map(|it| self.connection(it, &norm, config.output_norm.epsilon));
-        HeadLayout { norm: connection.is_none().then_some(norm), connection, output: self.product(&[output], &None) }
+        let (norm, logit_cap) = (connection.is_none().then_some(norm), config.scalars.logit_cap);
+        HeadLayout { norm, connection, output: self.product(&[output], &None), logit_cap }
+    }
+
+    fn latent(&mut self, latent: &LatentWeights, spec: LatentSpec) -> LatentLayout {
+        let query_up = latent.query_up.as_ref();
+        let query_up = query_up.map(|(norm, matrix)| (self.vector(norm.clone()), self.product(&[matrix], &None)));
+        let [key_up, value_up] = [&latent.key_up, &latent.value_up].map(|heads| {
+            let shards = self.product(&heads.iter().collect::<Vec<_>>(), &None);
+            let [shard] = shards.try_into().expect("the heads' matrices are counted as indivisible");
+            shard
+        });
+        LatentLayout { spec, query_up, latent_norm: self.vector(latent.latent_norm.clone()), key_up, value_up }
+    }
+
+    fn layer_embedding(&mut self, layer: &LayerWeights) -> Option<LayerEmbeddingLayout> {
+        let (all, own) = (self.rules.weights.layer_embeddings.as_ref()?, layer.layer_embedding.as_ref()?);
+        Some(LayerEmbeddingLayout {
+            norm: self.vector(all.norm.clone()),
+            epsilon: all.epsilon,
+            gate: self.product(&[&own.gate], &None),
+            output: self.product(&[&own.output], &None),
+            post_norm: self.vector(own.post_norm.clone()),
+        })
     }
 
     fn connection(&mut self, connection: &HyperConnection, norm: &Vector, epsilon: f32) -> ConnectionLayout {
@@ -302,8 +344,14 @@ impl<'a> Placer<'a> {
                 norms: self.vector(indexer.norms.clone()),
             }),
             vectors,
-            qkv: self.product(&layer.projections().collect::<Vec<_>>(), &None),
-            attention_output: self.product(&[&layer.attention_output], &None),
+            rotations: self.rules.weights.config.rotation_layout(spec.mixer),
+            qkv: self.product(&layer.projections.iter().collect::<Vec<_>>(), &None),
+            attention_output: self.product(&layer.attention_output.iter().collect::<Vec<_>>(), &None),
+            latent: match (&layer.latent, spec.mixer) {
+                (Some(latent), Mixer::Latent(spec)) => Some(self.latent(latent, spec)),
+                _ => None,
+            },
+            embedding: self.layer_embedding(layer),
             predictor: self.rules.predictor(layer).map(|predictor| PredictorLayout {
                 reduce: self.product(&[&predictor.reduce], &None),
                 expand: self.product(&[&predictor.expand], order),
@@ -312,9 +360,9 @@ impl<'a> Placer<'a> {
             units: Vec::new(),
             moe: None,
         };
-        if let Some(dense) = &layer.dense {
+        if let (Some(dense), Some(activation)) = (&layer.dense, spec.ffn.activation()) {
             for span in self.spans(dense, spec, hot, loaded) {
-                placed.units.extend(self.units(dense, span, spec.ffn.activation(), order));
+                placed.units.extend(self.units(dense, span, activation, order));
             }
         }
         for units in &mut placed.units {
@@ -385,7 +433,7 @@ impl<'a> Placer<'a> {
         let pinned_end = hot + pinned_units * unit;
         let direct = (mix.direct / mix.total() * cold_units as f64 / pinned_units.max(1) as f64).min(1.0);
         // With a ReLU about half of the picked neurons fire, so an entry costs two of its three rows.
-        let read = if spec.ffn.activation().is_relu() { 2.0 / 3.0 } else { 1.0 };
+        let read = if spec.ffn.is_relu() { 2.0 / 3.0 } else { 1.0 };
         let lead = (mix.lead_bytes / (dense_bytes(dense, unit) as f64 * read)) as usize;
         let mut spans = vec![Span { neurons: 0..hot, tier: self.rules.hot_tier, shares: Vec::new() }];
         for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..loaded, 0.0)]

@@ -22,6 +22,10 @@ const MIXTURE_KERNELS: f64 = 14.0;
 /// The further kernels of a layer's two hyper-connections, and of its indexer.
 const CONNECTION_KERNELS: f64 = 8.0;
 const INDEXER_KERNELS: f64 = 4.0;
+/// Those of the norms after two blocks, of latent attention, and of a layer's embedding.
+const POST_NORM_KERNELS: f64 = 2.0;
+const LATENT_KERNELS: f64 = 7.0;
+const EMBEDDING_KERNELS: f64 = 6.0;
 /// Neurons that a predictor picks for each that fires.
 const PICKS_PER_FIRING: f64 = 1.6;
 /// The share of neurons taken to fire when there are no counts.
@@ -122,6 +126,9 @@ impl Reads {
         let further_in = |layer: &LayerLayout| {
             f64::from(layer.connections.is_some()) * CONNECTION_KERNELS
                 + f64::from(layer.indexer.is_some()) * INDEXER_KERNELS
+                + f64::from(layer.has_post_norms()) * POST_NORM_KERNELS
+                + f64::from(layer.latent.is_some()) * LATENT_KERNELS
+                + f64::from(layer.embedding.is_some()) * EMBEDDING_KERNELS
         };
         let kernels: f64 = layout.layers.iter().map(|layer| kernels_in(layer) + further_in(layer)).sum();
         let cold = Lane::ALL.map(seconds).into_iter().fold(0.0, f64::max);

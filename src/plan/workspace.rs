@@ -56,15 +56,23 @@ pub(crate) enum BufferId {
     /// Each segment's pages in one pool.
     PageTable(usize),
     Rotations,
-    /// Rotations by no angle, for the layers that have no RoPE.
-    NoRotations,
     /// In a model with several streams, it holds only the output that has yet to join them.
     Residual,
     Streams,
     /// The product of a hyper-connection's `down` and `inject`, which is kept until the block's output joins the streams.
     LowRank,
-    /// Each token's rows of the n-gram table.
-    NgramRows,
+    /// What each token reads of the table of n-grams, or of the layers' embeddings.
+    TableRows,
+    /// The projection of each token's embedding, with a part for each layer.
+    LayerProjections,
+    /// Latent attention's queries, before they are mapped into the latent's space.
+    LatentQueries,
+    /// A row for each token and head of latent attention: the part of its query that does not turn, and later its value.
+    HeadRows,
+    /// Routes, expert batches and token ids that send every token to each head's own matrix.
+    HeadRoutes,
+    HeadBatches,
+    HeadTokenIds,
     /// The indexer's score of each block, and the best blocks of each span of those, for some of a batch's tokens.
     BlockScores,
     BlockCandidates,
@@ -103,6 +111,8 @@ pub(crate) enum BufferId {
     Misses,
     /// A block's output that is not added straight to the residual stream, such as a shared expert's.
     BlockOutput,
+    /// The routed experts' output, in a layer where it has a norm of its own.
+    RoutedOutput,
     /// Slots for one token's experts, in an expert shard that has none of its own.
     PassingExperts,
     Logits,

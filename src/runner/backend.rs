@@ -39,10 +39,10 @@ pub(super) struct Pass<'a> {
     pub streams: &'a mut [f32],
     /// An MTP head's [rows](super::mtp_rows), and otherwise empty.
     pub mtp_input: &'a [f32],
-    /// `[token][head_size / 2]` of cosine and sine.
+    /// `[token][rotation_pairs]` of cosine and sine.
     pub rotations: &'a [[f32; 2]],
-    /// `[token][pitch]` of the rows of the n-gram table, if there is one.
-    pub ngram_rows: &'a [f32],
+    /// `[token][table_pitch]` of the table of n-grams or of the layers' embeddings, if there is one.
+    pub table_rows: &'a [f32],
     pub trace: Option<&'a mut Trace>,
     pub outputs: &'a mut Outputs,
     pub meter: &'a mut Meter,

@@ -50,6 +50,8 @@ pub(crate) struct Segment<'a> {
     pub position: usize,
     /// The sequence's tokens from its start: at least those before the rows, and any that later passes will take.
     pub text: &'a [Token],
+    /// Whether the text takes the rotations of [`LongRope`](crate::model::LongRope), if the model has them.
+    pub is_long: bool,
     /// The sequence's pages in each pool, up to that of the last row.
     pub page_tables: [&'a [u32]; POOLS],
     /// The page of [`STATE_POOL`](crate::plan::STATE_POOL) that holds its recurrent state, if the model has one. At position

@@ -34,7 +34,11 @@ pub(crate) fn kernel_tests(weights: &Weights) -> Vec<KernelTest> {
         by_neuron.extend(weights.dense_blocks().flat_map(|dense| dense.neuron_matrices()).map(|matrix| matrix.format));
     }
     let mut tests = KernelTest::for_formats(&formats, &by_neuron);
-    tests.extend(weights.config.has_delta_rule().then_some(KernelTest::DeltaRule));
+    for test in weights.config.layers.iter().filter_map(|layer| KernelTest::for_mixer(layer.mixer)) {
+        if !tests.contains(&test) {
+            tests.push(test);
+        }
+    }
     tests.extend(weights.config.streams.map(|_| KernelTest::Streams));
     tests.extend(weights.config.ngrams.map(|_| KernelTest::Ngrams));
     if weights.layers.iter().any(|layer| layer.indexer.is_some()) {

@@ -30,6 +30,8 @@ pub(crate) struct Runner {
     config: Config,
     capture: Option<Capture>,
     embedding: Embedding,
+    /// `[token][layer_embeddings_width]`
+    layer_rows: Vec<f32>,
     ngram_rows: Option<NgramRows>,
     output_norm: Arc<[f32]>,
     mtp_input: Option<MtpInput>,
@@ -41,7 +43,7 @@ pub(crate) struct Runner {
     residual: Vec<f32>,
     /// `[token][streams_width]` of the last batch, if the model has several streams and the plan returns the residual.
     streams: Vec<f32>,
-    /// `[token][head_size / 2]`
+    /// `[token][rotation_pairs]`
     rotations: Vec<[f32; 2]>,
     outputs: Outputs,
 }
@@ -84,12 +86,14 @@ impl Runner {
         plan: Plan,
         capture: Option<Capture>,
     ) -> Self {
-        let Weights { config, embedding, positions, ngram_table, output_norm, mtp_input, .. } = weights;
+        let embedding = Embedding::new(&weights);
+        let Weights { config, ngram_table, output_norm, mtp_input, .. } = weights;
         let logits = vec![0.0; MAX_SEGMENTS * config.vocab_size];
         let top_k = (0..MAX_SEGMENTS).map(|_| Vec::with_capacity(TOP_K_CAPACITY)).collect();
         Self {
             capture,
-            embedding: Embedding::new(embedding, positions),
+            embedding,
+            layer_rows: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.layer_embeddings_width()],
             ngram_rows: ngram_table.map(NgramRows::new),
             output_norm,
             mtp_input,
@@ -98,7 +102,7 @@ impl Runner {
             meter: Meter::new(&plan.layout, hardware.gpu.is_some(), capture == Some(Capture::Energy)),
             residual: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.hidden_size],
             streams: Vec::new(),
-            rotations: vec![[0.0; 2]; (MAX_CHUNK + MAX_SEGMENTS) * config.rope.frequencies.len()],
+            rotations: vec![[0.0; 2]; (MAX_CHUNK + MAX_SEGMENTS) * config.rotation_pairs()],
             outputs: Outputs { logits, top_k },
             backend: Some(backend),
             hardware,
@@ -254,9 +258,9 @@ impl Runner {
         for top_k in &mut self.outputs.top_k {
             top_k.clear();
         }
-        let ngram_rows = match &mut self.ngram_rows {
+        let table_rows = match &mut self.ngram_rows {
             Some(ngram_rows) if work == Work::Forward => ngram_rows.read(batch, &self.hardware.pool)?,
-            _ => &[],
+            _ => &self.layer_rows[..rows.len() * self.config.layer_embeddings_width()],
         };
         let mut streams: &mut [f32] = &mut [];
         if work == Work::Forward && self.config.streams.is_some() && self.plan.guessing.returns_residual() {
@@ -275,8 +279,8 @@ impl Runner {
             residual: &mut self.residual[..residual_rows * self.config.hidden_size],
             streams,
             mtp_input: &self.mtp_rows,
-            ngram_rows,
-            rotations: &self.rotations[..rows.len() * self.config.rope.frequencies.len()],
+            table_rows,
+            rotations: &self.rotations[..rows.len() * self.config.rotation_pairs()],
             trace: capture.map(|capture| &mut *capture.trace),
             outputs: &mut self.outputs,
             meter: &mut self.meter,
@@ -295,7 +299,8 @@ impl Runner {
 
     /// Fills a segment's part of the residual stream and of the rotations. `given` stand in for the embeddings.
     fn make_inputs(&mut self, rows: &[Row], segment: &Segment, given: Option<&[f32]>) -> Result<()> {
-        let (width, pairs) = (self.config.hidden_size, self.config.rope.frequencies.len());
+        let (width, pairs) = (self.config.hidden_size, self.config.rotation_pairs());
+        let table_width = self.config.layer_embeddings_width();
         for (place, row) in (segment.position..).zip(segment.rows.clone()) {
             let position = place - rows[row].mask.hidden();
             let out = &mut self.residual[row * width..][..width];
@@ -303,7 +308,8 @@ impl Runner {
                 Some(given) => out.copy_from_slice(&given[position * width..][..width]),
                 None => self.embedding.embed(rows[row].token, position, out)?,
             }
-            self.config.rope.rotations(position, &mut self.rotations[row * pairs..][..pairs]);
+            self.embedding.embed_by_layer(rows[row].token, &mut self.layer_rows[row * table_width..][..table_width])?;
+            self.config.rotations(position, segment.is_long, &mut self.rotations[row * pairs..][..pairs]);
         }
         Ok(())
     }

@@ -25,6 +25,7 @@ impl Configs {
         let mut read = |name| {
             let path = folder.join(name);
             let Some(text) = read_file(name)? else { return Ok(Value::Null) };
+            let text = if name == "config.json" { crate::format::json::without_infinity(&text) } else { text };
             serde_json::from_str(&text).map_err(|error| Error::invalid_model(&path, format!("bad JSON: {error}")))
         };
         Ok(Self {

@@ -4,18 +4,20 @@
 //! scaled row sums, with nothing to add across a vector. In Q8_0, both are `[PAGE][pitch]`, each packed
 //! as one long row of weights, and are widened to floats once for all the heads that read them.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::cpu::activations::ActivationsView;
+use crate::cpu::activations::{ActivationsView, QUAD};
 use crate::cpu::disjoint::Tile;
 use crate::cpu::kernels::{Factors, Kernels};
+use crate::cpu::memory::Aligned;
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::{Rows, Write};
 use crate::format::block::{Format, GROUP, quantise};
-use crate::model::{CacheType, MAX_HEAD_SIZE};
+use crate::model::{CacheType, MAX_KEY_SIZE};
 
 pub(super) const PAGE: usize = crate::plan::PAGE_TOKENS;
 /// Query heads that share one pass over the cache.
@@ -25,6 +27,8 @@ pub(super) const MAX_HEADS: usize = 4;
 pub(super) struct PageLayout {
     pub cache_type: CacheType,
     pub head_size: usize,
+    /// Whether there are values apart from the keys. Otherwise a page holds only its keys, laid out as values are.
+    pub has_values: bool,
 }
 
 impl PageLayout {
@@ -33,7 +37,11 @@ impl PageLayout {
         self.head_size.next_multiple_of(GROUP)
     }
 
+    /// Where the values start in a page.
     pub(super) fn key_bytes(self) -> usize {
+        if !self.has_values {
+            return 0;
+        }
         PAGE * self.cache_type.head_bytes(if self.cache_type == CacheType::F16 { self.head_size } else { self.pitch() })
     }
 
@@ -46,22 +54,26 @@ impl PageLayout {
         page as usize * self.page_bytes()..(page as usize + 1) * self.page_bytes()
     }
 
-    /// Writes a key and a value to the page's position `slot`.
-    pub(super) fn store(self, page: &mut [u8], slot: usize, key: &[f32], value: &[f32]) {
+    /// Writes a key, and its value if the page has those, to the page's position `slot`.
+    pub(super) fn store(self, page: &mut [u8], slot: usize, key: &[f32], value: Option<&[f32]>) {
         let (keys, values) = page.split_at_mut(self.key_bytes());
         match self.cache_type {
             CacheType::F16 => {
                 let [keys, values] = [keys, values].map(bytemuck::cast_slice_mut::<u8, f16>);
-                let halves = &mut [f16::ZERO; MAX_HEAD_SIZE][..key.len()];
-                halves.convert_from_f32_slice(key);
-                for (dimension, half) in keys.as_chunks_mut::<PAGE>().0.iter_mut().zip(halves) {
-                    dimension[slot] = *half;
+                values[slot * self.pitch()..][..key.len()].convert_from_f32_slice(value.unwrap_or(key));
+                if self.has_values {
+                    let halves = &mut [f16::ZERO; MAX_KEY_SIZE][..key.len()];
+                    halves.convert_from_f32_slice(key);
+                    for (dimension, half) in keys.as_chunks_mut::<PAGE>().0.iter_mut().zip(halves) {
+                        dimension[slot] = *half;
+                    }
                 }
-                values[slot * self.pitch()..][..value.len()].convert_from_f32_slice(value);
             }
             CacheType::Q8_0 => {
-                self.store_quantised(keys, slot, key);
-                self.store_quantised(values, slot, value);
+                self.store_quantised(values, slot, value.unwrap_or(key));
+                if self.has_values {
+                    self.store_quantised(keys, slot, key);
+                }
             }
         }
     }
@@ -75,13 +87,13 @@ impl PageLayout {
         };
         match self.cache_type {
             CacheType::F16 => {
-                for dimension in 0..self.head_size {
+                for dimension in 0..values / (2 * PAGE) {
                     in_plane(2 * PAGE * dimension, 2);
                 }
                 in_plane(values, 2 * pitch);
             }
             CacheType::Q8_0 => {
-                for start in [0, values] {
+                for start in [values].into_iter().chain(self.has_values.then_some(0)) {
                     in_plane(start, pitch);
                     in_plane(start + PAGE * pitch, 2 * pitch / GROUP);
                 }
@@ -101,46 +113,62 @@ impl PageLayout {
     }
 }
 
-/// Scratch for reading Q8_0 pages.
-#[repr(align(64))]
-struct Widened {
-    /// `[head][MAX_HEAD_SIZE]`, padded with zeros.
-    queries: [f32; MAX_HEADS * MAX_HEAD_SIZE],
-    /// `[position][pitch]`
-    floats: [f32; PAGE * MAX_HEAD_SIZE],
+/// The floats from one padded query to the next.
+const QUERY_PITCH: usize = MAX_KEY_SIZE.next_multiple_of(QUAD);
+
+/// Scratch for reading keys that lie in rows.
+struct Scratch {
+    /// `[head][QUERY_PITCH]`, padded with zeros.
+    queries: Aligned<f32>,
+    /// `[position][pitch]` of a Q8_0 page.
+    widened: Aligned<f32>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::new(Scratch {
+        queries: Aligned::new(MAX_HEADS * QUERY_PITCH),
+        widened: Aligned::new(PAGE * MAX_KEY_SIZE),
+    });
 }
 
 /// Multiplies pages for the queries of up to [`MAX_HEADS`] heads.
 pub(super) struct Reader<'a> {
     layout: PageLayout,
     queries: &'a [f32],
-    widened: Option<&'a mut Widened>,
+    /// `None` for f16 keys that lie by dimension.
+    scratch: Option<&'a mut Scratch>,
 }
 
 impl Reader<'_> {
-    /// Lends a reader, because its scratch is on the stack.
+    /// Lends a reader, because its scratch is the thread's.
     pub(super) fn with(layout: PageLayout, queries: &[f32], job: impl FnOnce(&mut Reader<'_>)) {
-        if layout.cache_type == CacheType::F16 {
-            return job(&mut Reader { layout, queries, widened: None });
+        if layout.cache_type == CacheType::F16 && layout.has_values {
+            return job(&mut Reader { layout, queries, scratch: None });
         }
-        let widened = &mut Widened { queries: [0.0; _], floats: [0.0; _] };
-        for (padded, query) in widened.queries.chunks_mut(MAX_HEAD_SIZE).zip(queries.chunks(layout.head_size)) {
-            padded[..query.len()].copy_from_slice(query);
-        }
-        job(&mut Reader { layout, queries, widened: Some(widened) });
+        SCRATCH.with_borrow_mut(|scratch| {
+            for (padded, query) in scratch.queries.chunks_mut(QUERY_PITCH).zip(queries.chunks(layout.head_size)) {
+                padded[..query.len()].copy_from_slice(query);
+                padded[query.len()..].fill(0.0);
+            }
+            job(&mut Reader { layout, queries, scratch: Some(scratch) });
+        });
     }
 
     /// Writes each query's product with at least the first `used` keys, as `[head][PAGE]`.
     pub(super) fn scores(&mut self, page: &[u8], used: usize, out: &mut Tile<'_>, upcoming: &mut Upcoming) {
         let (kernels, head_size, pitch) = (Kernels::best(), self.layout.head_size, self.layout.pitch());
-        let Some(Widened { queries, floats }) = self.widened else {
+        let Some(Scratch { queries, widened }) = self.scratch else {
             let keys = rows(page, Format::F16, head_size, PAGE);
             let queries = Factors { values: self.queries, pitch: head_size };
             return (kernels.sums)(keys.all(), 0, queries, out, Write::Store, upcoming);
         };
+        let keys = match self.layout.cache_type {
+            CacheType::F16 => rows(page, Format::F16, used, pitch),
+            CacheType::Q8_0 => widen(page, used, pitch, widened, upcoming),
+        };
         let queries =
-            ActivationsView { floats: queries, quads: &[], count: out.lines(), columns: pitch, pitch: MAX_HEAD_SIZE };
-        (kernels.dots)(widen(page, used, pitch, floats, upcoming).all(), queries, out, Write::Store, upcoming);
+            ActivationsView { floats: queries, quads: &[], count: out.lines(), columns: pitch, pitch: QUERY_PITCH };
+        (kernels.dots)(keys.all(), queries, out, Write::Store, upcoming);
     }
 
     /// Adds the first `used` values, times their `weights`, to `sums`, which is `[head][pitch]`.
@@ -153,9 +181,9 @@ impl Reader<'_> {
         upcoming: &mut Upcoming,
     ) {
         let (values, pitch) = (&page[self.layout.key_bytes()..], self.layout.pitch());
-        let values = match &mut self.widened {
-            Some(widened) => widen(values, used, pitch, &mut widened.floats, upcoming),
-            None => rows(values, Format::F16, used, pitch),
+        let values = match (&mut self.scratch, self.layout.cache_type) {
+            (Some(scratch), CacheType::Q8_0) => widen(values, used, pitch, &mut scratch.widened, upcoming),
+            _ => rows(values, Format::F16, used, pitch),
         };
         (Kernels::best().sums)(values.all(), 0, Factors { values: weights, pitch: PAGE }, sums, Write::Add, upcoming);
     }

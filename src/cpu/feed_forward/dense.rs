@@ -10,7 +10,7 @@ use crate::cpu::kernels::{Factors, Kernels};
 use crate::cpu::multiply::{Block, Blocks};
 use crate::cpu::prefetch::Upcoming;
 use crate::cpu::stages::{Stage, piece};
-use crate::cpu::{Disjoint, Pool, Rows, Write, add_to_each};
+use crate::cpu::{Disjoint, Pool, Rows, Write, add_scaled, add_to_each};
 use crate::format::block::Format;
 
 /// Quads that one task quantises.
@@ -54,6 +54,9 @@ impl<'a> Hidden<'a> {
         for line in 0..gates.lines() {
             if let Some(bias) = units.gate_bias {
                 add_to_each(gates.line(line), &bias[block.rows.clone()]);
+            }
+            if let Some(bias) = units.up_bias {
+                add_to_each(ups.line(line), &bias[block.rows.clone()]);
             }
             (Kernels::best().activate)(units.activation, gates.line(line), ups.line(line));
         }
@@ -116,9 +119,13 @@ pub(super) fn by_output(
             };
             let hidden = ActivationsView { floats, quads, count: input.count, columns: pitch, pitch };
             let mut first = 0;
-            for run in runs {
+            for (index, run) in runs.iter().enumerate() {
                 block.multiply(run.down, hidden, first..first + run.gate.rows, &mut out, Write::Add);
                 first += padded(run);
+                let Some(bias) = run.down_bias else { continue };
+                for (line, token) in block.tokens.clone().enumerate() {
+                    add_scaled(out.line(line), weights[index * input.count + token], &bias[block.rows.clone()]);
+                }
             }
         }
     });

@@ -15,6 +15,9 @@ pub(crate) struct Units<'a> {
     pub gate_bias: Option<&'a [f32]>,
     pub up: Option<Rows<'a>>,
     pub down: Rows<'a>,
+    /// Only an expert, all of whose neurons run, may have these two.
+    pub up_bias: Option<&'a [f32]>,
+    pub down_bias: Option<&'a [f32]>,
     pub activation: Activation,
 }
 

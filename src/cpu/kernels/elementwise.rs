@@ -6,7 +6,7 @@ use super::scalar;
 use super::vector::Vector;
 use crate::cpu::activations::{QUAD, Quad};
 use crate::format::block::{GROUP, largest_magnitude};
-use crate::model::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE};
+use crate::model::{Activation, TAIL_COEFFICIENTS, TAIL_SCALE, TANH_GELU_COEFFICIENTS};
 
 /// Words in the widest vector.
 const WIDEST: usize = 16;
@@ -58,6 +58,12 @@ unsafe fn exp<V: Vector>(x: V::Floats) -> V::Floats {
     }
 }
 
+#[inline(always)]
+unsafe fn times_sigmoid<V: Vector>(value: V::Floats, logit: V::Floats) -> V::Floats {
+    // SAFETY: the caller has the instruction set.
+    unsafe { V::div(value, V::add(V::splat(1.0), exp::<V>(V::sub(V::splat(0.0), logit)))) }
+}
+
 /// GELU, as [`Activation::apply`] computes it.
 #[inline(always)]
 unsafe fn gelu<V: Vector>(x: V::Floats) -> V::Floats {
@@ -83,12 +89,28 @@ pub(super) unsafe fn activate<V: Vector>(activation: Activation, gates: &mut [f3
         unsafe {
             let (gate, zero) = (V::load_f32(gates.as_ptr().cast()), V::splat(0.0));
             let value = match activation {
-                Activation::Silu => V::div(gate, V::add(V::splat(1.0), exp::<V>(V::sub(zero, gate)))),
+                Activation::Silu => times_sigmoid::<V>(gate, gate),
                 Activation::Gelu => gelu::<V>(gate),
+                Activation::GeluTanh => {
+                    let [linear, cubic] = TANH_GELU_COEFFICIENTS;
+                    let slope = V::add(V::splat(linear), V::mul(V::mul(V::splat(cubic), gate), gate));
+                    times_sigmoid::<V>(gate, V::mul(gate, slope))
+                }
+                Activation::ClampedSilu { alpha, limit } => {
+                    let held = V::at_most(gate, V::splat(limit));
+                    times_sigmoid::<V>(held, V::mul(held, V::splat(alpha)))
+                }
+                Activation::ReluSquared => V::mul(V::at_least(gate, zero), V::at_least(gate, zero)),
                 Activation::Relu | Activation::ReluOnBoth => V::at_least(gate, zero),
             };
             let up = V::load_f32(ups.as_ptr().cast());
-            let up = if activation == Activation::ReluOnBoth { V::at_least(up, zero) } else { up };
+            let up = match activation {
+                Activation::ReluOnBoth => V::at_least(up, zero),
+                Activation::ClampedSilu { limit, .. } => {
+                    V::add(V::at_most(V::at_least(up, V::splat(-limit)), V::splat(limit)), V::splat(1.0))
+                }
+                _ => up,
+            };
             V::store(gates.as_mut_ptr(), V::mul(value, up));
         }
     }

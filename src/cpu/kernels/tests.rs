@@ -149,7 +149,8 @@ fn values_that_are_not_finite_reach_the_output() {
         for activation in Activation::ALL {
             let mut gates = spoilt;
             (kernels.activate)(activation, &mut gates, &[1.0; 96]);
-            assert!(!gates[70].is_finite(), "{}, {activation:?}, {bad}", kernels.name);
+            let is_clamped = bad.is_infinite() && matches!(activation, Activation::ClampedSilu { .. });
+            assert_eq!(gates[70].is_finite(), is_clamped, "{}, {activation:?}, {bad}", kernels.name);
         }
         assert!((kernels.exponentiate)(&mut spoilt.clone(), 1.0, &mut 0.0).is_nan(), "{}, {bad}", kernels.name);
         let mut quads = [Quad::zeroed()];
@@ -186,7 +187,7 @@ fn every_variant_has_its_twins_functions() {
         let assert_each_close = |found: &[f32], twin: &[f32]| {
             for ((found, twin), input) in found.iter().zip(twin).zip(&sweep) {
                 assert!(
-                    (found - twin).abs() <= 1e-6 * twin.abs() + 1e-35,
+                    found == twin || (found - twin).abs() <= 1e-6 * twin.abs() + 1e-35,
                     "{}: {input} gives {found}, not {twin}",
                     kernels.name
                 );

@@ -6,15 +6,16 @@ use rand_pcg::Pcg64;
 
 use crate::cpu::testing::{Matrix, assert_close, dot, random_values};
 use crate::cpu::{
-    Activations, FeedForward, LayerCache, Places, Pool, Rows, TreeMask, Units, Write, attend, multiply, multiply_listed,
+    Activations, Attention, FeedForward, LayerCache, Places, Pool, Rotations, Rows, TreeMask, Units, Write, multiply,
+    multiply_listed,
 };
 use crate::format::block::Format;
-use crate::model::{Activation, AttentionSpec, CacheType, Norm, NormSpec, RopeSpec};
+use crate::model::{Activation, AttentionSpec, CacheType, Norm, NormSpec, RopeSpec, RotationLayout};
 
 const WIDTH: usize = 256;
 
 fn attention(heads: usize, kv_heads: usize, head_size: usize) -> AttentionSpec {
-    AttentionSpec { heads, kv_heads, head_size, window: None, has_rope: true, has_gate: false, indexer: None }
+    AttentionSpec::new(heads, kv_heads, head_size)
 }
 
 /// Quantised weights meet activations that are rounded to one part in 254.
@@ -93,7 +94,7 @@ impl Layer {
 
     fn units(&self, activation: Activation) -> Units<'_> {
         let [gate, up, down] = self.0.each_ref().map(Matrix::rows);
-        Units { gate, gate_bias: None, activation, up: Some(up), down }
+        Units { gate, gate_bias: None, activation, up: Some(up), down, up_bias: None, down_bias: None }
     }
 
     fn hidden(&self, activation: Activation, token: &[f32]) -> Vec<f32> {
@@ -177,7 +178,8 @@ fn selected_neurons_add_up_one_token_at_a_time_or_together() {
             let fired = scratch.neurons(&pool, layer.units(activation), &picked, &input, &mut alone);
             assert_close(&alone, batched, 1e-5, &case);
             multiply(&pool, &[layer.units(activation).gate], &input, &mut gates, 131, Write::Store);
-            assert_eq!(fired, picked.iter().filter(|&&neuron| activation.apply(gates[neuron as usize]) != 0.0).count());
+            let is_run = |&&neuron: &&u32| !activation.is_relu() || gates[neuron as usize] > 0.0;
+            assert_eq!(fired, picked.iter().filter(is_run).count());
         }
     }
 }
@@ -262,29 +264,30 @@ fn attention_is_causal_across_pages_batches_and_rewinds() {
         shapes.into_iter().flat_map(|it| [(it, CacheType::F16), (it, CacheType::Q8_0)])
     {
         let model = attention(heads, kv_heads, size);
-        let rope = RopeSpec {
-            frequencies: (0..size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(),
-            scale: 1.0,
-            rotated: size,
-        };
+        let rope = RopeSpec::new((0..size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect());
         let (width, pitch) = (model.query_width(), model.query_width() + 2 * model.kv_width());
         let qkv: Vec<f32> = random_values(TOKENS * pitch, rng).iter().map(|value| 3.0 * value).collect();
         let mut rotations = vec![[0.0; 2]; TOKENS * size / 2];
-        rotations.chunks_mut(size / 2).enumerate().for_each(|(position, out)| rope.rotations(position, out));
+        rotations.chunks_mut(size / 2).enumerate().for_each(|(position, out)| rope.rotations(position, false, out));
 
         // What a rewind leaves in the cache must not matter.
         let (mut cache, mut out) = (LayerCache::new(model, 4, cache_type), vec![0.0; TOKENS * width]);
-        attend(&pool, &mut cache, plain(&[3, 0, 2], 0), &mut vec![f32::NAN; TOKENS * pitch], &rotations, &mut out);
+        rotating(model, &rotations).run(
+            &pool,
+            &mut cache,
+            plain(&[3, 0, 2], 0),
+            &mut vec![f32::NAN; TOKENS * pitch],
+            &mut out,
+        );
         assert!(out.iter().all(|value| value.is_nan()));
         for tokens in [0..1, 1..63, 63..64, 64..65, 65..132, 132..TOKENS] {
             let (batch, rotations) =
                 (&mut qkv[tokens.start * pitch..tokens.end * pitch].to_vec(), &rotations[tokens.start * size / 2..]);
-            attend(
+            rotating(model, rotations).run(
                 &pool,
                 &mut cache,
                 plain(&[3, 0, 2], tokens.start),
                 batch,
-                rotations,
                 &mut out[tokens.start * width..],
             );
         }
@@ -300,17 +303,21 @@ fn one_nan_in_a_key_or_a_value_reaches_the_output() {
         for damaged in [40 + 35, 80 + 35] {
             let (mut qkv, mut out) = ([1.0; 120], [0.0; 40]);
             qkv[damaged] = f32::NAN;
-            attend(
+            rotating(model, &[[1.0, 0.0]; 20]).run(
                 &pool,
                 &mut LayerCache::new(model, 1, cache_type),
                 plain(&[0], 0),
                 &mut qkv,
-                &[[1.0, 0.0]; 20],
                 &mut out,
             );
             assert!(out[35].is_nan(), "{cache_type}");
         }
     }
+}
+
+fn rotating(spec: AttentionSpec, rows: &[[f32; 2]]) -> Attention<'_> {
+    let layout = RotationLayout { pitch: spec.head_size / 2, first_pair: 0, has_query_factor: false };
+    Attention { spec, rotations: Some(Rotations { layout, rows }), sinks: None }
 }
 
 fn plain(page_table: &[u32], first: usize) -> Places<'_> {

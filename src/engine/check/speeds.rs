@@ -93,12 +93,13 @@ fn weights(shape: Shape) -> Result<Weights> {
     if let (Mixer::Attention(attention), Ffn::Dense(dense)) = (&mut spec.mixer, &mut spec.ffn) {
         (attention.heads, attention.kv_heads) = (width / HEAD_SIZE, kv_width / HEAD_SIZE);
         (attention.head_size, dense.ffn_size) = (HEAD_SIZE, ffn_size);
+        attention.score_scale = (HEAD_SIZE as f32).sqrt().recip();
     }
     weights.output_norm = vec![1.0; width].into();
     layer.vectors.attention_norm = weights.output_norm.clone();
     layer.vectors.ffn_norm = weights.output_norm.clone();
-    (layer.query, layer.attention_output) = (matrix(width, width)?, matrix(width, width)?);
-    (layer.key, layer.value) = (matrix(kv_width, width)?, matrix(kv_width, width)?);
+    layer.projections = vec![matrix(width, width)?, matrix(kv_width, width)?, matrix(kv_width, width)?];
+    layer.attention_output = Some(matrix(width, width)?);
     if let Some(dense) = &mut layer.dense {
         (dense.gate, dense.up) = (matrix(ffn_size, width)?, Some(matrix(ffn_size, width)?));
         dense.down = Down::ByOutput(matrix(width, ffn_size)?);

@@ -29,7 +29,9 @@ pub(in crate::engine) fn guess_for(engine: &mut Engine, members: &mut [Member]) 
 
     let (mut most_guesses, mut seconds_per_token) = (ArrayVec::<_, MAX_SEGMENTS>::new(), 0.0);
     for Member { sequence, guesser, tokens_left } in members.iter_mut() {
-        let room = Room { replies, rows: share.min(1 + context - sequence.tokens.len()), tokens: *tokens_left };
+        // No guess may make a text long, since that changes its keys at every position.
+        let end = if sequence.is_long { context } else { context.min(engine.longest_short_text()) };
+        let room = Room { replies, rows: share.min(1 + end - sequence.tokens.len()), tokens: *tokens_left };
         seconds_per_token += guesser.propose(engine, sequence, room) / replies as f64;
         most_guesses.push(guesser.tree.best(room.rows - 1).len());
     }

@@ -16,7 +16,7 @@ use crate::plan::SideBySide;
 
 /// The logits after each sequence's prompt and after each of its decoded tokens. Sequence `n` starts at step
 /// `n × stagger`. Also returns the most sequences that shared a pass.
-fn run_staggered(engine: &mut Engine, stagger: usize) -> (Vec<Vec<Vec<f32>>>, usize) {
+pub(super) fn run_staggered(engine: &mut Engine, stagger: usize) -> (Vec<Vec<Vec<f32>>>, usize) {
     let prompts = (0..).zip([62, 1, 19, 2, 3, 30, 9]).map(|(first, length)| text(first, length));
     let mut sequences: Vec<_> = prompts.map(|prompt| Sequence::new(prompt, Scope::private(), 0)).collect();
     let (mut logits, mut widest) = (vec![Vec::new(); sequences.len()], 0);

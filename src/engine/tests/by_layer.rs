@@ -30,7 +30,7 @@ fn check_traces(hardware: Hardware, weights: &Weights, options: &Options) {
             let products =
                 times(&layer.dense().gate, &input).into_iter().zip(times(layer.dense().up.as_ref().unwrap(), &input));
             let outputs: Vec<_> =
-                products.map(|(gate, up)| config.layers[index].ffn.activation().output(gate, up)).collect();
+                products.map(|(gate, up)| config.layers[index].ffn.activation().unwrap().output(gate, up)).collect();
             assert!(error(&activations, &outputs) < FLOAT_ERROR);
             if let (Down::ByOutput(down), true) = (&layer.dense().down, index + 1 == weights.layers.len()) {
                 residual.iter_mut().zip(times(down, &activations)).for_each(|(sum, value)| *sum += value);

@@ -116,8 +116,11 @@ fn quantised_experts_match_their_own_weights_as_floats() {
         open(&RandomModel { format: Format::Q4_K, down_format: Some(Format::Q6_K), experts: Some((3, 3)), ..wide });
     let expected = reference::logits(&weights, &tokens(), None);
     let moe = weights.layers[0].moe.as_mut().unwrap();
-    moe.experts =
-        moe.experts.iter().map(|it| Expert { up: as_floats(&it.up, |_, value| value), ..it.clone() }).collect();
+    moe.experts = moe
+        .experts
+        .iter()
+        .map(|it| Expert { up: it.up.as_ref().map(|up| as_floats(up, |_, value| value)), ..it.clone() })
+        .collect();
     for hardware in [cpu()].into_iter().chain(gpu()) {
         check(&mut load(hardware, &weights, &cached(0.0, &[Lane::Direct])), &expected, QUANTISED_ERROR);
     }

@@ -29,7 +29,7 @@ const MIXTURES: [&str; 5] = ["mixtral", "qwen2-moe", "qwen3-moe", "mixtral-relu"
 const CONVERTED_MIXTURES: [&str; 3] = ["mixtral", "qwen2-moe", "qwen3-moe"];
 
 pub(super) struct Case {
-    path: PathBuf,
+    pub path: PathBuf,
     pub weights: Weights,
     pub tokens: Vec<u32>,
     /// After each of the last tokens.
@@ -45,7 +45,7 @@ impl Case {
         Self::new(name, Location::Gguf, &["gguf_logits", "logits"], "model.gguf")
     }
 
-    fn new(name: &str, location: fn(PathBuf) -> Location, logits: &[&str], file: &str) -> Self {
+    pub(super) fn new(name: &str, location: fn(PathBuf) -> Location, logits: &[&str], file: &str) -> Self {
         let folder = Path::new("tests/families").join(name);
         let bytes = fs::read(folder.join("reference.safetensors")).unwrap();
         let reference = SafeTensors::deserialize(&bytes).unwrap();
@@ -62,7 +62,7 @@ impl Case {
     fn with_mixed_formats(mut self) -> Self {
         for layer in &mut self.weights.layers {
             let (Down::ByOutput(down) | Down::ByNeuron(down)) = &mut layer.dense.as_mut().unwrap().down;
-            for matrix in [&mut layer.value, down] {
+            for matrix in [&mut layer.projections[2], down] {
                 *matrix = as_floats(matrix, |_, value| value);
             }
         }
@@ -202,8 +202,9 @@ fn every_family_still_matches_transformers_after_prepare() {
     let (folder, text) = (tempfile::tempdir().unwrap(), fs::read_to_string("src/tools/bench.txt").unwrap());
     let files = CONVERTED.into_iter().chain(POWERINFER).map(Case::gguf);
     let mut gpu = gpu();
-    let hybrids = [Case::folder("qwen35"), Case::gguf("qwen35")];
-    for (index, mut case) in FOLDERS.into_iter().map(Case::folder).chain(files).chain(hybrids).enumerate() {
+    let later = ["granite", "gemma3", "gemma4", "mistral3", "phi3", "muse-glimmer", "qwen35"];
+    let later = later.into_iter().flat_map(|name| [Case::folder(name), Case::gguf(name)]);
+    for (index, mut case) in FOLDERS.into_iter().map(Case::folder).chain(files).chain(later).enumerate() {
         let (output, path) = (folder.path().join(format!("{index}.gguf")), case.path.clone());
         let request = Request {
             name: String::new(),
@@ -223,7 +224,7 @@ fn every_family_still_matches_transformers_after_prepare() {
         case.weights = Weights::open(&Location::Gguf(output), Quantisation::None).unwrap();
         assert!(case.weights.is_by_neuron());
         case.check(cpu(), &Options { exact, ..Options::default() });
-        if ["falcon-7b", "opt", "qwen35"].iter().any(|name| case.path.ends_with(name)) {
+        if ["falcon-7b", "opt", "qwen35", "gemma4"].iter().any(|name| case.path.ends_with(name)) {
             gpu = gpu.map(|gpu| case.check(gpu, &Options { exact, ..partly_cold(&Lane::ALL) }));
         }
     }

@@ -17,7 +17,7 @@ use crate::{Event, Model, ReplyOptions};
 /// The guesses after it cross from one page to the next.
 const PROMPT_LENGTH: usize = 61;
 
-fn verifying(options: Options) -> Options {
+pub(super) fn verifying(options: Options) -> Options {
     let side_by_side = SideBySide { sequences: 3, tokens: 256 };
     Options {
         guessing: Guessing { looks_up: true, ..Guessing::default() },
@@ -47,7 +47,7 @@ fn one_by_one(engine: &mut Engine, tokens: &[Token]) -> Vec<Vec<f32>> {
 
 /// For each of the `sizes`, verifies a random tree of so many rows for each of some sequences, and keeps the path to its last row.
 /// Of a chain, it takes so many last guesses to be `wrong`. Returns the largest error in the logits along those paths.
-fn worst_error(engine: &mut Engine, sequences: u32, sizes: &[usize], wrong: usize) -> f32 {
+pub(super) fn worst_error(engine: &mut Engine, sequences: u32, sizes: &[usize], wrong: usize) -> f32 {
     let mut random = rand_pcg::Pcg32::seed_from_u64(3);
     let branches = engine.runner.plan().costs.has_branches;
     let start = |first| (Sequence::new(text(first, PROMPT_LENGTH as u32), Scope::private(), 0), Vec::new());
@@ -159,7 +159,7 @@ fn a_tree_gives_the_logits_of_its_paths_on_matrix_units() {
 #[test]
 fn an_mtp_head_guesses_as_that_of_transformers_does() {
     let devices: Vec<_> = [cpu()].into_iter().chain(gpu()).collect();
-    for name in ["qwen35", "qwen35-moe", "qwen3-next", "qwen4", "qwen4-odd"] {
+    for name in ["qwen35", "qwen35-moe", "qwen3-next", "qwen4", "qwen4-odd", "glm4-moe", "glm4-moe-lite"] {
         // It holds the logits of a few guesses after the text. Each follows the likeliest of the one before.
         let bytes = std::fs::read(format!("tests/families/{name}/mtp_reference.safetensors")).unwrap();
         let reference = safetensors::SafeTensors::deserialize(&bytes).unwrap();
@@ -173,7 +173,7 @@ fn an_mtp_head_guesses_as_that_of_transformers_does() {
                 let mut engine = engine(devices[device].clone(), &weights, &Options { guessing, ..Options::default() });
                 let tokens: Vec<_> = tokens.iter().copied().map(Token::exact).collect();
                 let (mut sequence, mut guesser) = (Sequence::new(Vec::new(), Scope::Common, 0), Guesser::new(0.0));
-                for end in [70, 100, tokens.len() - 1] {
+                for end in [70, tokens.len().midpoint(70), tokens.len() - 1] {
                     (sequence.tokens, sequence.prompt_length) = (tokens[..end].to_vec(), end);
                     schedule(&mut engine, &mut sequence);
                     guesser.keep_up(&mut engine, &mut sequence);

@@ -16,6 +16,7 @@ mod reference;
 mod sketches;
 mod skipping;
 mod small_types;
+mod varied_layers;
 
 use super::{Engine, Evaluator};
 use crate::Error;

@@ -92,6 +92,32 @@ fn the_pages_behind_a_window_are_used_again() {
 }
 
 #[test]
+fn a_small_budget_keeps_one_window_and_texts_take_turns_in_it() {
+    let Some(hardware) = gpu() else { return };
+    let mut weights = open(&floats(RandomModel::default()));
+    for layer in &mut weights.config.layers {
+        layer.mixer = Mixer::Attention(AttentionSpec { window: Some(128), ..layer.attention().unwrap() });
+    }
+    let roomy = Options { context: Some(4096), ..Options::default() };
+    let mut tight = roomy.clone();
+    let mut pages = Vec::new();
+    for budget in (1..=64).rev().map(|it| it << 18) {
+        let options = Options { vram_budget: Some(budget), ..roomy.clone() };
+        let Ok(plan) = crate::plan::plan(&weights, &hardware.machine, &options) else { break };
+        pages.push(plan.cache.pools[1].pages - plan.pace.chunk.div_ceil(64));
+        tight = options;
+    }
+    assert_eq!(pages.last(), Some(&4), "{pages:?}");
+
+    let (mut engine, mut reference) = (engine(hardware, &weights, &tight), engine(cpu(), &weights, &roomy));
+    let (first, other) = (text(0, 420), text(1, 330));
+    for tokens in [&first[..400], &other, &first, &[&first[..410], &other[..3]].concat()] {
+        let error = error(&request(&mut engine, tokens).1, &request(&mut reference, tokens).1);
+        assert!(error < FLOAT_ERROR, "{error}");
+    }
+}
+
+#[test]
 fn a_prompt_never_reuses_what_was_decoded_under_sketches() {
     let weights = super::sketches::sketched(96, false);
     let options = Options { hot_ratio: Some(0.0), fetch: Some(0.5), ..Options::default() };

@@ -37,7 +37,7 @@ pub(super) fn round_to_bytes(head: &mut [f32]) {
 pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, round: fn(&mut [f32])) -> Outcome {
     let config = &weights.config;
     let spec = config.layers[0];
-    let (attention, activation) = (spec.attention().unwrap(), spec.ffn.activation());
+    let (attention, activation) = (spec.attention().unwrap(), spec.ffn.activation().unwrap());
     let size = attention.head_size;
     let normalise = |values: &[f32], norm: &[f32]| -> Vec<f32> {
         let factor = (dot(values, values) / values.len() as f32 + spec.norm.epsilon).sqrt().recip();
@@ -57,11 +57,12 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
         let mut residual = weights.embedding.row(token as usize);
         for (layer, cache) in weights.layers.iter().zip(&mut caches) {
             let input = normalise(&residual, &layer.vectors.attention_norm);
-            let (mut key, mut value) = (rotate(times(&layer.key, &input), position), times(&layer.value, &input));
+            let (mut key, mut value) =
+                (rotate(times(&layer.projections[1], &input), position), times(&layer.projections[2], &input));
             key.chunks_mut(size).chain(value.chunks_mut(size)).for_each(round);
             cache.push((key, value));
             let mut attended = vec![0.0; attention.query_width()];
-            let queries = rotate(times(&layer.query, &input), position);
+            let queries = rotate(times(&layer.projections[0], &input), position);
             for (head, (query, out)) in queries.chunks(size).zip(attended.chunks_mut(size)).enumerate() {
                 let start = head / (attention.heads / attention.kv_heads) * size;
                 let scores: Vec<_> =
@@ -70,7 +71,7 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
                     add(out, scores.iter().map(|other| (other - score).exp()).sum::<f32>().recip(), &value[start..]);
                 }
             }
-            add(&mut residual, 1.0, &times(&layer.attention_output, &attended));
+            add(&mut residual, 1.0, &times(layer.attention_output.as_ref().unwrap(), &attended));
 
             let input = normalise(&residual, &layer.vectors.ffn_norm);
             if let Some((moe, routing)) = layer.moe.as_ref().zip(spec.ffn.moe()) {
@@ -81,7 +82,8 @@ pub(super) fn run(weights: &Weights, tokens: &[u32], threshold: Option<f32>, rou
                 margins[position] = margins[position].min(gap / size);
                 let total: f32 = ranked[..routing.top_k].iter().map(|(score, _)| score.exp()).sum();
                 for (score, expert) in &ranked[..routing.top_k] {
-                    let products = times(&expert.gate, &input).into_iter().zip(times(&expert.up, &input));
+                    let products =
+                        times(&expert.gate, &input).into_iter().zip(times(expert.up.as_ref().unwrap(), &input));
                     let hidden: Vec<_> = products.map(|(gate, up)| activation.output(gate, up)).collect();
                     add(&mut residual, score.exp() / total, &times(&expert.down, &hidden));
                 }

@@ -1,11 +1,10 @@
 //! The delta rule, beside plain arithmetic.
 
+use super::recurrent::EPSILON;
 use super::twins::{dot, sigmoid};
-use super::{Bench, Measure, Table};
+use super::{Bench, Measure, Table, recurrent};
 use crate::Result;
-use crate::gpu::Extent;
-use crate::gpu::kernels::{BatchRecord, DeltaNet, FloatRows, RowRecord, convolved_width};
-use crate::model::{DeltaNetSpec, DeltaNetVectors};
+use crate::model::{DeltaNetSpec, Mixer, RecurrentVectors};
 
 /// Heads of the published size, heads that leave some of a team's threads idle, and the largest.
 pub(super) const SHAPES: [DeltaNetSpec; 3] = [
@@ -34,7 +33,6 @@ pub(super) const SHAPES: [DeltaNetSpec; 3] = [
         has_sigmoid_gate: false,
     },
 ];
-const EPSILON: f32 = 1e-6;
 
 /// Convolves and activates Q, K and V of a text's last token, and scales the queries and keys to a length of 1.
 fn convolve(spec: DeltaNetSpec, weights: &[f32], text: &[Vec<f32>]) -> Table {
@@ -49,7 +47,7 @@ fn convolve(spec: DeltaNetSpec, weights: &[f32], text: &[Vec<f32>]) -> Table {
 }
 
 /// The output for each projected token of a whole `text`.
-fn outputs(spec: DeltaNetSpec, vectors: &DeltaNetVectors<Vec<f32>>, epsilon: f32, text: &[Vec<f32>]) -> Table {
+fn outputs(spec: DeltaNetSpec, vectors: &RecurrentVectors<Vec<f32>>, epsilon: f32, text: &[Vec<f32>]) -> Table {
     let DeltaNetSpec { key_heads, value_heads, head_size, .. } = spec;
     let mut states = vec![vec![vec![0.0; head_size]; head_size]; value_heads];
     let mut outputs = vec![Vec::new(); text.len()];
@@ -81,42 +79,9 @@ pub(super) fn in_two_passes(bench: &Bench, spec: DeltaNetSpec, segments: &[usize
     // Some heads forget at once, and some hardly at all.
     let decay = (0..spec.value_heads).flat_map(|head| [-1.5, [-1.0, -7.0, 3.0][head % 3]]).collect();
     let convolution = bench.random(spec.taps, spec.qkv_width()).concat();
-    let vectors = DeltaNetVectors { convolution, decay, norm: bench.random(1, spec.head_size).concat() };
+    let vectors = RecurrentVectors { convolution, decay, norm: bench.random(1, spec.head_size).concat() };
     let texts: Vec<_> = segments.iter().map(|rows| bench.random(2 * rows, spec.projected_width())).collect();
     let expected: Vec<_> = texts.iter().map(|text| outputs(spec, &vectors, EPSILON, text)).collect();
 
-    let extent = Extent { segments: segments.iter().copied().collect(), ..Extent::default() };
-    let (tokens, columns) = (extent.tokens(), spec.value_width());
-    // A sequence must not see what its page held before.
-    let states = bench.buffer(&vec![f32::NAN; segments.len() * spec.state_floats()])?;
-    let (mut all_actual, mut all_expected) = (Table::new(), Table::new());
-    for pass in 0..2 {
-        let (mut batch, mut projected) = (BatchRecord::new(0, 0), Table::new());
-        batch.clear();
-        for (index, &rows) in segments.iter().enumerate() {
-            // The states lie in their pool backwards.
-            let (positions, state) = (pass * rows..(pass + 1) * rows, (segments.len() - 1 - index) as u32);
-            batch.push(positions.clone().map(|at| RowRecord { position: at as u32, state, ..RowRecord::default() }));
-            projected.extend_from_slice(&texts[index][positions.clone()]);
-            all_expected.extend_from_slice(&expected[index][positions]);
-        }
-        let out = FloatRows { rows: bench.zeros(tokens * columns)?, columns, pitch: columns };
-        let layer = DeltaNet {
-            spec,
-            vectors: DeltaNetVectors {
-                convolution: bench.buffer(&vectors.convolution)?,
-                decay: bench.buffer(&vectors.decay)?,
-                norm: bench.buffer(&vectors.norm)?,
-            },
-            epsilon: EPSILON,
-            projected: bench.source(&projected)?,
-            convolved: bench.source(&vec![vec![f32::NAN; convolved_width(spec)]; tokens])?,
-            states: states.clone(),
-            out: out.rows.clone(),
-        };
-        bench.run_over(&extent, bench.kernels_for(batch, tokens)?.delta_net(&layer))?;
-        all_actual.extend(bench.read(&out, tokens)?);
-    }
-    // No matrix unit rounds anything here, however many tokens there are.
-    Ok(Measure::of_worst(&all_actual, &all_expected, bench.rounding(1)))
+    recurrent::in_two_passes(bench, Mixer::DeltaNet(spec), &vectors, &texts, &expected)
 }

@@ -6,7 +6,7 @@ use crate::cpu::{expert_cache, route};
 use crate::format::block::Format;
 use crate::gpu::Binding;
 use crate::gpu::kernels::{ExpertWork, LookUp, Moving};
-use crate::model::MoeSpec;
+use crate::model::{MoeSpec, Scoring};
 use crate::plan::routes::{ABSENT, CacheEntry, ExpertBatch, HEAT_OF_USE, Route};
 use crate::plan::{ExpertRows, RowLayout, WHOLE_SHARE};
 
@@ -19,6 +19,7 @@ const EXPERT_WORDS: usize = 64;
 struct Cache<'a> {
     bench: &'a Bench<'a>,
     work: ExpertWork,
+    adjustments: Option<Vec<f32>>,
     /// What the CPU expects.
     cache_entries: Vec<CacheEntry>,
 }
@@ -32,10 +33,11 @@ impl<'a> Cache<'a> {
         };
         let cache_entries: Vec<_> = bench.random(1, experts)[0].iter().enumerate().map(entry).collect();
         let row = RowLayout { format: Format::F32, rows: 1, columns: EXPERT_WORDS, start: 0, stride: 4 * EXPERT_WORDS };
+        let adjustments = (spec.scoring == Scoring::Sigmoid).then(|| bench.random(1, 2 * experts).concat());
         let unused = bench.source(&[vec![0.0]])?;
         let work = ExpertWork {
             spec,
-            rows: ExpertRows { gate: row, up: row, down: row },
+            rows: ExpertRows { gate: row, up: Some(row), down: row },
             layer: 0,
             first_cache_entry: 0,
             shard_experts: experts,
@@ -47,8 +49,10 @@ impl<'a> Cache<'a> {
             hidden: unused.clone(),
             outputs: unused,
             shared_output: None,
+            adjustments: adjustments.as_ref().map(|values| bench.buffer(values)).transpose()?,
+            biases: None,
         };
-        Ok(Self { bench, work, cache_entries })
+        Ok(Self { bench, work, adjustments, cache_entries })
     }
 
     /// Routes some random tokens. Returns the GPU's routes and the CPU's, `[token][top_k]`.
@@ -57,7 +61,9 @@ impl<'a> Cache<'a> {
         let scores = bench.random(tokens, spec.experts);
         bench.run(tokens, [bench.kernels(0, tokens)?.route(&bench.source(&scores)?, look_up, &self.work)])?;
         let mut expected = vec![Route::default(); tokens * spec.top_k];
-        scores.iter().zip(expected.chunks_mut(spec.top_k)).for_each(|(scores, out)| route(scores, spec, out));
+        for (scores, out) in scores.iter().zip(expected.chunks_mut(spec.top_k)) {
+            route(scores, spec, self.adjustments.as_deref(), out);
+        }
         let all = bench.gpu.read::<Route>(&self.work.routes)?;
         let actual = all.chunks(spec.top_k + 1).take(tokens).flat_map(|token| &token[..spec.top_k]);
         Ok([actual.copied().collect(), expected])

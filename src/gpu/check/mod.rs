@@ -1,5 +1,6 @@
 //! Holds the kernels on this GPU to plain arithmetic, and to values that PyTorch computed.
 
+mod attention;
 mod bench;
 mod delta_net;
 mod experts;
@@ -7,7 +8,9 @@ mod experts;
 mod gemm_tests;
 mod indexer;
 mod listed;
+mod mamba;
 mod quickest;
+mod recurrent;
 mod reference;
 mod seeded;
 mod start_up;
@@ -18,13 +21,13 @@ pub(crate) mod twins;
 
 use serde::Serialize;
 
+use self::attention::Sight;
 pub(super) use self::bench::{Bench, Table};
 pub(crate) use self::start_up::KernelTest;
-use self::twins::Sight;
 use super::{Gpu, Tuning};
 use crate::Result;
 use crate::format::block::Format;
-use crate::model::{Activation, DenseSpec, MoeSpec};
+use crate::model::{Activation, AttentionSpec, DenseSpec, ExpertGroups, MoeSpec, Scoring};
 
 /// How far a result is from the right one, as a share of that one's size.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -129,14 +132,14 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
         for shape @ (.., size) in [(2, 2, 128), (6, 2, 80), (8, 1, 24), (2, 1, 256)] {
             for span @ (position, tokens) in [(0, 1), (1100, 1), (1100, 5), (0, 67), (150, 13)] {
                 let name = format!("attention, heads of {size}, {tokens} after {position}");
-                check(name, &|bench| twins::attention(bench, shape, span, Sight::All));
+                check(name, &|bench| attention::usual(bench, shape, span, Sight::All));
             }
         }
         // Within one tile, and over several splits.
         for window in [3, 333] {
             for span @ (position, tokens) in [(1, 1), (700, 1), (300, 67)] {
                 let name = format!("attention, a window of {window}, {tokens} after {position}");
-                check(name, &|bench| twins::attention(bench, (3, 1, 16), span, Sight::Window(window)));
+                check(name, &|bench| attention::usual(bench, (3, 1, 16), span, Sight::Window(window)));
             }
         }
         for spec in delta_net::SHAPES {
@@ -152,10 +155,12 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
             }
         }
         check_qwen4(&mut check);
+        check_other_mixers(&mut check);
+        check_other_routers(&mut check);
         let routings = [(8, 2), (60, 4), (128, 8), (512, 10)].into_iter();
         for (count, used) in routings.filter(|&(count, _)| count <= gpu.memory.workgroup_threads) {
             let expert = DenseSpec { ffn_size: 0, activation: Activation::Silu };
-            let routing = MoeSpec { experts: count, top_k: used, renormalises: count != 60, expert, shared: None };
+            let routing = MoeSpec::new(count, used, count != 60, expert);
             check(format!("routes, {used} of {count} experts, one token"), &|bench| {
                 experts::looked_up(bench, routing, 1)
             });
@@ -175,6 +180,42 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
 
 /// Runs one check of that name on a fresh bench.
 type Check<'a> = dyn FnMut(String, &dyn Fn(&Bench) -> Result<Measure>) + 'a;
+
+/// Attention with sinks, with the largest heads and over latents, and Mamba-2.
+fn check_other_mixers(check: &mut Check) {
+    let kinds = [
+        ("with sinks", AttentionSpec::new(4, 2, 64), true),
+        ("heads of 512", AttentionSpec::new(2, 1, 512), false),
+        ("over latents", attention::latent(), false),
+    ];
+    for (kind, spec, has_sinks) in kinds {
+        for span @ (position, tokens) in [(300, 1), (0, 67), (150, 13)] {
+            let name = format!("attention, {kind}, {tokens} after {position}");
+            check(name, &|bench| attention::of_kind(bench, spec, span, Sight::All, has_sinks));
+        }
+    }
+    for spec in mamba::SHAPES {
+        for (name, segments) in [("one token", &[1][..]), ("prompts", &[9, 1, 33])] {
+            let name = format!("Mamba-2, states of {}, {name}", spec.state_size);
+            check(name, &|bench| mamba::in_two_passes(bench, spec, segments));
+        }
+    }
+}
+
+/// Routers whose scores are sigmoids, or whose experts form groups.
+fn check_other_routers(check: &mut Check) {
+    let expert = DenseSpec { ffn_size: 0, activation: Activation::Silu };
+    let groups = Some(ExpertGroups { count: 8, kept: 3 });
+    let kinds = [
+        ("sigmoids in groups", MoeSpec { scoring: Scoring::Sigmoid, groups, ..MoeSpec::new(256, 8, true, expert) }),
+        ("sigmoids as they are", MoeSpec { scoring: Scoring::Sigmoid, ..MoeSpec::new(60, 4, false, expert) }),
+        ("a softmax in groups", MoeSpec { groups, ..MoeSpec::new(160, 6, false, expert) }),
+    ];
+    for (kind, spec) in kinds {
+        check(format!("routes, {kind}, a few tokens"), &|bench| experts::looked_up(bench, spec, 7));
+        check(format!("routes, {kind}, many tokens"), &|bench| experts::grouped(bench, spec));
+    }
+}
 
 /// The kernels of several streams, of n-grams and of sparse attention.
 fn check_qwen4(check: &mut Check) {
@@ -200,6 +241,6 @@ fn check_qwen4(check: &mut Check) {
     }
     for span @ (position, tokens) in [(0, 1), (1100, 1), (1100, 5), (150, 67)] {
         let name = format!("sparse attention, {tokens} after {position}");
-        check(name, &|bench| twins::attention(bench, (6, 2, 256), span, Sight::Blocks(twins::SPARSE)));
+        check(name, &|bench| attention::usual(bench, (6, 2, 256), span, Sight::Blocks(attention::SPARSE)));
     }
 }

@@ -5,10 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use wgpu::Adapter;
 
-use super::twins::Sight;
-use super::{Bench, delta_net, indexer, listed, streams, twins};
+use super::attention::{self, Sight};
+use super::{Bench, delta_net, indexer, listed, mamba, streams, twins};
 use crate::format::block::Format;
 use crate::gpu::{CacheFile, Gpu, Tuning};
+use crate::model::Mixer;
 use crate::plan::GEMV_TOKENS;
 use crate::{Error, Result};
 
@@ -21,7 +22,9 @@ const TOKEN_COUNTS: [usize; 5] = [1, 3, 19, 35, 131];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum KernelTest {
     Attention,
+    LatentAttention,
     DeltaRule,
+    Mamba,
     SparseAttention,
     Indexer,
     Streams,
@@ -49,14 +52,28 @@ impl KernelTest {
         tests
     }
 
+    /// The test of a mixer's own kernels, unless it is the usual attention.
+    pub(crate) fn for_mixer(mixer: Mixer) -> Option<Self> {
+        match mixer {
+            Mixer::Latent(_) => Some(Self::LatentAttention),
+            Mixer::DeltaNet(_) => Some(Self::DeltaRule),
+            Mixer::Mamba(_) => Some(Self::Mamba),
+            Mixer::Attention(_) | Mixer::None => None,
+        }
+    }
+
     /// Fails only for want of memory, which says nothing about the kernels.
     fn passes(self, bench: &Bench) -> Result<bool> {
         for tokens in TOKEN_COUNTS {
             let measured = match self {
-                Self::Attention => twins::attention(bench, (2, 2, 128), (150, tokens), Sight::All),
+                Self::Attention => attention::usual(bench, (2, 2, 128), (150, tokens), Sight::All),
                 Self::SparseAttention => {
-                    twins::attention(bench, (4, 1, 128), (150, tokens), Sight::Blocks(twins::SPARSE))
+                    attention::usual(bench, (4, 1, 128), (150, tokens), Sight::Blocks(attention::SPARSE))
                 }
+                Self::LatentAttention => {
+                    attention::of_kind(bench, attention::latent(), (150, tokens), Sight::All, false)
+                }
+                Self::Mamba => mamba::in_two_passes(bench, mamba::SHAPES[0], &[tokens]),
                 Self::Indexer => indexer::in_passes(bench, indexer::SHAPES[0], &[tokens], true),
                 Self::Streams => streams::connection(bench, streams::SHAPES[1], tokens),
                 Self::Ngrams => streams::ngrams(bench, streams::SHAPES[1], &[tokens]),
@@ -81,6 +98,8 @@ impl fmt::Display for KernelTest {
         match self {
             Self::Attention => write!(formatter, "attention"),
             Self::DeltaRule => write!(formatter, "the delta rule"),
+            Self::LatentAttention => write!(formatter, "latent attention"),
+            Self::Mamba => write!(formatter, "Mamba-2"),
             Self::SparseAttention | Self::Indexer => write!(formatter, "sparse attention"),
             Self::Streams => write!(formatter, "several residual streams"),
             Self::Ngrams => write!(formatter, "n-gram embeddings"),

@@ -43,6 +43,11 @@ fn the_delta_rule_for_one_token_for_several_sequences_and_for_prompts() {
 }
 
 #[test]
+fn mamba_for_one_token_for_several_sequences_and_for_prompts() {
+    assert_all_pass("Mamba", 6);
+}
+
+#[test]
 fn several_streams_and_their_n_grams() {
     assert_all_pass("streams of", 12);
 }
@@ -84,6 +89,9 @@ fn products_and_attention_on_matrix_units() {
         "attention, heads of 128, 67",
         "attention, heads of 256, 67",
         "attention, a window of 3, 67",
+        "attention, heads of 512, 67",
+        "attention, over latents, 67",
+        "attention, with sinks, 67",
     ] {
         let findings = findings(&gpu, &format!("tuned {only}"));
         assert!(!findings.is_empty() && findings.iter().all(|it| it.passed), "{only}: {findings:#?}");

@@ -8,6 +8,8 @@ use crate::model::Activation;
 pub(crate) enum Epilogue<'a> {
     Store(&'a FloatRows),
     Add(&'a FloatRows),
+    /// Stores `cap tanh(result / cap)`.
+    Capped(&'a FloatRows, f32),
     /// The rows are pairs of a gate and an up row.
     Glu(&'a FloatRows, Activation),
     /// The rows are the gates of neurons that have no up row. Those that the mask leaves out give 0.
@@ -15,8 +17,8 @@ pub(crate) enum Epilogue<'a> {
     /// The rows are up rows, whose gates are in the output. Neurons that the mask leaves out give 0.
     Gated(&'a FloatRows, Activation, Option<&'a Mask>),
     Threshold(&'a Mask),
-    /// The rows are those of Q, K and V. The binding holds the rotations.
-    Rope(&'a Attention, &'a Binding),
+    /// The rows are those of Q, and of any K and V.
+    Rope(&'a Attention),
 }
 
 impl Epilogue<'_> {
@@ -29,6 +31,7 @@ impl Epilogue<'_> {
         match self {
             Self::Store(out) => into(call, "store", out),
             Self::Add(out) => into(call, "store", out).flag("ADD", true),
+            Self::Capped(out, cap) => into(call, "store", out).flag("CAPPED", true).float_param("cap", cap),
             Self::Glu(out, activation) => with_activation(into(call, "glu", out), activation),
             Self::Activate(out, activation, mask) | Self::Gated(out, activation, mask) => {
                 let name = if matches!(self, Self::Gated(..)) { "gated" } else { "activate" };
@@ -41,18 +44,24 @@ impl Epilogue<'_> {
             Self::Threshold(mask) => {
                 call.name("EPILOGUE", "threshold").bind("out", &mask.bits).param("out_pitch", mask.pitch)
             }
-            Self::Rope(attention, rotations) => attention
-                .bind(call)
-                .bind("cache", attention.fresh())
-                .name("EPILOGUE", "rope")
-                .bind("rotations", rotations),
+            Self::Rope(attention) => attention.bind_to_append(call).name("EPILOGUE", "rope"),
         }
     }
 }
 
 pub(super) fn with_activation(call: Call, activation: Activation) -> Call {
-    let call = call.flag("RELU", activation.is_relu()).flag("RELU_ON_UP", activation == Activation::ReluOnBoth);
-    call.flag("GELU", activation == Activation::Gelu)
+    match activation {
+        Activation::Silu => call.flag("PLAIN_SILU", true),
+        Activation::Gelu => call.flag("GELU", true),
+        Activation::GeluTanh => call.flag("GELU_TANH", true),
+        Activation::ClampedSilu { alpha, limit } => call
+            .flag("CLAMPED_SILU", true)
+            .float_param("activation_alpha", alpha)
+            .float_param("activation_limit", limit),
+        Activation::ReluSquared => call.flag("RELU_SQUARED", true),
+        Activation::Relu => call.flag("RELU", true),
+        Activation::ReluOnBoth => call.flag("RELU", true).flag("RELU_ON_UP", true),
+    }
 }
 
 /// What is added to each row's result, if anything.
@@ -64,7 +73,7 @@ pub(crate) struct Bias {
 }
 
 impl Bias {
-    /// It suits whole neurons, and products whose epilogue is `Store`, `Add`, `Activate` or `Rope`.
+    /// It suits whole neurons, and products with any epilogue but `Threshold`.
     pub(crate) fn add_to(&self, call: Call) -> Call {
         match &self.values {
             Some(values) => call.flag("BIASED", true).bind("biases", values).param("first_bias", self.first_row),

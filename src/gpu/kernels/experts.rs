@@ -2,10 +2,10 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::{Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
+use super::{Bias, Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
-use crate::model::MoeSpec;
+use crate::model::{MoeSpec, Scoring, SharedJoin};
 use crate::plan::routes::{ABSENT, CACHED, COOLING, HEAT_OF_USE, ON_HOST, REUSED, ROUNDING_STEP, UPLOADED};
 use crate::plan::{ExpertRows, GEMV_TOKENS, MAX_CHUNK, WHOLE_SHARE};
 
@@ -30,6 +30,9 @@ pub(crate) struct ExpertWork {
     pub hidden: FloatRows,
     pub outputs: FloatRows,
     pub shared_output: Option<Binding>,
+    /// These two are as in [`MoeVectors`](crate::model::MoeVectors).
+    pub adjustments: Option<Binding>,
+    pub biases: Option<Binding>,
 }
 
 /// Experts that lie side by side in VRAM.
@@ -63,19 +66,24 @@ pub(crate) enum Moving<'a> {
     IntoCache(&'a Binding),
 }
 
+/// Defines what `lib/experts.wgsl` and the kernels that read routes need.
+pub(super) fn with_route_constants(call: Call) -> Call {
+    let constants = [
+        ("ABSENT", ABSENT),
+        ("CACHED", CACHED),
+        ("UPLOADED", UPLOADED),
+        ("ON_HOST", ON_HOST),
+        ("REUSED", REUSED),
+        ("COOLING", COOLING),
+        ("HEAT_OF_USE", HEAT_OF_USE),
+    ];
+    constants.into_iter().fold(call, |call, (name, value)| call.number(name, value as usize))
+}
+
 impl ExpertWork {
     fn bind(&self, call: Call) -> Call {
-        let constants = [
-            ("ABSENT", ABSENT),
-            ("CACHED", CACHED),
-            ("UPLOADED", UPLOADED),
-            ("ON_HOST", ON_HOST),
-            ("REUSED", REUSED),
-            ("COOLING", COOLING),
-            ("HEAT_OF_USE", HEAT_OF_USE),
-        ];
-        let call = constants.into_iter().fold(call, |call, (name, value)| call.number(name, value as usize));
-        call.number("TOP_K", self.spec.top_k)
+        with_route_constants(call)
+            .number("TOP_K", self.spec.top_k)
             .bind("routes", &self.routes)
             .bind("expert_batches", &self.expert_batches)
             .bind("token_ids", &self.token_ids)
@@ -96,9 +104,20 @@ impl Kernels<'_> {
 
     /// Chooses each token's experts, and with a `look_up` finds them in the cache.
     pub(crate) fn route(&self, scores: &FloatRows, look_up: Option<LookUp>, work: &ExpertWork) -> Call {
-        let MoeSpec { experts, top_k, renormalises, .. } = work.spec;
+        let MoeSpec { experts, top_k, scoring, renormalises, groups, shared_join, .. } = work.spec;
+        let total_over = match (renormalises, scoring) {
+            (true, _) => top_k,
+            (false, Scoring::Softmax) => experts,
+            (false, Scoring::Sigmoid) => 0,
+        };
         self.for_each_expert("route", work)
-            .number("SOFTMAX_OVER", if renormalises { top_k } else { experts })
+            .flag("SIGMOID", scoring == Scoring::Sigmoid)
+            .number("TOTAL_OVER", total_over)
+            .float_param("least_total", MoeSpec::LEAST_TOTAL)
+            .number("GROUP_COUNT", groups.map_or(0, |groups| groups.count))
+            .number("KEPT_GROUPS", groups.map_or(0, |groups| groups.kept))
+            .bind_if_any("ADJUSTED", "adjustments", work.adjustments.as_ref())
+            .flag("SHARED_GATE", shared_join == SharedJoin::Gated)
             .number("WHOLE_SHARE", WHOLE_SHARE)
             .number("ROUNDING_STEP", ROUNDING_STEP)
             .flag("SHARED", work.shared_output.is_some())
@@ -152,8 +171,13 @@ impl Kernels<'_> {
     /// Leaves the outputs of those of the `experts` that are used, unweighted. `passing` takes their hidden values.
     pub(crate) fn experts(&self, experts: &Experts, input: &Input, passing: &Input, work: &ExpertWork) -> Vec<Call> {
         let (hidden, activation, top_k) = (&work.hidden, work.spec.expert.activation, work.spec.top_k);
-        let [gate, up, down] = [work.rows.gate, work.rows.up, work.rows.down]
-            .map(|layout| GpuRows { place: experts.place.clone(), layout });
+        let in_place = |layout| GpuRows { place: experts.place.clone(), layout };
+        let (gate, down, neurons) = (in_place(work.rows.gate), in_place(work.rows.down), work.rows.gate.rows);
+        let biased = |call: Call, first_row| {
+            let call =
+                call.flag("ROUTED_BY_BATCH", self.tokens.is_many()).param("expert_bias_pitch", work.rows.bias_floats());
+            Bias { values: work.biases.clone(), first_row }.add_to(call)
+        };
         let routed = |call: Call, fills: bool| {
             let call = work.bind(call).flag("ROUTED", true).param("first_batch", experts.range.start);
             if self.tokens.is_many() {
@@ -171,16 +195,22 @@ impl Kernels<'_> {
         // Each row of a GEMV's grid runs one route.
         let products = Self { tokens: if self.tokens.is_many() { self.tokens } else { Tokens::ONE }, ..self.clone() };
         let mut calls = Vec::new();
-        if gate.layout.format == up.layout.format {
-            let both = products.paired_matmul(&gate, up.layout.start, input, Epilogue::Glu(hidden, activation));
-            calls.push(routed(both, true).labelled("experts' gate and up"));
-        } else {
-            // The up rows lie between the gate's, and come in with them.
-            calls.push(
-                routed(products.matmul(&gate, input, Epilogue::Store(hidden), 0), true).labelled("experts' gate"),
-            );
-            let epilogue = Epilogue::Gated(hidden, activation, None);
-            calls.push(routed(products.matmul(&up, input, epilogue, 0), false).labelled("experts' up"));
+        match work.rows.up.map(in_place) {
+            Some(up) if up.layout.format == gate.layout.format => {
+                let both = products.paired_matmul(&gate, up.layout.start, input, Epilogue::Glu(hidden, activation));
+                calls.push(routed(biased(both, 0), true).labelled("experts' gate and up"));
+            }
+            Some(up) => {
+                // The up rows lie between the gate's, and come in with them.
+                let gates = products.matmul(&gate, input, Epilogue::Store(hidden), 0);
+                calls.push(routed(biased(gates, 0), true).labelled("experts' gate"));
+                let ups = products.matmul(&up, input, Epilogue::Gated(hidden, activation, None), 0);
+                calls.push(routed(biased(ups, neurons), false).labelled("experts' up"));
+            }
+            None => {
+                let gates = products.matmul(&gate, input, Epilogue::Activate(hidden, activation, None), 0);
+                calls.push(routed(biased(gates, 0), true).labelled("experts' gate"));
+            }
         }
         calls.push(if self.tokens.is_many() {
             // A row is quickly done, so here the grid has room only for an even share.
@@ -191,7 +221,7 @@ impl Kernels<'_> {
             self.make_input(&all, &Transform::None, passing)
         });
         let down = products.matmul(&down, passing, Epilogue::Store(&work.outputs), 0).flag("OWN_INPUTS", true);
-        calls.push(routed(down, true).labelled("experts' down"));
+        calls.push(routed(biased(down, 2 * neurons), true).labelled("experts' down"));
         calls
     }
 

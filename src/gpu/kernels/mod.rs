@@ -7,27 +7,33 @@ mod epilogue;
 mod experts;
 mod indexer;
 mod input;
+mod latent;
 mod lists;
+mod mamba;
 mod matmul;
 mod neurons;
 mod ngrams;
 mod post;
+mod post_norms;
+mod recurrent;
 mod sketch;
 mod streams;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use attention::Attention;
+pub(crate) use attention::{Attention, Rotations};
 pub(crate) use batch::{BatchRecord, RowRecord};
-pub(crate) use delta_net::{DeltaNet, convolved_width};
 pub(crate) use epilogue::{Bias, Epilogue};
 pub(crate) use experts::{ExpertWork, Experts, LookUp, Moving};
 pub(crate) use indexer::{BlockSearch, Indexer};
 pub(crate) use input::{FloatRows, Input, Transform};
+pub(crate) use latent::{HeadRoutes, LatentRows};
 pub(crate) use lists::{CommonNeurons, List, Mask};
 pub(crate) use matmul::{GpuRows, NARROW_TOKENS, NARROWEST_TOKENS};
 pub(crate) use neurons::{NeuronCounts, NeuronRows, NeuronWork};
 pub(crate) use ngrams::Ngrams;
+pub(crate) use post_norms::{LayerEmbedding, PostNorm};
+pub(crate) use recurrent::{Recurrent, convolved_width};
 pub(crate) use sketch::Sketching;
 pub(crate) use streams::Streams;
 

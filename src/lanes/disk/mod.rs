@@ -232,6 +232,8 @@ impl Reading<'_> {
             gate_bias,
             up: units.up.map(own),
             down: own(units.down),
+            up_bias: None,
+            down_bias: None,
             activation: units.activation,
         };
         Ok(Some(Gathered { rows, neurons, in_order: &in_order[..neurons.len()] }))

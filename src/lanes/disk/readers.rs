@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
+use crate::format::file::Gatherer;
 use crate::format::prepared::CLUSTER_NEURONS;
 use crate::plan::{Band, DiskCache};
 use crate::{Error, Result};
@@ -80,7 +81,7 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Readers {
     pub(super) fn new(bands: Vec<Band>, cache: DiskCache) -> Result<Self> {
-        let files = bands.iter().flat_map(|band| &band.parts).map(|(matrix, _)| matrix.locate(0).0);
+        let files = bands.iter().flat_map(|band| &band.parts).map(|(matrix, _)| matrix.file());
         let distinct: HashMap<_, _> = files.map(|file| (Arc::as_ptr(file), file)).collect();
         for file in distinct.values() {
             file.expect_scattered_reads();
@@ -192,9 +193,25 @@ impl Shared {
         }
     }
 
+    /// Reads and packs rows that their file does not hold in one piece.
+    fn read_scattered(&self, job: &Job) -> Result<()> {
+        let band = &self.bands[job.band];
+        for &Span { first, records, slot, offset } in job.spans() {
+            let mut packed = vec![0; records * band.record_bytes()];
+            band.write(first, &mut packed, &mut Gatherer::default())?;
+            self.reads.fetch_add(1, Relaxed);
+            self.bytes.fetch_add(packed.len() as u64, Relaxed);
+            bytemuck::cast_slice_mut(&mut lock(&self.slots[slot]))[offset..][..packed.len()].copy_from_slice(&packed);
+        }
+        Ok(())
+    }
+
     /// Reads and packs a job's rows. Those close together in a file take one read, as a prepared file's cluster does.
     fn read(&self, job: &Job, rows: &mut Vec<Row>, stored: &mut Vec<u8>) -> Result<()> {
         let band = &self.bands[job.band];
+        if band.parts.iter().any(|(matrix, _)| matrix.is_scattered()) {
+            return self.read_scattered(job);
+        }
         rows.clear();
         for &Span { first, records, slot, mut offset } in job.spans() {
             for source_row in (first..first + records).map(|record| band.source_row(record)) {

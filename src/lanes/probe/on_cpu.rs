@@ -45,7 +45,15 @@ impl<'a> CpuLane<'a> {
     fn run_in(&mut self, format: Format, weights: &[u8], list: usize) -> usize {
         let [gate, up, down] = self.layer.layouts().map(|layout| rows(weights, RowLayout { format, ..layout }));
         let (units, picked) = (
-            cpu::Units { gate, gate_bias: None, up: Some(up), down, activation: Activation::Relu },
+            cpu::Units {
+                gate,
+                gate_bias: None,
+                up: Some(up),
+                down,
+                up_bias: None,
+                down_bias: None,
+                activation: Activation::Relu,
+            },
             &self.layer.lists[list],
         );
         let fired = self.feed_forward.neurons(self.pool, units, picked, &self.input, &mut self.sum);

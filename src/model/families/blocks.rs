@@ -1,10 +1,10 @@
 //! Reads the blocks that families share. The defaults are those of transformers, and for a GGUF those of llama.cpp.
 
 use super::family::{Family, GgufLayer};
+use crate::Result;
 use crate::model::checks::{self, unsupported};
 use crate::model::config_json::{ConfigJson, SLIDING_LAYER};
 use crate::model::{Activation, AttentionSpec, DenseSpec, Ffn, LayerSpec, Mixer, MoeSpec, NormSpec};
-use crate::{Error, Result};
 
 /// The usual value of `rms_norm_eps`.
 pub(super) const RMS_EPSILON: f32 = 1e-6;
@@ -13,16 +13,8 @@ pub(super) const RMS_EPSILON: f32 = 1e-6;
 pub(super) fn attention(json: &ConfigJson, kv_heads: usize, head_size: Option<usize>) -> Result<Mixer> {
     let heads = json.heads()?;
     let usual_size = head_size.unwrap_or(json.size("hidden_size", None)? / heads);
-    let head_size = checks::head_size(json.path, json.size("head_dim", Some(usual_size))?)?;
-    Ok(Mixer::Attention(AttentionSpec {
-        heads,
-        kv_heads,
-        head_size,
-        window: None,
-        has_rope: true,
-        has_gate: false,
-        indexer: None,
-    }))
+    let head_size = checks::attention_head_size(json.path, json.size("head_dim", Some(usual_size))?)?;
+    Ok(Mixer::Attention(AttentionSpec::new(heads, kv_heads, head_size)))
 }
 
 /// The activation that `key` names.
@@ -48,9 +40,10 @@ pub(super) fn gated(json: &ConfigJson, family: &Family, size_key: &str) -> Resul
 
 /// Experts that are each an `expert`, with none shared.
 pub(super) fn moe(json: &ConfigJson, expert: DenseSpec, renormalises: bool) -> Result<MoeSpec> {
-    let count_key = if json.values.contains_key("num_local_experts") { "num_local_experts" } else { "num_experts" };
+    let count_key = ["n_routed_experts", "num_local_experts"].into_iter().find(|&key| json.values.contains_key(key));
+    let count_key = count_key.unwrap_or("num_experts");
     let (experts, top_k) = (json.size(count_key, None)?, json.size("num_experts_per_tok", None)?);
-    Ok(MoeSpec { experts, top_k, renormalises, expert, shared: None })
+    Ok(MoeSpec::new(experts, top_k, renormalises, expert))
 }
 
 /// Every layer, as Llama has them, around `ffn`.
@@ -63,30 +56,40 @@ pub(super) fn llama_layers(
 ) -> Result<Vec<LayerSpec>> {
     let kv_heads = json.size("num_key_value_heads", Some(json.heads()?))?;
     let norm = NormSpec { kind: family.norm, epsilon: json.required("rms_norm_eps", Some(usual_epsilon))? };
-    let layer = LayerSpec { mixer: attention(json, kv_heads, usual_head_size)?, ffn, norm, parallel: family.parallel };
+    let layer = LayerSpec::new(attention(json, kv_heads, usual_head_size)?, ffn, norm);
     Ok(vec![layer; json.layers()?])
 }
 
-/// Gives the sliding window to the layers that `layer_types` names, or else to those from `first_layer` on.
-pub(super) fn add_windows(json: &ConfigJson, layers: &mut [LayerSpec], first_layer: usize) -> Result<()> {
+/// Gives the sliding window to the layers that `layer_types` names, or else to those whose number `usually_slides`.
+pub(super) fn add_windows(
+    json: &ConfigJson,
+    layers: &mut [LayerSpec],
+    usually_slides: impl Fn(usize) -> bool,
+) -> Result<()> {
     if json.values.get("sliding_window").is_some_and(|window| window.is_null()) {
         return Ok(());
     }
     let window = json.size("sliding_window", Some(4096))?;
-    let kinds = json.optional::<Vec<String>>("layer_types")?;
-    if kinds.as_ref().is_some_and(|kinds| kinds.len() != layers.len()) {
-        return Err(Error::invalid_model(json.path, "layer_types does not have one entry for each layer"));
-    }
-    for (index, layer) in layers.iter_mut().enumerate() {
-        let slides = match &kinds {
-            Some(kinds) => kinds[index] == SLIDING_LAYER,
-            None => index >= first_layer,
-        };
-        if let Mixer::Attention(attention) = &mut layer.mixer {
-            attention.window = slides.then_some(window);
-        }
+    let kinds = json.for_each_layer::<String>("layer_types", layers.len())?;
+    for (index, attention) in attention_layers(layers) {
+        let slides = kinds.as_ref().map_or(usually_slides(index), |kinds| kinds[index] == SLIDING_LAYER);
+        attention.window = slides.then_some(window);
     }
     Ok(())
+}
+
+/// The attention of each layer that has the usual kind, with the number of that layer.
+pub(super) fn attention_layers(layers: &mut [LayerSpec]) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
+    layers.iter_mut().enumerate().filter_map(|(index, layer)| match &mut layer.mixer {
+        Mixer::Attention(attention) => Some((index, attention)),
+        _ => None,
+    })
+}
+
+/// The soft cap on the logits, if there is one.
+pub(super) fn logit_cap(json: &ConfigJson) -> Result<Option<f32>> {
+    const KEY: &str = "final_logit_softcapping";
+    json.optional::<f32>(KEY)?.filter(|&cap| cap != 0.0).map(|_| json.factor(KEY)).transpose()
 }
 
 impl GgufLayer<'_> {
@@ -116,13 +119,15 @@ impl GgufLayer<'_> {
         if !is_softmax || is_grouped || is_scaled {
             return Err(unsupported(keys.metadata.path(), "experts that are weighted other than by a plain softmax"));
         }
+        self.experts(usual_size, usually_renormalises)
+    }
+
+    /// As `moe`, whatever the keys say of the router.
+    pub(super) fn experts(&self, usual_size: usize, usually_renormalises: bool) -> Result<MoeSpec> {
+        let keys = self.keys;
         let ffn_size = keys.size("expert_feed_forward_length", Some(usual_size))?;
-        Ok(MoeSpec {
-            experts: keys.size("expert_count", None)?,
-            top_k: keys.size("expert_used_count", None)?,
-            renormalises: keys.boolean("expert_weights_norm")?.unwrap_or(usually_renormalises),
-            expert: DenseSpec { ffn_size, activation: self.activation },
-            shared: None,
-        })
+        let (experts, top_k) = (keys.size("expert_count", None)?, keys.size("expert_used_count", None)?);
+        let renormalises = keys.boolean("expert_weights_norm")?.unwrap_or(usually_renormalises);
+        Ok(MoeSpec::new(experts, top_k, renormalises, DenseSpec { ffn_size, activation: self.activation }))
     }
 }

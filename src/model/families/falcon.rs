@@ -51,11 +51,9 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
         json.heads()?
     };
     let ffn_size = json.size("ffn_hidden_size", Some(4 * json.size("hidden_size", None)?))?;
-    let layer = LayerSpec {
-        mixer: blocks::attention(json, kv_heads, None)?,
-        ffn: Ffn::Dense(DenseSpec { ffn_size, activation: blocks::activation(json, family, "activation")? }),
-        norm: NormSpec { kind: family.norm, epsilon: json.required("layer_norm_epsilon", Some(1e-5))? },
-        parallel: family.parallel,
-    };
+    let ffn = Ffn::Dense(DenseSpec { ffn_size, activation: blocks::activation(json, family, "activation")? });
+    let norm = NormSpec { kind: family.norm, epsilon: json.required("layer_norm_epsilon", Some(1e-5))? };
+    let layer =
+        LayerSpec { parallel: family.parallel, ..LayerSpec::new(blocks::attention(json, kv_heads, None)?, ffn, norm) };
     Ok(vec![layer; json.layers()?])
 }

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use serde_json::{Map, Value};
+
 use super::role::{Block, ConnectionPart, Names, Role};
 use crate::Result;
 use crate::model::checks::unsupported;
 use crate::model::config_json::ConfigJson;
 use crate::model::gguf_keys::Keys;
-use crate::model::{Activation, Ffn, LayerSpec, Norm};
+use crate::model::{Activation, Config, Ffn, LayerSpec, Mixer, Norm};
 
 /// One family, as one container lays it out.
 pub(in crate::model) struct Family {
@@ -25,8 +27,22 @@ pub(in crate::model) struct Family {
     pub rotated_share: Option<f64>,
     /// Whether the weights of a norm are stored less 1.
     pub centres_norms: bool,
+    /// Whether the last norm is stored as it is, though the others are not.
+    pub has_plain_output_norm: bool,
+    /// Whether the router and the experts' matrices have biases.
+    pub has_expert_biases: bool,
+    /// Whether a GGUF's keys may differ from layer to layer.
+    pub has_unlike_layers: bool,
+    /// The last of each so many layers has no sliding window, unless the model says which do.
+    pub window_period: Option<usize>,
+    /// The default base of RoPE in the layers with a sliding window, if they have rotations of their own.
+    pub window_rope_base: Option<f64>,
+    /// Whether YaRN's blend begins and ends on whole pairs, in a GGUF that does not say.
+    pub truncates_yarn: bool,
     /// A role with several names goes by the first that the model has.
     pub tensors: &'static [Names],
+    /// The roles that some models of the family have no tensor for.
+    pub may_lack: &'static [Role],
     /// The endings of this family's own tensors that go unused.
     pub redundant: &'static [&'static str],
     /// The defaults of `rope_theta` and `tie_word_embeddings` in config.json.
@@ -34,17 +50,27 @@ pub(in crate::model) struct Family {
     pub ties_embeddings: bool,
     /// Other classes of transformers that compute the same, in lower case and without `ForCausalLM`.
     pub related_classes: &'static [&'static str],
+    /// The keys of config.json and of a GGUF that this family reads, and that are refused in others.
+    pub own_keys: &'static [&'static str],
+    /// A JSON object with the values of keys that config.json may leave out.
+    pub defaults: &'static str,
     /// Reads the layers from config.json.
     pub json_layers: fn(&ConfigJson, &Family) -> Result<Vec<LayerSpec>>,
-    /// Reads the layers' feed-forward block from a GGUF.
+    /// Reads a layer's two blocks from a GGUF.
+    pub gguf_mixer: fn(&GgufLayer) -> Result<Mixer>,
     pub gguf_ffn: fn(&GgufLayer) -> Result<Ffn>,
-    /// Changes the mixers of a GGUF's layers, which start as the attention that every family's keys describe.
-    pub gguf_mixers: fn(&Keys, &mut [LayerSpec]) -> Result<()>,
+    /// Adds what is particular to the family, once the layers and the rotations have been read.
+    pub json_config: fn(&ConfigJson, &mut Config) -> Result<()>,
+    pub gguf_config: fn(&Keys, &mut Config) -> Result<()>,
 }
 
-/// What a GGUF says of each of its layers.
+/// What a GGUF says of one of its layers.
 pub(in crate::model) struct GgufLayer<'a> {
     pub keys: &'a Keys<'a>,
+    pub family: &'a Family,
+    pub index: usize,
+    /// Whether the layer has a tensor in [`Role::ChoiceBias`].
+    pub has_choice_bias: bool,
     pub activation: Activation,
 }
 
@@ -73,6 +99,14 @@ impl Family {
         self.name(role, 0).is_some()
     }
 
+    pub(in crate::model) fn reads(&self, key: &str) -> bool {
+        self.own_keys.contains(&key)
+    }
+
+    pub(in crate::model) fn json_defaults(&self) -> Map<String, Value> {
+        serde_json::from_str(self.defaults).expect("a family's defaults are a JSON object")
+    }
+
     /// Whether some layers have the delta rule in place of attention.
     pub(in crate::model) fn is_hybrid(&self) -> bool {
         self.has(Role::DeltaOutput)
@@ -88,9 +122,14 @@ impl Family {
         match name {
             "silu" | "swish" => Ok(Activation::Silu),
             "gelu" => Ok(Activation::Gelu),
+            "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+            "relu2" => Ok(Activation::ReluSquared),
             "relu" if self.activation.is_relu() => Ok(self.activation),
             "relu" => Ok(Activation::Relu),
-            _ => Err(unsupported(path, format_args!("the activation {name:?} (supported: silu, gelu, relu)"))),
+            _ => Err(unsupported(
+                path,
+                format_args!("the activation {name:?} (supported: silu, gelu, gelu_pytorch_tanh, relu, relu2)"),
+            )),
         }
     }
 }

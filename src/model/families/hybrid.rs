@@ -7,7 +7,7 @@ use crate::format::gguf::Value;
 use crate::model::checks::unsupported;
 use crate::model::config_json::{ConfigJson, LINEAR_LAYER};
 use crate::model::gguf_keys::Keys;
-use crate::model::{DeltaNetSpec, DenseSpec, Ffn, LayerSpec, Mixer, MoeSpec};
+use crate::model::{DeltaNetSpec, Ffn, LayerSpec, Mixer, SharedJoin};
 use crate::{Error, Result};
 
 /// The last of each so many layers has attention, unless the model says otherwise.
@@ -19,19 +19,19 @@ pub(super) const GGUF_HYBRID: Names = &[
     (Role::FfnNorm, "blk.#.post_attention_norm.weight"),
     (Role::DeltaQkv, "blk.#.attn_qkv.weight"),
     (Role::DeltaGate, "blk.#.attn_gate.weight"),
-    (Role::DeltaConvolution, "blk.#.ssm_conv1d.weight"),
-    (Role::DeltaRate, "blk.#.ssm_a"),
+    (Role::Convolution, "blk.#.ssm_conv1d.weight"),
+    (Role::DecayRate, "blk.#.ssm_a"),
     // This name is Ollama's.
-    (Role::DeltaAlphaBias, "blk.#.ssm_dt"),
-    (Role::DeltaAlphaBias, "blk.#.ssm_dt.bias"),
-    (Role::DeltaNorm, "blk.#.ssm_norm.weight"),
+    (Role::StepBias, "blk.#.ssm_dt"),
+    (Role::StepBias, "blk.#.ssm_dt.bias"),
+    (Role::RecurrentNorm, "blk.#.ssm_norm.weight"),
     (Role::DeltaOutput, "blk.#.ssm_out.weight"),
 ];
 pub(super) const FOLDER_HYBRID: Names = &[
-    (Role::DeltaConvolution, "model.layers.#.linear_attn.conv1d.weight"),
-    (Role::DeltaLogRate, "model.layers.#.linear_attn.A_log"),
-    (Role::DeltaAlphaBias, "model.layers.#.linear_attn.dt_bias"),
-    (Role::DeltaNorm, "model.layers.#.linear_attn.norm.weight"),
+    (Role::Convolution, "model.layers.#.linear_attn.conv1d.weight"),
+    (Role::DecayLogRate, "model.layers.#.linear_attn.A_log"),
+    (Role::StepBias, "model.layers.#.linear_attn.dt_bias"),
+    (Role::RecurrentNorm, "model.layers.#.linear_attn.norm.weight"),
     (Role::DeltaOutput, "model.layers.#.linear_attn.out_proj.weight"),
 ];
 
@@ -60,9 +60,8 @@ pub(super) fn json_layers(json: &ConfigJson, family: &Family, ffn: Ffn) -> Resul
         return Err(unsupported(json.path, UNLIKE_HEADS));
     }
     let mut layers = blocks::llama_layers(json, family, ffn, Some(USUAL_HEAD_SIZE), RMS_EPSILON)?;
-    let recurrent = match json.optional::<Vec<String>>("layer_types")? {
-        Some(kinds) if kinds.len() == layers.len() => kinds.iter().map(|kind| kind == LINEAR_LAYER).collect(),
-        Some(_) => return Err(Error::invalid_model(json.path, "layer_types does not have one entry for each layer")),
+    let recurrent = match json.for_each_layer::<String>("layer_types", layers.len())? {
+        Some(kinds) => kinds.iter().map(|kind| kind == LINEAR_LAYER).collect(),
         None => by_interval(layers.len(), json.size("full_attention_interval", Some(ATTENTION_INTERVAL))?),
     };
     set_mixers(&mut layers, &recurrent, spec);
@@ -72,7 +71,7 @@ pub(super) fn json_layers(json: &ConfigJson, family: &Family, ffn: Ffn) -> Resul
 /// The experts of a config.json, with the shared one.
 pub(super) fn json_moe(json: &ConfigJson, family: &Family, renormalises: bool) -> Result<Ffn> {
     let moe = blocks::moe(json, blocks::gated(json, family, "moe_intermediate_size")?, renormalises)?;
-    Ok(Ffn::Moe(MoeSpec { shared: Some(blocks::gated(json, family, "shared_expert_intermediate_size")?), ..moe }))
+    Ok(Ffn::Moe(moe.with_shared(json.size("shared_expert_intermediate_size", None)?, SharedJoin::Gated)))
 }
 
 /// `usually_cycles` is [`DeltaNetSpec::cycles_key_heads`] for a file that does not say. Only Ollama's do.
@@ -112,7 +111,7 @@ pub(super) fn gguf_moe(layer: &GgufLayer) -> Result<Ffn> {
     let renormalises = layer.keys.boolean("norm_top_k_prob")?.unwrap_or(true);
     let moe = layer.moe(layer.keys.size("expert_feed_forward_length", None)?, renormalises)?;
     let ffn_size = layer.keys.size("expert_shared_feed_forward_length", None)?;
-    Ok(Ffn::Moe(MoeSpec { shared: Some(DenseSpec { ffn_size, ..moe.expert }), ..moe }))
+    Ok(Ffn::Moe(moe.with_shared(ffn_size, SharedJoin::Gated)))
 }
 
 /// Whether each layer is recurrent, if the last of each `interval` is not.

@@ -16,21 +16,36 @@ pub(super) const LLAMA: Family = Family {
     no_rope_period: None,
     rotated_share: None,
     centres_norms: false,
+    has_plain_output_norm: false,
+    has_expert_biases: false,
+    has_unlike_layers: false,
+    window_period: None,
+    window_rope_base: None,
+    truncates_yarn: true,
     tensors: &[GGUF_COMMON, GGUF_SEQUENTIAL, GGUF_GATED, GGUF_EXPERTS],
+    may_lack: &[],
     redundant: &[],
     rope_base: rope::DEFAULT_BASE,
     ties_embeddings: false,
     related_classes: &[],
+    own_keys: &[],
+    defaults: "{}",
     json_layers: llama_layers,
+    gguf_mixer: GgufLayer::attention_mixer,
     gguf_ffn,
-    gguf_mixers: |_, _| Ok(()),
+    json_config: |_, _| Ok(()),
+    gguf_config: |_, _| Ok(()),
 };
 pub(super) const BAMBOO: Family = Family { architecture: "bamboo", activation: Activation::ReluOnBoth, ..LLAMA };
 
 pub(super) const LLAMA_FOLDER: Family =
     Family { related_classes: &["llama", "mistral"], ..LLAMA }.in_folder(&[FOLDER_LLAMA]);
-pub(super) const MISTRAL_FOLDER: Family =
-    Family { architecture: "mistral", json_layers: mistral_layers, ..LLAMA_FOLDER };
+pub(super) const MISTRAL_FOLDER: Family = Family {
+    architecture: "mistral",
+    related_classes: &["llama", "mistral", "mistral3"],
+    json_layers: mistral_layers,
+    ..LLAMA_FOLDER
+};
 
 fn llama_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     let ffn = Ffn::Dense(blocks::gated(json, family, "intermediate_size")?);
@@ -39,7 +54,7 @@ fn llama_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
 
 fn mistral_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     let mut layers = llama_layers(json, family)?;
-    blocks::add_windows(json, &mut layers, 0)?;
+    blocks::add_windows(json, &mut layers, |_| true)?;
     Ok(layers)
 }
 

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::model::config_json::ConfigJson;
 use crate::model::{Activation, Ffn, LayerSpec};
 
-const FOLDER_MIXTRAL: Names = &[
+pub(super) const FOLDER_MIXTRAL: Names = &[
     (Role::Router, "model.layers.#.block_sparse_moe.gate.weight"),
     (Role::ExpertGate, "model.layers.#.block_sparse_moe.experts.@.w1.weight"),
     (Role::ExpertUp, "model.layers.#.block_sparse_moe.experts.@.w3.weight"),
@@ -32,7 +32,7 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     let moe = blocks::moe(json, blocks::gated(json, family, "intermediate_size")?, true)?;
     let mut layers = blocks::llama_layers(json, family, Ffn::Moe(moe), None, 1e-5)?;
     if json.values.contains_key("sliding_window") {
-        blocks::add_windows(json, &mut layers, 0)?;
+        blocks::add_windows(json, &mut layers, |_| true)?;
     }
     Ok(layers)
 }

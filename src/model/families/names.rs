@@ -53,3 +53,13 @@ pub(super) const FOLDER_HEAD_NORMS: Names = &[
     (Role::QueryNorm, "model.layers.#.self_attn.q_norm.weight"),
     (Role::KeyNorm, "model.layers.#.self_attn.k_norm.weight"),
 ];
+/// The norm before the feed-forward block, in the families that name it so.
+pub(super) const GGUF_LATE_FFN_NORM: Names = &[(Role::FfnNorm, "blk.#.post_attention_norm.weight")];
+pub(super) const GGUF_POST_NORMS: Names =
+    &[(Role::PostAttentionNorm, "blk.#.post_attention_norm.weight"), (Role::PostFfnNorm, "blk.#.post_ffw_norm.weight")];
+/// These come before [`FOLDER_LLAMA`], whose norm before the feed-forward block has the name of one of them.
+pub(super) const FOLDER_POST_NORMS: Names = &[
+    (Role::PostAttentionNorm, "model.layers.#.post_attention_layernorm.weight"),
+    (Role::FfnNorm, "model.layers.#.pre_feedforward_layernorm.weight"),
+    (Role::PostFfnNorm, "model.layers.#.post_feedforward_layernorm.weight"),
+];

@@ -41,11 +41,11 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     json.require_switch("_remove_final_layer_norm", false, "OPT without its last norm")?;
     json.require_switch("layer_norm_elementwise_affine", true, "norms without weights")?;
     let activation = blocks::activation(json, family, "activation_function")?;
+    let ffn = Ffn::Dense(DenseSpec { ffn_size: json.size("ffn_dim", None)?, activation });
+    let norm = NormSpec { kind: family.norm, epsilon: 1e-5 };
     let layer = LayerSpec {
-        mixer: blocks::attention(json, json.heads()?, None)?,
-        ffn: Ffn::Dense(DenseSpec { ffn_size: json.size("ffn_dim", None)?, activation }),
-        norm: NormSpec { kind: family.norm, epsilon: 1e-5 },
         parallel: family.parallel,
+        ..LayerSpec::new(blocks::attention(json, json.heads()?, None)?, ffn, norm)
     };
     Ok(vec![layer; json.layers()?])
 }

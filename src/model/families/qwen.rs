@@ -28,7 +28,8 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     let ffn = Ffn::Dense(blocks::gated(json, family, "intermediate_size")?);
     let mut layers = blocks::llama_layers(json, family, ffn, is_qwen3.then_some(128), RMS_EPSILON)?;
     if json.required("use_sliding_window", Some(false))? {
-        blocks::add_windows(json, &mut layers, json.required("max_window_layers", Some(28))?)?;
+        let first_layer: usize = json.required("max_window_layers", Some(28))?;
+        blocks::add_windows(json, &mut layers, |index| index >= first_layer)?;
     }
     Ok(layers)
 }

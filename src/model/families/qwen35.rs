@@ -31,7 +31,7 @@ pub(super) const QWEN35: Family = Family {
         hybrid::json_layers(json, family, Ffn::Dense(blocks::gated(json, family, "intermediate_size")?))
     },
     // The converter reorders the value heads.
-    gguf_mixers: |keys, layers| hybrid::gguf_mixers(keys, layers, true),
+    gguf_config: |keys, config| hybrid::gguf_mixers(keys, &mut config.layers, true),
     ..qwen::QWEN3
 };
 pub(super) const QWEN35_MOE: Family = Family {

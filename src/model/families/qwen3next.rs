@@ -29,7 +29,7 @@ pub(super) const QWEN3_NEXT: Family = Family {
         GGUF_SHARED_EXPERT,
     ],
     json_layers,
-    gguf_mixers: |keys, layers| hybrid::gguf_mixers(keys, layers, false),
+    gguf_config: |keys, config| hybrid::gguf_mixers(keys, &mut config.layers, false),
     ..QWEN35_MOE
 };
 

@@ -80,7 +80,7 @@ pub(super) const QWEN4: Family = Family {
         GGUF_QWEN4,
     ],
     json_layers,
-    gguf_mixers,
+    gguf_config: |keys, config| gguf_mixers(keys, &mut config.layers),
     ..QWEN35_MOE
 };
 
@@ -113,10 +113,11 @@ fn gguf_mixers(keys: &Keys, layers: &mut [LayerSpec]) -> Result<()> {
     // The converter reorders the value heads.
     hybrid::gguf_mixers(keys, layers, true)?;
     for (index, layer) in layers.iter_mut().enumerate() {
-        match &mut layer.mixer {
-            Mixer::Attention(attention) => attention.indexer = indexer_reader::gguf_spec(keys, index)?,
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.indexer = indexer_reader::gguf_spec(keys, index)?;
+        } else if let Mixer::DeltaNet(delta_net) = &mut layer.mixer {
             // No key says which gate it is. This is llama.cpp's, and that of the published models.
-            Mixer::DeltaNet(delta_net) => delta_net.has_sigmoid_gate = true,
+            delta_net.has_sigmoid_gate = true;
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use super::role::{Names, Role};
 use crate::Result;
 use crate::model::checks::unsupported;
 use crate::model::config_json::ConfigJson;
-use crate::model::{DenseSpec, Ffn, LayerSpec, MoeSpec};
+use crate::model::{Ffn, LayerSpec, SharedJoin};
 
 pub(super) const GGUF_SHARED_EXPERT: Names = &[
     (Role::SharedGate, "blk.#.ffn_gate_inp_shexp.weight"),
@@ -62,7 +62,7 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     let expert = blocks::gated(json, family, "moe_intermediate_size")?;
     let mut moe = blocks::moe(json, expert, json.required("norm_topk_prob", Some(false))?)?;
     if family.has(Role::SharedGate) {
-        moe.shared = Some(blocks::gated(json, family, "shared_expert_intermediate_size")?);
+        moe = moe.with_shared(json.size("shared_expert_intermediate_size", None)?, SharedJoin::Gated);
     }
     let mut layers = blocks::llama_layers(json, family, Ffn::Moe(moe), None, RMS_EPSILON)?;
     add_dense_layers(json, family, &mut layers)?;
@@ -90,5 +90,5 @@ fn gguf_ffn(layer: &GgufLayer, is_qwen2: bool) -> Result<Ffn> {
         return Ok(Ffn::Moe(moe));
     }
     let ffn_size = layer.keys.size("expert_shared_feed_forward_length", Some(dense.ffn_size))?;
-    Ok(Ffn::Moe(MoeSpec { shared: Some(DenseSpec { ffn_size, ..dense }), ..moe }))
+    Ok(Ffn::Moe(moe.with_shared(ffn_size, SharedJoin::Gated)))
 }

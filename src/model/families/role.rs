@@ -17,7 +17,23 @@ pub(in crate::model) enum Role {
     GroupedQkv,
     QueryNorm,
     KeyNorm,
+    /// The gate on attention's result, in a family that does not keep it among the rows of `Query`.
+    AttentionGate,
+    Sinks,
     AttentionOutput,
+    PostAttentionNorm,
+    /// The two factors of latent attention's queries, and the norm between them.
+    QueryDown,
+    QueryDownNorm,
+    QueryUp,
+    /// The latent, and then the rotated key.
+    LatentDown,
+    LatentNorm,
+    /// For each head, what makes its key and then its value from the latent.
+    LatentUp,
+    /// The parts of `LatentUp`, with the keys' transposed.
+    LatentKeyUp,
+    LatentValueUp,
     IndexerQuery,
     IndexerKey,
     /// `IndexerQuery` and then `IndexerKey`, in one matrix.
@@ -36,22 +52,42 @@ pub(in crate::model) enum Role {
     /// `DeltaBeta` and `DeltaAlpha` in one matrix: one after the other, or for each key head in turn.
     DeltaStackedBetaAlpha,
     DeltaGroupedBetaAlpha,
-    DeltaConvolution,
-    /// Each value head's rate of decay, which is negative, or else the logarithm of its size.
-    DeltaRate,
-    DeltaLogRate,
-    DeltaAlphaBias,
-    DeltaNorm,
     DeltaOutput,
+    /// Mamba-2's z, x, B, C and dt.
+    MambaInput,
+    /// Mamba-2's D.
+    MambaSkip,
+    MambaOutput,
+    /// The convolution of a recurrent mixer.
+    Convolution,
+    /// Each head's rate of decay, which is negative, or else the logarithm of its size.
+    DecayRate,
+    DecayLogRate,
+    StepBias,
+    RecurrentNorm,
     FfnNorm,
     /// The matrix whose output is activated. Families with no `Up` call this one "up".
     Gate,
     Up,
+    /// `Gate` and then `Up`, in one matrix.
+    StackedGateUp,
     Down,
     DownByNeuron,
+    PostFfnNorm,
+    /// One number, which multiplies the residual stream at the end of a layer.
+    LayerScale,
     PredictorReduce,
     PredictorExpand,
     Router,
+    /// What is added to each expert's score, only to choose among them.
+    ChoiceBias,
+    /// What each expert's weight is multiplied by.
+    ExpertScales,
+    /// The norms around a shared expert and routed ones that run side by side.
+    RouterNorm,
+    ExpertsNorm,
+    PostSharedExpertNorm,
+    PostExpertsNorm,
     /// One row, whose sigmoid scales the shared expert's output.
     SharedGate,
     SharedExpertGate,
@@ -63,6 +99,18 @@ pub(in crate::model) enum Role {
     ExpertDown,
     /// One tensor that holds, for each expert, its gate and then its up.
     ExpertGateUp,
+    /// One tensor for all experts, in which gate and up rows alternate, and one for their `down`. Each matrix is either
+    /// transposed, or in MXFP4 under this name with `_blocks` and `_scales`. The biases have `_bias`.
+    ExpertInterleavedGateUp,
+    ExpertTransposedDown,
+    /// The table of the layers' embeddings, their projection from the usual one, and the norm of that.
+    LayerEmbeddingTable,
+    LayerEmbeddingProjection,
+    LayerEmbeddingNorm,
+    /// The block by which a layer's embedding joins the residual stream.
+    LayerEmbeddingGate,
+    LayerEmbeddingOutput,
+    PostLayerEmbeddingNorm,
     /// A part of a hyper-connection. Its norm has the role of the norm that it replaces.
     Connection(Block, ConnectionPart),
     /// One tensor, or several that each hold some of the rows, where `@` stands for the shard.
@@ -81,6 +129,8 @@ pub(in crate::model) enum Role {
     Output,
     /// What each RoPE frequency is divided by.
     RopeDivisors,
+    /// What they are divided by in a text that outgrows the original context.
+    LongRopeDivisors,
 }
 
 /// What reads the residual streams.

@@ -5,7 +5,7 @@ use super::family::{Family, GgufLayer};
 use super::llama::LLAMA;
 use super::names::{FOLDER_LLAMA, GGUF_COMMON, GGUF_GATED, GGUF_SEQUENTIAL};
 use crate::model::config_json::ConfigJson;
-use crate::model::{Ffn, LayerSpec, Mixer};
+use crate::model::{Ffn, LayerSpec};
 use crate::{Error, Result};
 
 pub(super) const SMOLLM3: Family = Family {
@@ -31,11 +31,8 @@ fn json_layers(json: &ConfigJson, family: &Family) -> Result<Vec<LayerSpec>> {
     if listed.as_ref().is_some_and(|listed| listed.len() < layers.len()) {
         return Err(Error::invalid_model(json.path, "no_rope_layers does not have an entry for each layer"));
     }
-    for (index, layer) in layers.iter_mut().enumerate() {
-        let has_rope = listed.as_ref().map_or(!(index + 1).is_multiple_of(period), |listed| listed[index] != 0);
-        if let Mixer::Attention(attention) = &mut layer.mixer {
-            attention.has_rope = has_rope;
-        }
+    for (index, attention) in blocks::attention_layers(&mut layers) {
+        attention.has_rope = listed.as_ref().map_or(!(index + 1).is_multiple_of(period), |listed| listed[index] != 0);
     }
     Ok(layers)
 }

@@ -46,6 +46,23 @@ fn windows_are_those_that_transformers_would_use() {
     assert_eq!(open(&written).unwrap().config.layers[1].attention().unwrap().window, Some(9));
 }
 
+/// Nemotron's published folders have it.
+#[test]
+fn a_config_with_pythons_infinity_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in ["model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
+        fs::write(folder.path().join(file), fixture("nemotron-h-moe", file)).unwrap();
+    }
+    let config = String::from_utf8(fixture("nemotron-h-moe", "config.json")).unwrap();
+    let config = config.replacen('{', r#"{"mamba_dt_limit": [0.0, Infinity],"#, 1);
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    let location = Location::Folder(folder.path().into());
+    Weights::open(&location, Quantisation::None).unwrap();
+    crate::text::TextModel::open(&location).unwrap();
+    let clamped = open_changed("nemotron-h-moe", json!({ "mamba_dt_limit": [0.5, 0.8] }), &[]);
+    assert_refused(clamped, "a clamped time step (mamba_dt_limit)");
+}
+
 #[test]
 fn yarn_lengthens_the_context_whatever_the_config_says() {
     let weights = open_changed("qwen2", json!({ "max_position_embeddings": 32 }), &[]).unwrap();
@@ -59,7 +76,7 @@ fn older_falcon_configs_are_read() {
     let weights = open_changed("falcon-7b", json!({ "hidden_act": "relu", "num_kv_heads": 3 }), &absent).unwrap();
     let it = weights.config.layers[0];
     assert_eq!(
-        (it.ffn.activation(), it.attention().unwrap().kv_heads, it.ffn.dense_size()),
+        (it.ffn.activation().unwrap(), it.attention().unwrap().kv_heads, it.ffn.dense_size()),
         (Activation::Relu, 1, 384)
     );
 }
@@ -112,7 +129,7 @@ fn experts_open_from_the_two_tensors_that_transformers_5_keeps() {
         let fused = open_folder(&config, &safetensors::serialize(others.chain(fused), None).unwrap()).unwrap();
         let rows = |weights: &Weights| -> Vec<_> {
             let experts = weights.layers.iter().flat_map(|layer| layer.moe.as_ref().unwrap().experts.iter());
-            experts.flat_map(|it| [&it.gate, &it.up, &it.down]).map(|matrix| matrix.row(matrix.rows - 1)).collect()
+            experts.flat_map(crate::model::Expert::matrices).map(|matrix| matrix.row(matrix.rows - 1)).collect()
         };
         assert_eq!(rows(&fused), rows(&published), "{name}");
     }

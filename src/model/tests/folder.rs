@@ -182,7 +182,7 @@ fn rope_is_read_from_old_and_new_configurations() {
 fn harmless_variations_are_accepted() {
     let config = json!({ "model_type": "mistral", "sliding_window": 256, "hidden_act": "relu" });
     let folder = Folder::with_config(config).with_vector("model.layers.0.self_attn.rotary_emb.inv_freq");
-    assert_eq!(folder.open().unwrap().config.layers[0].ffn.activation(), Activation::Relu);
+    assert_eq!(folder.open().unwrap().config.layers[0].ffn.activation().unwrap(), Activation::Relu);
 }
 
 #[test]
@@ -192,6 +192,8 @@ fn what_would_give_wrong_output_is_refused() {
             json!({ "model_type": "gpt2" }),
             "architecture \"gpt2\" (supported: llama, mistral, qwen2, qwen3, mixtral, turbosparsemixtral,",
         ),
+        (json!({ "model_type": "deepseek_v4" }), "architecture \"deepseek_v4\""),
+        (json!({ "model_type": "inkling" }), "architecture \"inkling\""),
         (json!({ "model_type": "falcon", "alibi": true }), "ALiBi (alibi is true)"),
         (json!({ "model_type": "falcon", "parallel_attn": false }), "parallel_attn is false"),
         (json!({ "model_type": "opt", "do_layer_norm_before": false }), "after their layer, as in OPT-350M"),
@@ -203,7 +205,7 @@ fn what_would_give_wrong_output_is_refused() {
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "quantization_config": { "quant_method": "awq" } }), "already quantised"),
         (json!({ "model_type": "mistral", "layer_types": ["full_attention", "chunked"] }), "type \"chunked\""),
-        (json!({ "hidden_act": "relu2" }), "activation \"relu2\""),
+        (json!({ "hidden_act": "xielu" }), "activation \"xielu\""),
         (json!({ "hidden_size": "64" }), "key \"hidden_size\""),
         (json!({ "num_attention_heads": 0 }), "num_attention_heads is 0"),
         (json!({ "vocab_size": 268 }), "shape [267, 64], but the model needs [268, 64]"),

@@ -33,7 +33,7 @@ fn the_keys_describe_the_model() {
         [2, 64, 160, 267, 256]
     );
     assert_eq!([attention.heads, attention.kv_heads, attention.head_size], [4, 2, 24]);
-    assert_eq!((layer.norm.epsilon, layer.ffn.activation()), (1e-5, Activation::Silu));
+    assert_eq!((layer.norm.epsilon, layer.ffn.activation().unwrap()), (1e-5, Activation::Silu));
 
     let old = RandomModel { kv_heads: 4, ..RandomModel::default() }.writer();
     let old = ["key_length", "value_length", "head_count_kv"]
@@ -103,7 +103,7 @@ fn what_would_give_wrong_output_is_refused() {
         (sound().integer("llama.attention.sliding_window_pattern", 2), "windows differ"),
         (sound().integer("llama.attention.value_length", 32), "different sizes"),
         (sound().boolean("llama.attention.causal", false), "not causal"),
-        (sound().string("llama.hidden_activation", "relu2"), "activation \"relu2\""),
+        (sound().string("llama.hidden_activation", "xielu"), "activation \"xielu\""),
         (with_vector(sound(), "blk.0.ffn_gate.bias", &[0.0; 160]), "tensor \"blk.0.ffn_gate.bias\""),
         (with_vector(sound(), "blk.0.attn_q_norm.weight", &[1.0; 16]), "tensor \"blk.0.attn_q_norm.weight\""),
         (sound().integer("llama.block_count", 1), "tensor \"blk.1."),

@@ -9,7 +9,7 @@ use crate::format::block::Format;
 use crate::format::gguf::testing::RawTensor;
 use crate::format::gguf::{Gguf, Value};
 use crate::format::mutation::mutants;
-use crate::model::{LayerWeights, Mixer};
+use crate::model::Mixer;
 
 /// What llama.cpp's converter wrote, open to changes.
 pub(super) fn converted(name: &str) -> Writer {
@@ -35,7 +35,7 @@ pub(super) fn unfuse(writer: &mut Writer, fused: &str, rows: usize, parts: [&str
 }
 
 fn projections(weights: Weights) -> Vec<Vec<f32>> {
-    let matrices = weights.layers.iter().flat_map(LayerWeights::projections);
+    let matrices = weights.layers.iter().flat_map(|layer| &layer.projections);
     matrices.flat_map(|matrix| (0..matrix.rows).map(|row| matrix.row(row))).collect()
 }
 
@@ -90,7 +90,7 @@ fn as_from_ollama() -> Writer {
 fn a_file_from_ollama_is_the_same_model() {
     let (own, usual) = (open(&as_from_ollama()).unwrap(), open(&converted("qwen35-moe")).unwrap());
     assert_eq!(own.config, usual.config);
-    let decay = |weights: &Weights| weights.layers[2].vectors.delta_net.clone().unwrap().decay;
+    let decay = |weights: &Weights| weights.layers[2].vectors.recurrent.clone().unwrap().decay;
     assert_eq!(decay(&own), decay(&usual));
     assert!(projections(own) == projections(usual));
 

@@ -34,7 +34,7 @@ fn assert_same_model(found: &Writer, plain: &Writer) {
         let weights = open(writer).unwrap();
         let mut matrices: Vec<_> = named(&weights).into_iter().map(|(_, matrix)| matrix).collect();
         for moe in weights.layers.iter().filter_map(|layer| layer.moe.as_ref()) {
-            matrices.extend(moe.experts.iter().flat_map(|it| [&it.gate, &it.up, &it.down]));
+            matrices.extend(moe.experts.iter().flat_map(crate::model::Expert::matrices));
         }
         let rows: Vec<_> = matrices.iter().map(|matrix| matrix.read_rows(0..matrix.rows).unwrap()).collect();
         let vectors: Vec<_> = weights.layers.iter().map(|layer| &layer.vectors).collect();
@@ -142,7 +142,7 @@ fn a_setting_that_changes_the_output_is_refused_unless_it_is_neutral() {
 
 #[test]
 fn the_names_of_the_published_relu_models_mean_relu() {
-    let activation = |writer: Writer| open(&writer).unwrap().config.layers[0].ffn.activation();
+    let activation = |writer: Writer| open(&writer).unwrap().config.layers[0].ffn.activation().unwrap();
     for (key, name) in [
         ("general.name", "ReluLLaMA 7B"),
         ("general.name", "SparseLLM_ReluLLaMA-70B"),
@@ -183,5 +183,5 @@ fn the_names_of_the_published_relu_models_mean_relu() {
     let mut falcon = std::fs::read("tests/families/falcon-40b/model.gguf").unwrap();
     let at = falcon.windows(10).position(|window| window == b"Falcon 40b").unwrap();
     falcon[at..][..10].copy_from_slice(b"ReluFalcon");
-    assert_eq!(open_bytes(&falcon).unwrap().config.layers[0].ffn.activation(), Activation::Relu);
+    assert_eq!(open_bytes(&falcon).unwrap().config.layers[0].ffn.activation().unwrap(), Activation::Relu);
 }

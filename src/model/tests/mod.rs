@@ -46,10 +46,10 @@ fn named(weights: &Weights) -> Vec<(String, &Matrix)> {
     let mut all: Vec<_> = outer.map(|(name, matrix)| (format!("{name}.weight"), matrix)).into();
     for (index, layer) in weights.layers.iter().enumerate() {
         let mut own = vec![
-            ("attn_q", &layer.query),
-            ("attn_k", &layer.key),
-            ("attn_v", &layer.value),
-            ("attn_output", &layer.attention_output),
+            ("attn_q", &layer.projections[0]),
+            ("attn_k", &layer.projections[1]),
+            ("attn_v", &layer.projections[2]),
+            ("attn_output", layer.attention_output.as_ref().unwrap()),
         ];
         if let Some(dense) = &layer.dense {
             own.push(("ffn_gate", &dense.gate));

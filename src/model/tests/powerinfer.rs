@@ -13,7 +13,10 @@ fn the_magic_means_relu_and_the_counts_are_optional() {
         let written = RandomModel { predictor_rank, ..RandomModel::powerinfer() }.writer();
         let weights = open(&written).unwrap();
         assert_holds(&weights, &written);
-        assert_eq!((weights.config.layers[0].ffn.activation(), weights.predictor_threshold), (Activation::Relu, 0.0));
+        assert_eq!(
+            (weights.config.layers[0].ffn.activation().unwrap(), weights.predictor_threshold),
+            (Activation::Relu, 0.0)
+        );
         assert!(weights.layers.iter().all(|layer| layer.dense().firing_counts.is_none()));
     }
     let with_threshold = RandomModel::powerinfer().writer().float("powerinfer.sparse_threshold", -1.5);

@@ -29,7 +29,7 @@ fn large_mixture(layers: usize) -> Weights {
         matrix.format = Format::Q8_0;
         matrix
     });
-    moe.experts = vec![Expert { gate: wide.clone(), up: wide, down }; experts].into();
+    moe.experts = vec![Expert { gate: wide.clone(), up: Some(wide), down }; experts].into();
     moe.router.rows = experts;
     with_layers(weights, layers)
 }
@@ -38,7 +38,7 @@ fn large_mixture(layers: usize) -> Weights {
 fn large_dense(layers: usize) -> Weights {
     let (mut weights, neurons) = (open(RandomModel::default()), 1 << 18);
     let ffn = &mut weights.config.layers[0].ffn;
-    *ffn = Ffn::Dense(DenseSpec { ffn_size: neurons, activation: ffn.activation() });
+    *ffn = Ffn::Dense(DenseSpec { ffn_size: neurons, activation: ffn.activation().unwrap() });
     let layer = weights.layers[0].dense_mut();
     layer.gate.rows = neurons;
     layer.up = Some(layer.gate.clone());

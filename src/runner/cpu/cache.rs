@@ -6,7 +6,7 @@ use crate::plan::CacheLayout;
 
 pub(super) enum MixerCache {
     Pages(LayerCache),
-    /// A delta rule's states, or any further [`CachePart`](crate::plan::CachePart).
+    /// Recurrent states, or any further [`CachePart`](crate::plan::CachePart). They are empty in a layer that remembers nothing.
     States(LayerStates),
 }
 
@@ -15,8 +15,8 @@ impl MixerCache {
     pub(super) fn new(config: &Config, layout: &CacheLayout, index: usize) -> Self {
         let pages = layout.layer_pages(index);
         match config.layers.get(index).and_then(LayerSpec::attention) {
-            Some(spec) => Self::Pages(LayerCache::new(spec, pages, layout.cache_type)),
-            None => Self::States(LayerStates::new(layout.layers[index].page_bytes / size_of::<f32>(), pages)),
+            Some(spec) if spec.appended_heads() > 0 => Self::Pages(LayerCache::new(spec, pages, layout.cache_type)),
+            _ => Self::States(LayerStates::new(layout.layers[index].page_bytes / size_of::<f32>(), pages)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::state::{Run, State, part};
+use super::state::{Run, State, output_of, part};
 use crate::Result;
 use crate::cpu::{self, Write, add_to_each, multiply};
 use crate::lanes::{Listed, Store};
@@ -29,7 +29,7 @@ impl Run<'_, '_> {
     pub(super) fn run_dense(&mut self, index: usize, layer: &LayerLayout, selected: bool) -> Result<()> {
         let row_count = self.pass.rows.len();
         let is_traced = self.state.capture == Some(Capture::Layer);
-        let State { input, ffn, .. } = &mut *self.state;
+        let State { input, ffn, block_output, .. } = &mut *self.state;
         if let Some(trace) = self.pass.trace.as_mut().filter(|_| is_traced) {
             trace.predictor_inputs.extend_from_slice(self.pass.residual);
             for row in 0..row_count {
@@ -37,7 +37,11 @@ impl Run<'_, '_> {
             }
         }
         let whole = layer.units.iter().filter(|units| !units.by_neuron);
-        ffn.run_whole(self.weights, whole, input, self.pass.residual);
+        let out = output_of(layer, block_output, self.pass.residual);
+        if layer.has_post_norms() {
+            out.fill(0.0);
+        }
+        ffn.run_whole(self.weights, whole, input, out);
         if layer.units.iter().any(|units| units.by_neuron) {
             // The order of a sum by neuron follows the neurons that its rows want, so sequences never share one.
             for Segment { rows, .. } in self.pass.segments {
@@ -63,7 +67,7 @@ impl Run<'_, '_> {
     }
 
     fn run_decoded_by_neuron(&mut self, index: usize, layer: &LayerLayout, selected: bool, row: usize) -> Result<()> {
-        let (State { input, ffn, scores, mask, .. }, pass) = (&mut *self.state, &mut self.pass);
+        let (State { input, ffn, scores, mask, block_output, .. }, pass) = (&mut *self.state, &mut self.pass);
         let selection = Selection { scores, ffn_size: layer.spec.ffn.dense_size(), rows: pass.rows };
         mask.fill(0);
         for neuron in 0..selection.ffn_size {
@@ -74,7 +78,7 @@ impl Run<'_, '_> {
             self.weights,
             parts,
             Listed { input, token: row, mask },
-            pass.residual,
+            output_of(layer, block_output, pass.residual),
             |units, picked, fired| {
                 pass.meter.add_list(
                     index,
@@ -88,14 +92,14 @@ impl Run<'_, '_> {
     }
 
     fn run_prompt_by_neuron(&mut self, layer: &LayerLayout, selected: bool, rows: &Range<usize>) -> Result<()> {
-        let State { input, passing_input, ffn, scores, hidden_size, .. } = &mut *self.state;
+        let State { input, passing_input, ffn, scores, hidden_size, block_output, .. } = &mut *self.state;
         let (input, pool) = (passing_input.of_tokens(input, rows.clone()), self.weights.pool);
-        let residual = &mut self.pass.residual[part(rows, *hidden_size)];
+        let out = &mut output_of(layer, block_output, self.pass.residual)[part(rows, *hidden_size)];
         let selection = Selection { scores, ffn_size: layer.spec.ffn.dense_size(), rows: self.pass.rows };
         let is_wanted = |neuron| !selected || rows.clone().any(|row| selection.has(row, neuron));
         each_run(self.weights.store, layer, is_wanted, |run| {
             let runs = |row: usize, index: usize| !selected || selection.has(rows.start + row, run.neuron(index));
-            ffn.feed_forward.neurons_batched(pool, run.weights, Some(&runs), input, residual);
+            ffn.feed_forward.neurons_batched(pool, run.weights, Some(&runs), input, out);
         })
     }
 

@@ -2,31 +2,25 @@
 
 use super::state::{Run, State, part};
 use crate::Result;
-use crate::cpu::{Write, expert_cache, route};
-use crate::model::{MAX_EXPERTS, MoeSpec};
+use crate::cpu::{Write, add_scaled, add_to_each, expert_cache, route, sigmoid};
+use crate::model::{MAX_EXPERTS, MoeSpec, NormSpec, SharedJoin};
 use crate::plan::routes::{CacheEntry, Route, UPLOADED};
 use crate::plan::{Lane, MoeLayout, Units};
 use crate::runner::backend::Pass;
 use crate::runner::batch::Segment;
 
-fn add_scaled(sums: &mut [f32], factor: f32, values: &[f32]) {
-    for (sum, value) in sums.iter_mut().zip(values) {
-        *sum += factor * value;
-    }
-}
-
 impl Run<'_, '_> {
-    pub(super) fn run_moe(&mut self, layer: usize, moe: &MoeLayout, shared: &[Units]) -> Result<()> {
-        let width = self.state.hidden_size;
-        let State { input, ffn, hidden, routes, cache_entries, block_output, .. } = &mut *self.state;
+    /// `norm` is the kind of any norm that the router has to itself.
+    pub(super) fn run_moe(&mut self, layer: usize, norm: NormSpec, moe: &MoeLayout, shared: &[Units]) -> Result<()> {
+        let (pitch, width) = (self.score_experts(norm, moe), self.state.hidden_size);
+        let State { input, ffn, hidden, routes, cache_entries, block_output, routed_output, .. } = &mut *self.state;
         let (tokens, MoeSpec { experts, top_k, .. }) = (self.pass.rows.len(), moe.spec);
         let (routes, cache_entries) =
             (&mut routes[..tokens * top_k], &mut cache_entries[moe.first_cache_entry..][..experts]);
 
-        let pitch = self.weights.multiply(&moe.router, input, hidden, Write::Store);
-        let scores = hidden.chunks(pitch);
+        let (scores, adjustments) = (hidden.chunks(pitch), moe.vectors.adjustments.as_ref().map(|it| &*it.values));
         for (scores, routes) in scores.clone().zip(routes.chunks_mut(top_k)) {
-            route(scores, moe.spec, routes);
+            route(scores, moe.spec, adjustments, routes);
         }
         if !shared.is_empty() {
             let outputs = &mut block_output[..tokens * width];
@@ -34,14 +28,35 @@ impl Run<'_, '_> {
             ffn.run_whole(self.weights, shared.iter(), input, outputs);
             for ((sums, output), scores) in self.pass.residual.chunks_mut(width).zip(outputs.chunks(width)).zip(scores)
             {
-                add_scaled(sums, (1.0 + (-scores[experts]).exp()).recip(), output);
+                let gate = if moe.spec.shared_join == SharedJoin::Gated { sigmoid(scores[experts]) } else { 1.0 };
+                add_scaled(sums, gate, output);
             }
         }
 
         count_reads(&mut self.pass, layer, moe, cache_entries, routes);
 
+        let mut out = &mut *self.pass.residual;
+        if moe.vectors.branch_norms.is_some() {
+            out = &mut routed_output[..tokens * width];
+            out.fill(0.0);
+        }
         let routes = routes.iter().enumerate().map(|(index, &route)| (index / top_k, route));
-        ffn.run_experts(self.weights, moe, routes, input, self.pass.residual)
+        ffn.run_experts(self.weights, moe, routes, input, out)
+    }
+
+    /// Leaves the router's logits in the hidden rows, and returns their pitch.
+    fn score_experts(&mut self, norm: NormSpec, moe: &MoeLayout) -> usize {
+        let State { hidden_size, input, passing_input, hidden, .. } = &mut *self.state;
+        let mut input = &*input;
+        if let Some(norms) = &moe.vectors.branch_norms {
+            passing_input.set_normalised(self.pass.residual, *hidden_size, &norms.router.values, norm);
+            input = passing_input;
+        }
+        let pitch = self.weights.multiply(&moe.router, input, hidden, Write::Store);
+        if let Some(bias) = &moe.vectors.router_bias {
+            add_to_each(&mut hidden[..input.tokens() * pitch], &bias.values);
+        }
+        pitch
     }
 }
 

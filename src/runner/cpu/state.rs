@@ -6,7 +6,7 @@ use super::cache::MixerCache;
 use crate::Result;
 use crate::cpu::{Activations, BlockSelector, Sketcher, Streams};
 use crate::lanes::{HostFfn, Reader};
-use crate::model::{Config, NormSpec, StreamsSpec, Weights};
+use crate::model::{Config, LatentSpec, Mixer, NormSpec, StreamsSpec, Weights};
 use crate::plan::routes::{CacheEntry, Route};
 use crate::plan::{CacheLayout, Capture, LayerLayout, MAX_SEGMENTS, MoeLayout, Plan};
 use crate::runner::backend::Pass;
@@ -29,7 +29,7 @@ pub(super) struct State {
     pub qkv: Vec<f32>,
     /// `[token][output_width]`
     pub attended: Vec<f32>,
-    /// `[token][rank]` of a predictor, the router's scores, or one token's gates and ups when energy is captured.
+    /// `[token][rank]` of a predictor, the router's scores, a layer's gated embedding, or one token's gates and ups when energy is captured.
     pub hidden: Vec<f32>,
     /// `[token][ffn_size]`, from the predictor or the sketch.
     pub scores: Vec<f32>,
@@ -43,6 +43,11 @@ pub(super) struct State {
     pub cache_entries: Vec<CacheEntry>,
     /// `[token][hidden_size]`: a block's output that is not added straight to the residual stream, or gathered rows.
     pub block_output: Vec<f32>,
+    /// `[token][hidden_size]`: the routed experts' output, in a layer where it has a norm of its own.
+    pub routed_output: Vec<f32>,
+    /// `[token][layer_embeddings_width]`
+    pub layer_projections: Vec<f32>,
+    pub latent: LatentScratch,
     /// There are some in a model with several residual streams.
     pub streams: Option<StreamState>,
     pub visibility: Visibility,
@@ -69,17 +74,23 @@ impl State {
             guessed: vec![Vec::new(); config.layers.len()],
             tentative_state: Vec::new(),
             input: Activations::new(rows, width),
-            passing_input: Activations::new(rows, given_width.max(output_width).max(rank)),
+            passing_input: Activations::new(
+                rows,
+                given_width.max(output_width).max(rank).max(config.layer_embedding_size),
+            ),
             ffn: HostFfn::new(config, rows, plan.summary.threads),
             qkv: vec![0.0; rows * config.most(|layer| layer.mixer.projected_width())],
             attended: vec![0.0; rows * output_width],
-            hidden: vec![0.0; (rows * rank.max(router_rows)).max(2 * ffn_size)],
+            hidden: vec![0.0; (rows * rank.max(router_rows).max(config.layer_embedding_size)).max(2 * ffn_size)],
             scores: vec![0.0; rows * ffn_size],
             sketchers: plan.layout.layers.iter().map(sketcher).collect(),
             mask: vec![0; ffn_size.div_ceil(32)],
             routes: vec![Route::default(); rows * top_k],
             cache_entries: plan.layout.moe_layers().flat_map(MoeLayout::cache_entries).collect(),
             block_output: vec![0.0; rows * width],
+            routed_output: vec![0.0; rows * width],
+            layer_projections: vec![0.0; rows * config.layer_embeddings_width()],
+            latent: LatentScratch::new(config, rows),
             streams: config.streams.map(|spec| StreamState::new(config, spec, rows)),
             visibility: Visibility::new(config, &plan.cache, rows),
         }
@@ -89,6 +100,15 @@ impl State {
 /// Where some `rows` are in an array of `[row][width]`.
 pub(super) fn part(rows: &Range<usize>, width: usize) -> Range<usize> {
     rows.start * width..rows.end * width
+}
+
+/// Where the blocks of a `layer` add their outputs.
+pub(super) fn output_of<'a>(
+    layer: &LayerLayout,
+    block_output: &'a mut [f32],
+    residual: &'a mut [f32],
+) -> &'a mut [f32] {
+    if layer.has_post_norms() { &mut block_output[..residual.len()] } else { residual }
 }
 
 /// One pass under way.
@@ -125,6 +145,31 @@ impl Visibility {
 
     pub(super) fn masks_of(&self, rows: &Range<usize>) -> &[u64] {
         &self.masks[part(rows, self.pages)]
+    }
+}
+
+/// The rows of latent attention. They are empty in a model that has none.
+pub(super) struct LatentScratch {
+    /// The input of each product after the first.
+    pub input: Activations,
+    /// `[token][query_width]`, as they are projected from their low rank.
+    pub queries: Vec<f32>,
+    /// Each token's queries and key as attention takes them, and its result.
+    pub rows: Vec<f32>,
+    pub attended: Vec<f32>,
+}
+
+impl LatentScratch {
+    fn new(config: &Config, rows: usize) -> Self {
+        let most = |size: fn(LatentSpec) -> usize| {
+            config.most(|layer| if let Mixer::Latent(spec) = layer.mixer { size(spec) } else { 0 })
+        };
+        Self {
+            input: Activations::new(rows, most(|it| it.query_rank.unwrap_or(0).max(it.kv_rank).max(it.nope_size))),
+            queries: vec![0.0; rows * most(|it| it.query_width())],
+            rows: vec![0.0; rows * most(|it| it.attention().projected_width())],
+            attended: vec![0.0; rows * most(|it| it.attention().output_width())],
+        }
     }
 }
 

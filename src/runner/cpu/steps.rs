@@ -1,17 +1,14 @@
 //! Each step of the forward pass, as the CPU runs it.
 
-use super::cache::MixerCache;
-use super::commit::delta_net_of;
-use super::state::{Run, State, part};
-use crate::cpu::{Places, Write, add_to_each, attend, normalise_heads};
-use crate::model::{Activation, AttentionSpec, DeltaNetSpec, NormSpec};
+use super::state::{Run, State, output_of};
+use crate::cpu::{Write, add_to_each, cap_softly};
+use crate::model::{Activation, AttentionSpec, NormSpec};
 use crate::plan::{
-    Choice, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, MoeLayout, NgramLayout, PredictorLayout, Vector,
-    WeightMatrix,
+    Choice, ConnectionLayout, HeadLayout, IndexerLayout, LatentLayout, LayerEmbeddingLayout, LayerLayout, MoeLayout,
+    NgramLayout, PredictorLayout, Units, Vector, WeightMatrix,
 };
 use crate::runner::backend::Work;
-use crate::runner::batch::Segment;
-use crate::runner::forward::Steps;
+use crate::runner::forward::{PostNorm, Steps};
 
 impl Steps for Run<'_, '_> {
     fn project_mtp_input(&mut self, projection: &WeightMatrix) {
@@ -22,6 +19,12 @@ impl Steps for Run<'_, '_> {
 
     fn project_mtp_streams(&mut self, projection: &WeightMatrix) {
         self.run_mtp_streams(projection);
+    }
+
+    fn project_layer_embeddings(&mut self, projection: &WeightMatrix) {
+        let State { hidden_size, input, layer_projections, .. } = &mut *self.state;
+        input.set(self.pass.residual, *hidden_size, *hidden_size);
+        self.weights.multiply(projection, input, layer_projections, Write::Store);
     }
 
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
@@ -52,52 +55,23 @@ impl Steps for Run<'_, '_> {
     }
 
     fn attend(&mut self, index: usize, layer: &LayerLayout, spec: AttentionSpec) {
-        let (state, pass) = (&mut *self.state, &self.pass);
-        let (tokens, width) = (pass.rows.len(), spec.query_width());
-        let pitch = self.weights.multiply(&layer.qkv, &state.input, &mut state.qkv, Write::Store);
-        let (qkv, attended) = (&mut state.qkv[..tokens * pitch], &mut state.attended[..tokens * width]);
-        if let Some(bias) = &layer.vectors.qkv_bias {
-            add_to_each(qkv, &bias.values);
-        }
-        if let Some(norms) = &layer.vectors.head_norms {
-            normalise_heads(qkv, &norms.values, spec, layer.spec.norm.epsilon);
-        }
-        let MixerCache::Pages(cache) = &mut state.caches[index] else { unreachable!("attention has pages") };
-        let pairs = pass.rotations.len() / tokens;
-        for Segment { rows, position, page_tables, .. } in pass.segments {
-            let page_table = page_tables[pass.plan.cache.layers[index].pool];
-            let (qkv, attended) = (&mut qkv[part(rows, pitch)], &mut attended[part(rows, width)]);
-            let own_rows = &pass.rows[rows.clone()];
-            let visible = spec.indexer.map(|_| state.visibility.masks_of(rows));
-            let places = Places { page_table, first: *position, mask: &|row| own_rows[row].mask, visible };
-            attend(pass.pool, cache, places, qkv, &pass.rotations[part(rows, pairs)], attended);
-        }
-        state.passing_input.set(attended, width, width);
+        self.run_attention(index, layer, spec);
     }
 
-    fn delta_net(&mut self, index: usize, layer: &LayerLayout, spec: DeltaNetSpec) {
-        let (state, pass, width) = (&mut *self.state, &self.pass, spec.value_width());
-        let MixerCache::States(states) = &mut state.caches[index] else { unreachable!("the delta rule has states") };
-        let pitch = self.weights.multiply(&layer.qkv, &state.input, &mut state.qkv, Write::Store);
-        if pass.is_tentative {
-            state.qkv[..pass.rows.len() * pitch].clone_into(&mut state.guessed[index]);
-        }
-        for Segment { rows, position, state: page, .. } in pass.segments {
-            let mut own = states.page(page.expect("each sequence of a recurrent model has a state"));
-            if pass.is_tentative {
-                (*own).clone_into(&mut state.tentative_state);
-                own = &mut state.tentative_state;
-            }
-            let (projected, out) = (&mut state.qkv[part(rows, pitch)], &mut state.attended[part(rows, width)]);
-            delta_net_of(layer, spec).run(pass.pool, own, projected, *position, out);
-        }
-        state.passing_input.set(&state.attended[..pass.rows.len() * width], width, width);
+    fn attend_to_latents(&mut self, index: usize, layer: &LayerLayout, latent: &LatentLayout) {
+        self.run_latent_attention(index, layer, latent);
+    }
+
+    fn advance_state(&mut self, index: usize, layer: &LayerLayout) {
+        self.run_recurrent(index, layer);
     }
 
     fn add_attended(&mut self, layer: &LayerLayout) {
-        self.weights.multiply(&layer.attention_output, &self.state.passing_input, self.pass.residual, Write::Add);
+        let out = output_of(layer, &mut self.state.block_output, self.pass.residual);
+        let write = if layer.has_post_norms() { Write::Store } else { Write::Add };
+        self.weights.multiply(&layer.attention_output, &self.state.passing_input, out, write);
         if let Some(bias) = &layer.vectors.attention_output_bias {
-            self.add_bias(bias);
+            self.add_bias(layer, bias);
         }
     }
 
@@ -145,14 +119,22 @@ impl Steps for Run<'_, '_> {
         }
     }
 
-    fn moe(&mut self, index: usize, layer: &LayerLayout, moe: &MoeLayout) {
+    fn moe(&mut self, index: usize, layer: &LayerLayout, moe: &MoeLayout, shared: &[Units]) {
         if self.outcome.is_ok() {
-            self.outcome = self.run_moe(index, moe, &layer.units);
+            self.outcome = self.run_moe(index, layer.spec.norm, moe, shared);
         }
     }
 
-    fn add_bias(&mut self, bias: &Vector) {
-        add_to_each(self.pass.residual, &bias.values);
+    fn add_bias(&mut self, layer: &LayerLayout, bias: &Vector) {
+        add_to_each(output_of(layer, &mut self.state.block_output, self.pass.residual), &bias.values);
+    }
+
+    fn gate_layer_embedding(&mut self, index: usize, embedding: &LayerEmbeddingLayout) {
+        self.run_layer_embedding(index, embedding);
+    }
+
+    fn add_normalised(&mut self, norm: PostNorm) {
+        self.run_post_norm(norm);
     }
 
     fn head(&mut self, head: &HeadLayout) {
@@ -165,6 +147,10 @@ impl Steps for Run<'_, '_> {
             Some(norm) => input.set_normalised(rows, *hidden_size, &norm.values, *output_norm),
             None => input.set(rows, *hidden_size, *hidden_size),
         }
-        self.weights.multiply(&head.output, input, &mut self.pass.outputs.logits, Write::Store);
+        let logits = &mut self.pass.outputs.logits;
+        let vocab_size = self.weights.multiply(&head.output, input, logits, Write::Store);
+        if let Some(cap) = head.logit_cap {
+            cap_softly(&mut logits[..input.tokens() * vocab_size], cap);
+        }
     }
 }

@@ -45,7 +45,7 @@ impl Run<'_, '_> {
         let (pass, spec) = (&self.pass, layout.spec);
         let (norms, convolution) = (&layout.norms.values, &layout.convolution.values);
         let ngrams = Ngrams { spec, norms, convolution, epsilon: layer.spec.norm.epsilon };
-        input.set(pass.ngram_rows, spec.width(), spec.pitch());
+        input.set(pass.table_rows, spec.width(), spec.pitch());
         self.weights.multiply(&layout.projection, input, product, Write::Store);
         ngrams.add_gated(pass.pool, streams, product, pass.residual);
         let histories = self.state.caches[pass.plan.cache.index_of(CachePart::NgramHistory(spec.layer))].floats();

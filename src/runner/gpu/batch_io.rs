@@ -12,14 +12,14 @@ use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, Wo
 use crate::runner::backend::{Pass, Work};
 use crate::runner::mtp_rows;
 
-/// What the upload buffer holds, in this order. A pool that no layer uses has no page table, few models have n-grams, and only
+/// What the upload buffer holds, in this order. A pool that no layer uses has no page table, few models have rows of a table, and only
 /// an MTP head has the last.
 const UPLOADS: [BufferId; 7] = [
     BufferId::Batch,
     BufferId::PageTable(0),
     BufferId::PageTable(1),
     BufferId::Rotations,
-    BufferId::NgramRows,
+    BufferId::TableRows,
     BufferId::Residual,
     BufferId::MtpInput,
 ];
@@ -33,17 +33,16 @@ fn is_uploaded(buffer: BufferId, work: Work) -> bool {
     }
 }
 
-fn ngram_pitch(config: &Config) -> usize {
-    config.ngrams.map_or(0, |ngrams| ngrams.pitch())
-}
-
 pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
     if needs.chunk > SHORT_CHUNK {
         needs.workspace.need(BufferId::Batch, BATCH_BYTES);
     }
-    needs.floats(BufferId::Rotations, 2 * config.rope.frequencies.len());
+    needs.floats(BufferId::Rotations, 2 * config.rotation_pairs());
+    if config.table_pitch() > 0 {
+        needs.floats(BufferId::TableRows, config.table_pitch());
+    }
     needs.floats(BufferId::Residual, config.hidden_size);
-    needs.floats(BufferId::BatchUpload, 2 * config.rope.frequencies.len() + ngram_pitch(config) + config.hidden_size);
+    needs.floats(BufferId::BatchUpload, 2 * config.rotation_pairs() + config.table_pitch() + config.hidden_size);
     needs.input(InputSlot::Stream, 1, config.hidden_size);
 }
 
@@ -60,8 +59,8 @@ impl Recorder<'_> {
             let (bytes, amount) = match buffer {
                 BufferId::Batch => (BatchRecord::bytes_for(self.rows()), Amount::Whole),
                 BufferId::PageTable(_) => (to.bytes, Amount::PerSegment(4 * self.plan.cache.table_length())),
-                BufferId::Rotations => (to.bytes, Amount::PerToken(8 * self.config.rope.frequencies.len())),
-                BufferId::NgramRows => (to.bytes, Amount::PerToken(4 * ngram_pitch(self.config))),
+                BufferId::Rotations => (to.bytes, Amount::PerToken(8 * self.config.rotation_pairs())),
+                BufferId::TableRows => (to.bytes, Amount::PerToken(4 * self.config.table_pitch())),
                 BufferId::MtpInput => (to.bytes, Amount::PerToken(4 * mtp_rows::row_pitch(self.config))),
                 _ if work == Work::HeadOfGiven => (to.bytes, Amount::PerOutput(4 * self.config.hidden_size)),
                 _ => (to.bytes, Amount::PerToken(4 * self.config.hidden_size)),
@@ -112,7 +111,7 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
                     }
                 }
                 BufferId::Rotations => put(0, cast_slice(pass.rotations)),
-                BufferId::NgramRows => put(0, cast_slice(pass.ngram_rows)),
+                BufferId::TableRows => put(0, cast_slice(pass.table_rows)),
                 BufferId::MtpInput => put(0, cast_slice(pass.mtp_input)),
                 _ => put(0, cast_slice(pass.residual)),
             }

@@ -16,6 +16,7 @@ pub(super) fn selection_words(ffn: Ffn) -> usize {
     match ffn {
         Ffn::Dense(dense) => dense.ffn_size / 32,
         Ffn::Moe(moe) => (moe.top_k + 1) * size_of::<Route>() / 4,
+        Ffn::None => 0,
     }
 }
 

@@ -28,7 +28,8 @@ impl Recorder<'_> {
         self.graph.push(self.kernels.make_input(&self.residual(), &norm, &self.stream()));
         let columns = self.config.vocab_size;
         let logits = FloatRows { rows: self.buffers.get(BufferId::Logits), columns, pitch: logits_bytes(columns) / 4 };
-        self.multiply("logits", &head.output, None, InputSlot::Stream, Epilogue::Store(&logits));
+        let epilogue = head.logit_cap.map_or(Epilogue::Store(&logits), |cap| Epilogue::Capped(&logits, cap));
+        self.multiply("logits", &head.output, None, InputSlot::Stream, epilogue);
         self.graph.push(self.kernels.top_k(&logits.rows, columns, &self.buffers.get(BufferId::TopK)));
         self.kernels.tokens = tokens;
     }

@@ -34,7 +34,7 @@ impl Recorder<'_> {
             norms: self.vector(&layout.norms),
             epsilon: layer.spec.norm.epsilon,
             projected: self.hidden(spec.projected_width()),
-            rotations: self.float_rows(BufferId::Rotations, 2 * self.config.rope.frequencies.len()),
+            rotations: self.float_rows(BufferId::Rotations, 2 * self.config.rotation_pairs()),
             keys: self.cache_part(CachePart::BlockKeys(index)),
             pool,
             page_tables: self.buffers.get(BufferId::PageTable(pool)),

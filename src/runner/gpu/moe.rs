@@ -7,7 +7,7 @@ use super::ffn::DenseBlock;
 use super::graph::Stage;
 use super::recorder::{Needs, Recorder};
 use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, LookUp, Mask};
-use crate::model::{Ffn, MoeSpec};
+use crate::model::{Ffn, MoeSpec, NormSpec};
 use crate::plan::routes::{CacheEntry, ExpertBatch};
 use crate::plan::{BufferId, InputSlot, Lane, MoeLayout, PITCH, Workspace, WorkspaceShape};
 
@@ -45,8 +45,8 @@ pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { layout, .. }:
 }
 
 impl Recorder<'_> {
-    /// `shared` has no units in a layer with no shared expert.
-    pub(super) fn record_moe(&mut self, moe: &MoeLayout, shared: &DenseBlock) {
+    /// `shared` has no units unless a shared expert is to run here. `norm` is the kind of any norm that the router has to itself.
+    pub(super) fn record_moe(&mut self, moe: &MoeLayout, norm: NormSpec, shared: &DenseBlock) {
         let layer = shared.layer;
         let work = self.expert_work(layer, moe);
         let (is_few, uses) = (!self.kernels.tokens.is_many(), |lane| moe.uses(lane));
@@ -55,14 +55,15 @@ impl Recorder<'_> {
         if waits {
             self.post_input();
         }
-        let scores = self.hidden(moe.experts() + 1);
-        self.multiply("router", &moe.router, None, InputSlot::Stream, Epilogue::Store(&scores));
+        let scores = self.score_experts(moe, norm);
+        let is_apart = moe.vectors.branch_norms.is_some();
+        let output = self.stream_rows(if is_apart { BufferId::RoutedOutput } else { BufferId::Residual });
         let group_tokens = moe.tokens_at_once();
         let look_up = (is_few && moe.can_miss()).then_some(LookUp { fill_share: moe.fill_share, group_tokens });
         self.graph.push(self.kernels.route(&scores, look_up, &work));
         if !is_few {
             self.stream_experts(moe, shared, &work);
-            self.graph.push(self.kernels.combine(&self.residual(), None, &work));
+            self.graph.push(self.kernels.combine(&output, None, &work));
             return;
         }
 
@@ -83,7 +84,19 @@ impl Recorder<'_> {
             self.graph.on_host(Stage::Await { layer });
         }
         let cpu_sum = uses(Lane::Cpu).then(|| self.run_on_cpu(layer, Vec::new()));
-        self.graph.push(self.kernels.combine(&self.residual(), cpu_sum.as_ref(), &work));
+        self.graph.push(self.kernels.combine(&output, cpu_sum.as_ref(), &work));
+    }
+
+    /// Returns where the router's logits lie.
+    fn score_experts(&mut self, moe: &MoeLayout, norm: NormSpec) -> FloatRows {
+        let (scores, mut slot) = (self.hidden(moe.experts() + 1), InputSlot::Stream);
+        if let Some(norms) = &moe.vectors.branch_norms {
+            slot = InputSlot::Hidden;
+            let (norm, input) = (self.norm(&norms.router, norm), self.input(slot, self.config.hidden_size));
+            self.graph.push(self.kernels.make_input(&self.residual(), &norm, &input));
+        }
+        self.multiply("router", &moe.router, moe.vectors.router_bias.as_ref(), slot, Epilogue::Store(&scores));
+        scores
     }
 
     fn expert_work(&self, layer: usize, moe: &MoeLayout) -> ExpertWork {
@@ -93,6 +106,7 @@ impl Recorder<'_> {
             columns,
             pitch: columns,
         };
+        let joins_shared = spec.shared.is_some() && moe.vectors.branch_norms.is_none();
         ExpertWork {
             spec,
             rows: moe.rows,
@@ -106,7 +120,9 @@ impl Recorder<'_> {
             misses: self.buffers.get(BufferId::Misses),
             hidden: row_for_each_choice(BufferId::Hidden, spec.expert.ffn_size),
             outputs: row_for_each_choice(BufferId::Queries, hidden_size),
-            shared_output: spec.shared.map(|_| self.float_rows(BufferId::BlockOutput, hidden_size).rows),
+            shared_output: joins_shared.then(|| self.stream_rows(BufferId::BlockOutput).rows),
+            adjustments: moe.vectors.adjustments.as_ref().map(|vector| self.vector(vector)),
+            biases: moe.vectors.expert_biases.as_ref().map(|vector| self.vector(vector)),
         }
     }
 

@@ -12,7 +12,7 @@ const MOST_UPLOAD_BYTES: usize = 8 << 20;
 
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { cache, slot_bytes, .. }: &WorkspaceShape) {
     workspace.need(BufferId::PageUpload, cache.page_bytes().min(slot_bytes).min(MOST_UPLOAD_BYTES));
-    for (index, layer) in cache.layers.iter().enumerate() {
+    for (index, layer) in cache.layers.iter().enumerate().filter(|(_, layer)| layer.page_bytes > 0) {
         workspace.need(BufferId::Cache(index), cache.layer_bytes(index));
         workspace.need(BufferId::PageUpload, layer.page_bytes);
         workspace.need(BufferId::PageCopy, layer.page_bytes);
@@ -32,7 +32,8 @@ impl PageMover {
 
     /// Each layer's part of a page.
     pub(super) fn parts(&self, buffers: &Buffers, pool: usize, page: u32) -> Vec<Binding> {
-        let layers = self.cache.layers.iter().enumerate().filter(|(_, layer)| layer.pool == pool);
+        let layers =
+            self.cache.layers.iter().enumerate().filter(|(_, layer)| layer.pool == pool && layer.page_bytes > 0);
         layers
             .map(|(index, it)| buffers.get(BufferId::Cache(index)).slice(page as usize * it.page_bytes, it.page_bytes))
             .collect()

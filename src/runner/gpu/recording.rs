@@ -52,9 +52,6 @@ impl Recording {
         }
         gpu.write(&buffers.get(BufferId::Vectors), cast_slice(&vectors))?;
         gpu.write(&buffers.get(BufferId::Choices), cast_slice(&plan.layout.choices))?;
-        if let Some(binding) = buffers.find(BufferId::NoRotations) {
-            gpu.write(&binding, cast_slice(&vec![[1.0_f32, 0.0]; binding.bytes / size_of::<[f32; 2]>()]))?;
-        }
         if let Some(binding) = buffers.find(BufferId::CacheEntries) {
             let entries: Vec<_> = plan.layout.moe_layers().flat_map(MoeLayout::cache_entries).collect();
             gpu.write(&binding, cast_slice(&entries))?;

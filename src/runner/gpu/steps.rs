@@ -2,16 +2,17 @@
 
 use super::ffn::{DenseBlock, waits_for_host};
 use super::graph::Graph;
+use super::post_norms::output_buffer;
 use super::recorder::Recorder;
 use super::tap::Tapped;
 use crate::gpu::kernels::Tokens;
-use crate::model::{AttentionSpec, DeltaNetSpec, Mixer, NormSpec};
+use crate::model::{AttentionSpec, NormSpec};
 use crate::plan::{
-    BufferId, ConnectionLayout, HeadLayout, IndexerLayout, LayerLayout, MAX_SEGMENTS, MoeLayout, NgramLayout,
-    PredictorLayout, Units, Vector, WeightMatrix,
+    BufferId, ConnectionLayout, HeadLayout, IndexerLayout, LatentLayout, LayerEmbeddingLayout, LayerLayout,
+    MAX_SEGMENTS, MoeLayout, NgramLayout, PredictorLayout, Units, Vector, WeightMatrix,
 };
 use crate::runner::backend::Work;
-use crate::runner::forward::{Steps, forward};
+use crate::runner::forward::{PostNorm, Steps, forward};
 
 impl Recorder<'_> {
     pub(super) fn record(mut self, work: Work) -> Graph {
@@ -35,31 +36,18 @@ impl Recorder<'_> {
         self.graph
     }
 
-    /// Attention's keys and values move into place, and the delta rule runs again over the rows that it kept.
+    /// Attention's keys and values move into place, and recurrent layers run again over the rows that they kept.
     fn record_commit(&mut self) {
+        // In a recurrent model only a chain can be guessed, and that lies in place.
+        let has_trees = !self.config.is_recurrent();
         for (index, layer) in self.plan.layout.layers.iter().enumerate() {
-            match layer.spec.mixer {
-                // Only a chain can be guessed, and that lies in place.
-                Mixer::Attention(_) if self.config.is_recurrent() => {}
-                Mixer::Attention(spec) => self.graph.push(self.kernels.keep_path(&self.attention(index, spec))),
-                Mixer::DeltaNet(spec) => self.record_delta_rule_again(index, layer, spec),
+            if layer.spec.mixer.is_recurrent() {
+                self.record_recurrent_again(index, layer);
+            } else if let Some(spec) = layer.spec.attention().filter(|spec| has_trees && spec.appended_heads() > 0) {
+                self.graph.push(self.kernels.keep_path(&self.attention(index, layer, spec)));
             }
         }
         self.graph.submit();
-    }
-
-    /// Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
-    fn end_layer(&mut self, index: usize) {
-        let pace = &self.plan.pace;
-        let layers = match self.kernels.tokens {
-            Tokens::ONE => pace.decoded_layers,
-            // A GPU that has not been timed takes a whole token at once, but not all the layers of many long contexts.
-            Tokens::Few(rows) => (pace.decoded_layers.min(8 * MAX_SEGMENTS) / rows).max(1),
-            _ => 1,
-        };
-        if index.is_multiple_of(layers) || self.graph.bus_bytes > pace.bus_bytes {
-            self.graph.submit();
-        }
     }
 
     /// The layer's units, with the lanes' shares for this program. A GEMM brings all of them to the GPU.
@@ -79,6 +67,10 @@ impl Steps for Recorder<'_> {
 
     fn project_mtp_streams(&mut self, projection: &WeightMatrix) {
         self.record_mtp_streams(projection);
+    }
+
+    fn project_layer_embeddings(&mut self, projection: &WeightMatrix) {
+        self.record_layer_projection(projection);
     }
 
     fn normalise(&mut self, weights: &Vector, norm: NormSpec) {
@@ -116,8 +108,12 @@ impl Steps for Recorder<'_> {
         self.record_attention(index, layer, spec);
     }
 
-    fn delta_net(&mut self, index: usize, layer: &LayerLayout, spec: DeltaNetSpec) {
-        self.record_delta_net(index, layer, spec);
+    fn attend_to_latents(&mut self, index: usize, layer: &LayerLayout, latent: &LatentLayout) {
+        self.record_latent_attention(index, layer, latent);
+    }
+
+    fn advance_state(&mut self, index: usize, layer: &LayerLayout) {
+        self.record_recurrent(index, layer);
     }
 
     fn add_attended(&mut self, layer: &LayerLayout) {
@@ -138,20 +134,38 @@ impl Steps for Recorder<'_> {
         for (units, _) in units.iter().zip(&layer.units).filter(|(units, planned)| units.shares != planned.shares) {
             self.graph.handed_over.push((units.shares[0].lane, units.place.bytes));
         }
-        self.record_dense(&DenseBlock { layer: index, units: &units, mask, output: BufferId::Residual });
-        self.end_layer(index);
+        self.record_dense(&DenseBlock { layer: index, units: &units, mask, output: output_buffer(layer) });
     }
 
-    fn moe(&mut self, index: usize, layer: &LayerLayout, moe: &MoeLayout) {
-        self.record_moe(
-            moe,
-            &DenseBlock { layer: index, units: &layer.units, mask: None, output: BufferId::BlockOutput },
-        );
-        self.end_layer(index);
+    fn moe(&mut self, index: usize, layer: &LayerLayout, moe: &MoeLayout, shared: &[Units]) {
+        let shared = DenseBlock { layer: index, units: shared, mask: None, output: BufferId::BlockOutput };
+        self.record_moe(moe, layer.spec.norm, &shared);
     }
 
-    fn add_bias(&mut self, bias: &Vector) {
-        self.graph.push(self.kernels.add_bias(&self.residual(), &self.vector(bias)));
+    fn add_bias(&mut self, layer: &LayerLayout, bias: &Vector) {
+        self.graph.push(self.kernels.add_bias(&self.stream_rows(output_buffer(layer)), &self.vector(bias)));
+    }
+
+    fn gate_layer_embedding(&mut self, index: usize, embedding: &LayerEmbeddingLayout) {
+        self.record_layer_embedding(index, embedding);
+    }
+
+    fn add_normalised(&mut self, norm: PostNorm) {
+        self.record_post_norm(norm);
+    }
+
+    /// Submissions must be short, or they trip the watchdog. A token's first one is, so that the GPU starts soon.
+    fn end_layer(&mut self, index: usize) {
+        let pace = &self.plan.pace;
+        let layers = match self.kernels.tokens {
+            Tokens::ONE => pace.decoded_layers,
+            // A GPU that has not been timed takes a whole token at once, but not all the layers of many long contexts.
+            Tokens::Few(rows) => (pace.decoded_layers.min(8 * MAX_SEGMENTS) / rows).max(1),
+            _ => 1,
+        };
+        if index.is_multiple_of(layers) || self.graph.bus_bytes > pace.bus_bytes {
+            self.graph.submit();
+        }
     }
 
     fn head(&mut self, head: &HeadLayout) {

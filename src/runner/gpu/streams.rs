@@ -21,7 +21,6 @@ pub(super) fn declare_activations(needs: &mut Needs, config: &Config) {
     needs.input(InputSlot::Hidden, 1, width);
     needs.input(InputSlot::Stream, 1, spec.rank);
     if let Some(ngrams) = config.ngrams {
-        needs.floats(BufferId::NgramRows, ngrams.pitch());
         needs.hidden(width + config.hidden_size);
         needs.input(InputSlot::Stream, 1, ngrams.width());
     }
@@ -90,7 +89,7 @@ impl Recorder<'_> {
             projected: self.hidden(streams.width() + self.config.hidden_size),
             histories: self.cache_part(CachePart::NgramHistory(spec.layer)),
         };
-        let rows = FloatRows { columns: spec.width(), ..self.float_rows(BufferId::NgramRows, spec.pitch()) };
+        let rows = FloatRows { columns: spec.width(), ..self.float_rows(BufferId::TableRows, spec.pitch()) };
         self.graph.push(self.kernels.make_input(&rows, &Transform::None, &self.input(InputSlot::Stream, spec.width())));
         self.multiply("n-grams", &layout.projection, None, InputSlot::Stream, Epilogue::Store(&ngrams.projected));
         for call in self.kernels.add_ngrams(&ngrams, &streams) {

@@ -3,7 +3,8 @@
 use super::batching::most_gemv_rows;
 use super::recorder::Needs;
 use super::{
-    attention, batch_io, delta_net, ffn, head, indexer, listed, moe, mtp, pages, posting, results, selectors, streams,
+    attention, batch_io, ffn, head, indexer, latent, listed, moe, mtp, pages, post_norms, posting, recurrent, results,
+    selectors, streams,
 };
 use crate::model::{Mixer, Weights};
 use crate::plan::{
@@ -25,8 +26,11 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
             Mixer::Attention(spec) => {
                 attention::declare_activations(&mut needs, spec, layer.vectors.head_norms.is_some())
             }
-            Mixer::DeltaNet(spec) => delta_net::declare_activations(&mut needs, spec),
+            Mixer::Latent(spec) => latent::declare_activations(&mut needs, spec),
+            Mixer::DeltaNet(_) | Mixer::Mamba(_) => recurrent::declare_activations(&mut needs, spec.mixer),
+            Mixer::None => {}
         }
+        post_norms::declare_activations(&mut needs, &weights.config, &layer.vectors);
         if let Some(indexer) = spec.indexer() {
             indexer::declare_activations(&mut needs, indexer);
         }
@@ -47,7 +51,7 @@ fn all(shape: &WorkspaceShape) -> Workspace {
     workspace.need(BufferId::Vectors, shape.layout.vectors.last().map_or(0, Vector::end));
     attention::declare(&mut workspace, shape);
     indexer::declare(&mut workspace, shape);
-    delta_net::declare(&mut workspace, shape);
+    recurrent::declare(&mut workspace, shape);
     selectors::declare(&mut workspace, shape);
     ffn::declare(&mut workspace, shape);
     listed::declare(&mut workspace, shape);

@@ -33,11 +33,10 @@ impl<'a> Fates<'a> {
         // Every field is named, so that a new one cannot keep the neurons' old order unnoticed.
         let LayerWeights {
             vectors: _,
-            query,
-            key,
-            value,
-            mixer_gates,
+            projections,
             attention_output,
+            latent: _,
+            layer_embedding: _,
             dense: _,
             moe: _,
             connections: _,
@@ -54,7 +53,7 @@ impl<'a> Fates<'a> {
         } = dense_block(layer);
         let predictor = predictor.iter().flat_map(|predictor| [&predictor.reduce, &predictor.expand]);
         Self {
-            kept: [query, key, value, attention_output].into_iter().chain(mixer_gates).collect(),
+            kept: projections.iter().chain(attention_output).collect(),
             reordered: gate_bias.iter().collect(),
             replaced: input_rows(dense).into_iter().flatten().chain([down]).chain(predictor).collect(),
         }

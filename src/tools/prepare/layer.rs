@@ -69,7 +69,7 @@ pub(super) fn fit(
     predictors: &mut Predictors,
 ) -> Result<Fitted> {
     let (layer_spec, weights) = (model.config.layers[index], dense_block(&model.layers[index]));
-    let spec = DenseSpec { ffn_size: weights.gate.rows, activation: layer_spec.ffn.activation() };
+    let spec = layer_spec.ffn.dense().expect("each layer of a model that is prepared has a dense block");
     let (down, down_norms) = timed("turning down", || down::by_neuron(&weights.down, down_format))?;
     let firings = timed("counting", || Firings::new(spec.activation, &trace.activations, &down_norms));
     let counts = firings.counts();

@@ -106,12 +106,26 @@ pub(crate) fn prepare(request: &Request, on_step: OnStep) -> Result<Outcome> {
     outcome
 }
 
+/// Why a model cannot be prepared, if it cannot.
+fn obstacle(weights: &Weights) -> Option<&'static str> {
+    let layers = &weights.config.layers;
+    let shares_cache = layers.iter().any(|layer| layer.attention().is_some_and(|it| it.appended_heads() == 0));
+    if weights.has_experts() {
+        Some("is a mixture of experts, whose router already says what to skip")
+    } else if weights.dense_blocks().count() < layers.len() {
+        Some("has layers with no feed-forward block, and so cannot be prepared")
+    } else if shares_cache || weights.layer_embeddings.is_some() {
+        Some("has layers that share a cache or have embeddings of their own, and so cannot be prepared")
+    } else {
+        None
+    }
+}
+
 fn run(request: &Request, on_step: OnStep) -> Result<Outcome> {
     request.page.into_iter().chain([request.output]).try_for_each(|path| check_output(path, request.model))?;
     let mut original = Original::open(request.model, request.quantisation)?;
-    if original.weights.has_experts() {
-        let reason = "is a mixture of experts, whose router already says what to skip: run it as it is";
-        return Err(Error::Unsupported(format!("{} {reason}", request.name)));
+    if let Some(reason) = obstacle(&original.weights) {
+        return Err(Error::Unsupported(format!("{} {reason}: run it as it is", request.name)));
     }
     let text_model = TextModel::open(request.model)?;
     if let Location::Folder(folder) = request.model {

@@ -62,7 +62,7 @@ fn model_bytes(original: &Original) -> u64 {
     matrices.extend((!original.is_tied()).then_some(&weights.embedding));
     for layer in &weights.layers {
         let (Down::ByOutput(down) | Down::ByNeuron(down)) = &dense_block(layer).down;
-        matrices.extend(layer.projections().chain([&layer.attention_output, down]));
+        matrices.extend(layer.projections.iter().chain(&layer.attention_output).chain([down]));
         matrices.extend(input_rows(dense_block(layer)).into_iter().flatten());
     }
     matrices.into_iter().map(Matrix::file_bytes).sum::<usize>() as u64

@@ -105,7 +105,11 @@ fn a_file_with_fused_attention_and_spare_tensors_is_prepared_as_the_plain_one_is
         .write(&path);
     let fused = prepared(&Location::Gguf(path), Quantisation::None, folder.path().join("fused.prepared.gguf"));
     let matrices = |weights: Weights| -> Vec<_> {
-        weights.layers.iter().map(|it| [&it.query, &it.key, &it.value, &it.dense().gate].map(packed)).collect()
+        weights
+            .layers
+            .iter()
+            .map(|it| [&it.projections[0], &it.projections[1], &it.projections[2], &it.dense().gate].map(packed))
+            .collect()
     };
     assert!(matrices(open(&fused).unwrap()) == matrices(open_bytes(&folder, &plain).unwrap()));
 }
@@ -126,7 +130,11 @@ fn a_folder_is_quantised_as_it_would_be_on_load_and_keeps_its_text_settings() {
         let layer = &weights.layers[1];
         let mut gate = packed(&layer.dense().gate);
         gate.sort();
-        ([&weights.embedding, &weights.output, &layer.query, &layer.key, &layer.value].map(packed), gate)
+        (
+            [&weights.embedding, &weights.output, &layer.projections[0], &layer.projections[1], &layer.projections[2]]
+                .map(packed),
+            gate,
+        )
     };
     let settings = |location: &Location| {
         let TextModel { tokenizer, template, sampling, .. } = TextModel::open(location).unwrap();

@@ -75,7 +75,7 @@ fn the_vocabulary_that_quants_share_is_fetched_once() {
         ("d-Q2_K.gguf", b"damaged".to_vec()),
     ]);
     let found = setup.hub().look_at_quants(&model("org/repo"), &weights).unwrap();
-    let facts = |weights: &Weights| (weights.layers[0].query.format, weights.config.vocab_size);
+    let facts = |weights: &Weights| (weights.layers[0].projections[0].format, weights.config.vocab_size);
     let found: Vec<_> = found.iter().map(|quant| quant.read.as_ref().ok().map(facts)).collect();
     assert_eq!(found, [Some((Format::Q4_0, 60_000)), Some((Format::Q8_0, 60_000)), Some((Format::Q5_0, 50_000)), None]);
     let requests = |file| setup.server.state().downloads.iter().filter(|(name, _)| name == file).count();

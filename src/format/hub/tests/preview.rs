@@ -37,7 +37,7 @@ pub(super) fn folder(changes: Value) -> Vec<(&'static str, Vec<u8>)> {
 #[test]
 fn a_folder_is_refused_by_its_config_with_no_request_for_weights() {
     for (changes, expected) in [
-        (json!({ "model_type": "gemma3" }), "gemma3"),
+        (json!({ "model_type": "inkling2_loop" }), "inkling2_loop"),
         (json!({ "quantization_config": { "quant_method": "fp8" } }), "already quantised"),
         (json!({ "architectures": ["Qwen2ForRewardModel"] }), "Qwen2ForRewardModel"),
         (json!({ "scale_emb": 12 }), "scale_emb"),

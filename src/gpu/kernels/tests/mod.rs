@@ -119,15 +119,9 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 (bench.matrix(Format::Q4_K, 2, 256)?, bench.input(2, 256)?, bench.source(&[vec![0.0]])?);
             let [queries, cache, page_tables, attended, split_weights] = [(); 5].map(|()| bench.zeros(4).unwrap());
             let attention = Attention {
-                spec: AttentionSpec {
-                    heads: 2,
-                    kv_heads: 1,
-                    head_size: 128,
-                    window: Some(4),
-                    has_rope: true,
-                    has_gate: false,
-                    indexer: None,
-                },
+                spec: AttentionSpec { window: Some(4), ..AttentionSpec::new(2, 1, 128) },
+                rotations: None,
+                sinks: Some(bench.zeros(4)?),
                 context: 9,
                 cache_type: CacheType::Q8_0,
                 queries,
@@ -141,14 +135,8 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
             let attend = kernels.attend(&attention, &input).remove(0);
             let spare = bench.zeros(64)?;
             let work = ExpertWork {
-                spec: MoeSpec {
-                    experts: 4,
-                    top_k: 2,
-                    renormalises: true,
-                    expert: DenseSpec { ffn_size: 256, activation: Activation::Silu },
-                    shared: None,
-                },
-                rows: ExpertRows { gate: rows.layout, up: rows.layout, down: rows.layout },
+                spec: MoeSpec::new(4, 2, true, DenseSpec { ffn_size: 256, activation: Activation::Silu }),
+                rows: ExpertRows { gate: rows.layout, up: Some(rows.layout), down: rows.layout },
                 layer: 0,
                 first_cache_entry: 0,
                 shard_experts: 4,
@@ -160,6 +148,8 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 hidden: out.clone(),
                 outputs: out.clone(),
                 shared_output: None,
+                adjustments: None,
+                biases: Some(spare.clone()),
             };
             let mut routed = kernels.experts(
                 &Experts { place: spare, range: 0..4, tokens: 0..tokens, host_copy: None },

@@ -1,9 +1,12 @@
 //! A matrix that stays in its file until a row is asked for.
 
+mod scattered;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use self::scattered::Scattered;
 use crate::format::block::{self, Format, GROUP};
 use crate::format::file::{Gatherer, ModelFile, Wanted};
 use crate::format::tensor::Tensor;
@@ -24,6 +27,8 @@ pub(crate) struct Matrix {
     /// Bytes from one row to the next.
     stride: usize,
     picked: RowPick,
+    /// How the rows are put together, if the file does not hold each in one piece.
+    scattered: Option<Scattered>,
 }
 
 /// Which of a tensor's rows make up a matrix, and in what order.
@@ -67,6 +72,7 @@ impl Matrix {
             stored,
             stride: stored.file_bytes(columns),
             picked: RowPick::ALL,
+            scattered: None,
         }
     }
 
@@ -148,6 +154,9 @@ impl Matrix {
 
     /// Reads one row as floats, from the file's own precision. `stored` is scratch.
     pub(crate) fn fetch_row(&self, row: usize, stored: &mut Vec<u8>, out: &mut [f32]) -> Result<()> {
+        if self.is_scattered() {
+            return self.for_rows([row], |_, bytes| block::dequantise(self.stored, bytes, out));
+        }
         let (file, bytes) = self.locate(row);
         stored.resize(bytes.len(), 0);
         file.read_at(bytes.start, stored).map(|()| block::dequantise(self.stored, stored, out))
@@ -168,6 +177,13 @@ impl Matrix {
         rows: impl IntoIterator<Item = usize>,
         mut take: impl FnMut(usize, &[u8]),
     ) -> Result<()> {
+        if let Some(scattered) = &self.scattered {
+            let assembled = self.assemble(scattered, rows)?;
+            for (index, bytes) in assembled.chunks(self.stored_row_bytes()).enumerate() {
+                take(index, bytes);
+            }
+            return Ok(());
+        }
         let wanted = rows.into_iter().enumerate().map(|(index, row)| self.wanted(row, &(0..self.columns), index));
         Gatherer::default().gather(wanted.collect(), |&index, bytes| take(index, bytes))
     }
@@ -187,9 +203,14 @@ impl Matrix {
         self.stored.file_bytes(self.columns)
     }
 
-    /// The file that holds a row, and where.
+    /// The file that holds the matrix.
+    pub(crate) fn file(&self) -> &Arc<ModelFile> {
+        &self.file
+    }
+
+    /// The file that holds a row, and where. The matrix must not be [scattered](Self::is_scattered).
     pub(crate) fn locate(&self, row: usize) -> (&Arc<ModelFile>, Range<usize>) {
-        assert!(row < self.rows, "row {row} of {}", self.rows);
+        assert!(row < self.rows && !self.is_scattered(), "row {row} of {} lies in one piece", self.rows);
         let start = self.offset + self.picked.stored_row(row) * self.stride;
         (&self.file, start..start + self.stored_row_bytes())
     }

@@ -2,7 +2,7 @@
 // Needs `projected`, its pitch, and `states`.
 
 #import batch
-#import delta_net
+#import recurrent_state
 
 // Keeps four channels of the segment's last tokens.
 fn remember(segment: Segment, chunk: u32) {
