@@ -34,7 +34,8 @@ fn with_full_names(tensors: Tensors, family: &Family) -> Tensors {
             tensors.into_iter().map(|(name, tensor)| (full(name), tensor)).collect()
         }
         Some((prefix, _)) => {
-            let published = |name: String| name.strip_prefix("model.").map_or(name.clone(), |it| format!("{prefix}.{it}"));
+            let published =
+                |name: String| name.strip_prefix("model.").map_or(name.clone(), |it| format!("{prefix}.{it}"));
             tensors.into_iter().map(|(name, tensor)| (published(name), tensor)).collect()
         }
         None => tensors,

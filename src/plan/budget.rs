@@ -50,7 +50,17 @@ fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options, allowa
     (rules.trial, rules.head) = (options.is_trial(), options.computes_logits() && !weights.is_mtp_head());
     rules.sketches = weights.sketches.as_ref().filter(|_| rules.trial);
     let pace = Pace { chunk: Pace::UNMEASURED.chunk.min(context), ..Pace::UNMEASURED };
-    let planner = Planner { rules, ranking: &ranking, machine, options, allowance, context, pace, states: CPU_STATES, window_budget: usize::MAX };
+    let planner = Planner {
+        rules,
+        ranking: &ranking,
+        machine,
+        options,
+        allowance,
+        context,
+        pace,
+        states: CPU_STATES,
+        window_budget: usize::MAX,
+    };
     let mut plan = planner.within_ram(None)?;
     if let Some(sketches) = weights.sketches.as_ref().filter(|_| !options.exact && !rules.trial) {
         plan = Planner { rules: Rules { sketches: Some(sketches), ..rules }, ..planner }.thinned(plan);

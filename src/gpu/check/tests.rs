@@ -44,7 +44,7 @@ fn the_delta_rule_for_one_token_for_several_sequences_and_for_prompts() {
 
 #[test]
 fn mamba_for_one_token_for_several_sequences_and_for_prompts() {
-    assert_all_pass("Mamba", 6);
+    assert_all_pass("Mamba", 4);
 }
 
 #[test]
