@@ -72,7 +72,7 @@ impl Case {
     /// As a prompt in two parts and then decoding, and as one prompt.
     pub(super) fn check(&self, hardware: Hardware, options: &Options) -> Hardware {
         // Matrix units round a prompt's activations to f16.
-        let rounds = hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.matrix_side > 0);
+        let rounds = hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.has_half_inputs());
         let mut evaluator = load(hardware, &self.weights, options);
         let expected: Vec<_> = self.logits.chunks(evaluator.vocab_size()).collect();
         let (prompt, decoded) = self.tokens.split_at(self.tokens.len() + 1 - expected.len());

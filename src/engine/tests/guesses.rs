@@ -188,7 +188,7 @@ fn an_mtp_head_guesses_as_that_of_transformers_does() {
                 );
                 assert_eq!(sequence.guesses.len(), rows - 1, "{name}");
                 engine.runner.need_all_logits(0).unwrap();
-                let rounds = engine.runner.gpu().is_some_and(|gpu| gpu.tuning.matrix_side > 0);
+                let rounds = engine.runner.gpu().is_some_and(|gpu| gpu.tuning.has_half_inputs());
                 let error = error(engine.runner.scores(0).logits, expected);
                 assert!(error < if rounds { FLOAT_ERROR } else { ALLOWED }, "{name}, {rows} rows: {error}");
             }

@@ -100,7 +100,7 @@ fn a_rewind_to_anywhere_gives_the_logits_of_transformers() {
     let expected = &logits[logits.len() - weights.config.vocab_size..];
     for hardware in both_back_ends() {
         let allowed =
-            if hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.matrix_side > 0) { FLOAT_ERROR } else { ALLOWED };
+            if hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.has_half_inputs()) { FLOAT_ERROR } else { ALLOWED };
         let mut evaluator = load(hardware, &weights, &Options::default());
         evaluator.feed(&tokens).unwrap();
         for length in [137, 137, 139, 64, 70, 1, 138] {

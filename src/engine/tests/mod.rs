@@ -126,7 +126,7 @@ fn every_lane_matches_the_reference_at_any_hot_ratio() {
         let Some(adapter) = testing::adapter() else { return };
         // Matrix units round a prompt to f16, which can tip a neuron at the predictor's threshold.
         let tuned = Gpu::open(&adapter).unwrap().tuning;
-        let tuning = if weights.is_by_neuron() { Tuning { matrix_side: 0, ..tuned } } else { tuned };
+        let tuning = if weights.is_by_neuron() { tuned.with_float_gemm() } else { tuned };
         let mut hardware = with_gpu(Gpu::open_with(&adapter, tuning).unwrap());
         let cold = LANE_SETS.iter().flat_map(|&lanes| [(lanes, 0.0), (lanes, 0.5)]);
         for (lanes, hot_ratio) in cold.chain([(LANE_SETS[0], 1.0)]) {

@@ -12,7 +12,7 @@ use crate::plan::{Pace, plan};
 
 /// The error that is allowed on this hardware. Matrix units round a prompt's activations to f16.
 fn allowed(hardware: &Hardware) -> f32 {
-    if hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.matrix_side > 0) { FLOAT_ERROR } else { ALLOWED }
+    if hardware.gpu.as_ref().is_some_and(|gpu| gpu.tuning.has_half_inputs()) { FLOAT_ERROR } else { ALLOWED }
 }
 
 fn last_logits(case: &Case) -> &[f32] {

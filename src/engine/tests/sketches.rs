@@ -88,7 +88,7 @@ fn every_lane_skips_what_the_cpu_back_end_skips_and_reads_the_share_asked_for() 
 
     let Some(adapter) = testing::adapter() else { return };
     // Matrix units round a prompt to f16, which can tip a neuron's rank.
-    let tuned = Tuning { matrix_side: 0, ..Gpu::open(&adapter).unwrap().tuning };
+    let tuned = Gpu::open(&adapter).unwrap().tuning.with_float_gemm();
     for (tuning, lane_sets) in [(tuned, &LANE_SETS[..4]), (Tuning::BASELINE, &LANE_SETS[4..])] {
         let mut hardware = with_gpu(Gpu::open_with(&adapter, tuning).unwrap());
         for &lanes in lane_sets {
