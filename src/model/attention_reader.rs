@@ -82,16 +82,17 @@ impl AttentionReader<'_> {
         let values_are_keys = !self.has_value_matrix(source) && !source.has_bias(Role::Value, self.layer);
         let mut read = |role, length| source.take_bias(role, self.layer, length)?.read_vector();
         let whole = fused.map(|role| read(role, self.spec.qkv_width())).transpose()?;
-        let mut biases = Vec::new();
+        let (mut biases, mut previous) = (Vec::new(), Vec::new());
         let parts = if self.shares_cache() { 1 } else { SEPARATE_QKV.len() };
         for (part, role) in SEPARATE_QKV.into_iter().enumerate().take(parts) {
             let stored = match &whole {
                 Some(whole) => whole.clone(),
-                None if role == Role::Value && values_are_keys => biases[heights[0]..].to_vec(),
+                None if role == Role::Value && values_are_keys => previous,
                 None if has_any(&FUSED_QKV) || has_any(&[role]) => read(role, heights[part])?,
                 None => vec![0.0; heights[part]],
             };
             biases.extend((0..heights[part]).map(|row| stored[picks[part].stored_row(row)]));
+            previous = stored;
         }
         Ok(Some(biases.into()))
     }

@@ -46,6 +46,30 @@ fn windows_are_those_that_transformers_would_use() {
     assert_eq!(open(&written).unwrap().config.layers[1].attention().unwrap().window, Some(9));
 }
 
+#[test]
+fn values_that_share_the_keys_matrix_take_its_bias_in_the_stored_order() {
+    let file = fixture("gemma4", "model.safetensors");
+    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+    let ramp: Vec<f32> = (0..4096u16).map(f32::from).collect();
+    for (name, matrix) in tensors.clone() {
+        if name.contains("self_attn") && name.ends_with("_proj.weight") {
+            let (rows, dtype) = (matrix.shape()[0], safetensors::Dtype::F32);
+            let bias = safetensors::tensor::TensorView::new(dtype, vec![rows], bytemuck::cast_slice(&ramp[..rows]));
+            tensors.push((name.replace(".weight", ".bias"), bias.unwrap()));
+        }
+    }
+    let mut config: Value = serde_json::from_slice(&fixture("gemma4", "config.json")).unwrap();
+    assert_eq!(config["attention_k_eq_v"], true);
+    config["attention_bias"] = true.into();
+    let weights = open_folder(&serde_json::to_vec(&config).unwrap(), &safetensors::serialize(tensors, None).unwrap());
+    let weights = weights.unwrap();
+    for (layer, spec) in weights.layers.iter().zip(&weights.config.layers) {
+        let attention = spec.attention().unwrap();
+        let values = &ramp[..attention.kv_heads * attention.head_size];
+        assert!(layer.vectors.qkv_bias.as_ref().unwrap().ends_with(values));
+    }
+}
+
 /// Nemotron's published folders have it.
 #[test]
 fn a_config_with_pythons_infinity_is_read() {
