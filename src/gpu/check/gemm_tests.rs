@@ -57,7 +57,7 @@ fn the_variants_can_be_timed_and_the_choice_can_be_remembered() {
 #[test]
 fn a_gemm_that_is_wrong_or_does_not_compile_gives_way_to_the_next() {
     let Some((adapter, gpu)) = open().filter(|(_, gpu)| gpu.tuning.has_byte_inputs()) else { return };
-    for (fault, chooses_by_timing) in [("f32(low)", false), ("no such thing", true)] {
+    for (fault, chooses_by_timing) in [("f32(low)", false), ("no such thing", false), ("no such thing", true)] {
         let open = |tuning| {
             let mut gpu = Gpu::open_with(&adapter, tuning)?;
             gpu.pipelines.plant("f32(add_bytes(low, weights.high, inputs.high))", fault);
@@ -66,7 +66,11 @@ fn a_gemm_that_is_wrong_or_does_not_compile_gives_way_to_the_next() {
         let first = open(Tuning { half_gemm: false, chooses_by_timing, ..gpu.tuning }).unwrap();
         let gpu = first.with_working_kernels(&[KernelTest::Products(Format::Q4_0)], open).unwrap();
         assert!(!gpu.tuning.has_byte_inputs() && gpu.tuning.subgroup_width > 0, "{:?}", gpu.tuning);
-        assert!(gpu.fallback.as_ref().is_some_and(|note| note.contains("integer")));
+        match &gpu.fallback {
+            Some(note) => assert!(note.contains("integer"), "{note}"),
+            // Timings may rule out integer dot products before any GEMM on them is compiled.
+            None => assert!(chooses_by_timing && !gpu.tuning.integer_dot, "{fault}: {:?}", gpu.tuning),
+        }
     }
 }
 
