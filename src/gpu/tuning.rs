@@ -28,11 +28,13 @@ pub(crate) struct Tuning {
     pub matrix_side: usize,
     /// Keeps attention off the matrix units. Its kernel for them needs one subgroup width, and does not suit Metal.
     pub attends_plainly: bool,
-    /// With no matrix units: whether GEMMs use `integer_dot` too, and whether those that do not multiply in f16.
+    /// Whether a GEMM without matrix units uses integer dot products. It needs `integer_dot` too.
     pub integer_gemm: bool,
+    /// Whether a float GEMM without matrix units multiplies in f16.
     pub half_gemm: bool,
-    /// With no matrix units: the outputs in a GEMM's tile, and the tokens that each of its threads takes.
+    /// The outputs in a tile of a GEMM without matrix units.
     pub tile_outputs: usize,
+    /// The tokens that each thread of a GEMM without matrix units takes.
     pub thread_tokens: usize,
     /// Whether timings choose the tile, and may leave integer dot products, f16 and matrix units unused.
     pub chooses_by_timing: bool,

@@ -57,7 +57,7 @@ impl AttentionReader<'_> {
         Ok(vec![queries, keys, values])
     }
 
-    /// In Gemma 4, a layer with no window may make its values with the matrix of its keys.
+    /// Whether the layer must have a V matrix. Gemma 4's full-attention layers may use the K matrix for both.
     fn has_value_matrix(&self, source: &TensorSource) -> bool {
         self.spec.window.is_some() || source.expects(Role::Value, self.layer)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 /// A layer's norms, and its biases but the gate's. A [`Norm::Layer`](super::Norm) is its weights and then its biases.
 #[derive(Clone, Debug)]
 pub(crate) struct LayerVectors<V = Arc<[f32]>> {
-    /// In a model with several streams, this and `ffn_norm` have weights for each stream in turn.
+    /// The weights of the norm before the mixer. With several streams, it and `ffn_norm` hold each stream's in turn.
     pub attention_norm: V,
     /// In the order of the rows of Q, K and V.
     pub qkv_bias: Option<V>,

@@ -107,7 +107,7 @@ impl<'a> Product<'a> {
         })
     }
 
-    /// For each of the `tunings`, the time to make an input of so many `tokens` and to multiply it so many `times`.
+    /// The seconds that each tuning takes to make one input of `tokens` rows and run `times` products on it.
     fn seconds(&self, tunings: &[Tuning], tokens: usize, times: usize) -> Result<Vec<f64>> {
         let (gpu, kernels) = (self.bench.gpu, self.bench.kernels(0, tokens)?);
         let commands = |tuning| {

@@ -47,7 +47,7 @@ pub(crate) struct Scalars {
     pub normalises_embedding: bool,
     pub embedding_scale: f32,
     pub logit_scale: f32,
-    /// With a cap, a scaled logit z becomes `cap tanh(z / cap)`.
+    /// The soft cap on the logits: each scaled logit z becomes `cap tanh(z / cap)`.
     pub logit_cap: Option<f32>,
 }
 

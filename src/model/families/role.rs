@@ -29,7 +29,7 @@ pub(in crate::model) enum Role {
     /// The latent, and then the rotated key.
     LatentDown,
     LatentNorm,
-    /// For each head, what makes its key and then its value from the latent.
+    /// The up-projection from the latent. Each head has the rows of its key, and then those of its value.
     LatentUp,
     /// The parts of `LatentUp`, with the keys' transposed.
     LatentKeyUp,
