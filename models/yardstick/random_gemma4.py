@@ -4,12 +4,9 @@
 It needs NumPy only. The model costs the real one's bytes and arithmetic. It writes nonsense, and routes at random.
 """
 
-import argparse
-from pathlib import Path
-
 import numpy as np
-from gguf_file import ARRAY, BOOL, F32, FLOAT, I32, Q4_K, Q5_0, Q6_K, Q8_0, U32, Array, Field, LazyTensor, write
-from random_weights import OUTPUT_GAIN, floats, matrix, named_keys, norm, tokenizer
+from gguf_file import ARRAY, BOOL, F32, FLOAT, I32, Q4_K, Q5_0, Q6_K, Q8_0, U32, Array, Field, LazyTensor
+from random_weights import OUTPUT_GAIN, floats, matrix, named_keys, norm, tokenizer, write_as_asked
 
 LAYERS, WIDTH, VOCABULARY, HEADS, WINDOW = 30, 2816, 262_144, 16, 1024
 SLIDING_HEAD_SIZE, SLIDING_KV_HEADS, GLOBAL_HEAD_SIZE, GLOBAL_KV_HEADS = 256, 8, 512, 2
@@ -117,15 +114,5 @@ def keys_of(layers: int) -> dict[str, Field]:
     return named_keys("gemma4", own) | tokenizer(VOCABULARY)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, help="the GGUF file to write")
-    parser.add_argument(
-        "--layers", type=int, choices=range(6, LAYERS + 1, 6), default=LAYERS, help="fewer, for a trial"
-    )
-    arguments = parser.parse_args()
-    write(arguments.path, b"GGUF", keys_of(arguments.layers), tensors_of(arguments.layers))
-
-
 if __name__ == "__main__":
-    main()
+    write_as_asked(__doc__, range(6, LAYERS + 1, 6), keys_of, tensors_of)

@@ -4,12 +4,10 @@
 It needs NumPy only. The model costs the real one's bytes and arithmetic. It writes nonsense, and routes at random.
 """
 
-import argparse
 import math
-from pathlib import Path
 
-from gguf_file import FLOAT, MXFP4, Q8_0, STRING, U32, Field, LazyTensor, write
-from random_weights import OUTPUT_GAIN, floats, matrix, named_keys, norm, tokenizer
+from gguf_file import FLOAT, MXFP4, Q8_0, STRING, U32, Field, LazyTensor
+from random_weights import OUTPUT_GAIN, floats, matrix, named_keys, norm, tokenizer, write_as_asked
 
 LAYERS, WIDTH, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, WINDOW = 24, 2880, 201_088, 64, 8, 64, 128
 EXPERTS, EXPERTS_USED, EXPERT_SIZE = 32, 4, 2880
@@ -73,15 +71,5 @@ def keys_of(layers: int) -> dict[str, Field]:
     return named_keys("gpt-oss", own) | tokenizer(VOCABULARY)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, help="the GGUF file to write")
-    parser.add_argument(
-        "--layers", type=int, choices=range(2, LAYERS + 1, 2), default=LAYERS, help="fewer, for a trial"
-    )
-    arguments = parser.parse_args()
-    write(arguments.path, b"GGUF", keys_of(arguments.layers), tensors_of(arguments.layers))
-
-
 if __name__ == "__main__":
-    main()
+    write_as_asked(__doc__, range(2, LAYERS + 1, 2), keys_of, tensors_of)

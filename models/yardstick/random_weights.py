@@ -1,6 +1,8 @@
 """Random tensors and a padded vocabulary, for the scripts that write a published shape on random weights."""
 
+import argparse
 import math
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from gguf_file import (
     Value,
     expect,
     read,
+    write,
 )
 
 UNUSED_TYPE = 5
@@ -98,3 +101,17 @@ def named_keys(architecture: str, own: dict[str, Field]) -> dict[str, Field]:
     """An architecture's name, and its own keys under that name."""
     prefixed = {f"{architecture}.{name}": field for name, field in own.items()}
     return {"general.architecture": Field(STRING, architecture.encode())} | prefixed
+
+
+def write_as_asked(
+    description: str | None,
+    layer_counts: range,
+    keys_of: Callable[[int], dict[str, Field]],
+    tensors_of: Callable[[int], list[LazyTensor]],
+) -> None:
+    """Write the file that the command line names. The last of `layer_counts` is the published model's."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("path", type=Path, help="the GGUF file to write")
+    parser.add_argument("--layers", type=int, choices=layer_counts, default=layer_counts[-1], help="fewer, for a trial")
+    arguments = parser.parse_args()
+    write(arguments.path, b"GGUF", keys_of(arguments.layers), tensors_of(arguments.layers))
