@@ -1,6 +1,7 @@
 """Reads and writes GGUF files as whole quantised blocks, with NumPy alone."""
 
 import math
+import mmap
 import os
 import struct
 from collections.abc import Callable
@@ -27,6 +28,7 @@ BLOCKS: dict[int, tuple[int, int, tuple[int, ...]]] = {
     18: (256, 98, (0,)),  # IQ3_XXS
     21: (256, 110, (0,)),  # IQ3_S
     22: (256, 82, (0,)),  # IQ2_S
+    23: (256, 136, (0,)),  # IQ4_XS
     MXFP4: (32, 17, ()),
 }
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -71,7 +73,12 @@ def expect(kind: type[T], value: Value) -> T:
 
 def read(path: Path) -> tuple[bytes, dict[str, Field], dict[str, Tensor]]:
     """Return the magic, the keys and the tensors."""
-    data, at = path.read_bytes(), 8
+    return parse(path.read_bytes())
+
+
+def parse(data: bytes | mmap.mmap) -> tuple[bytes, dict[str, Field], dict[str, Tensor]]:
+    """As `read`. The tensors are views of `data`, so those of a mapped file can be changed in place."""
+    at = 8
 
     def value(kind: int) -> Value:
         nonlocal at
