@@ -27,9 +27,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
+from harness.markdown import print_cells
+from harness.workloads import DEFAULT_TEXT, ROOT
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
-from yardstick import DEFAULT_TEXT, ROOT, print_cells
 
 CHECKS = ("tokens", "greedy", "perplexity")
 CONTEXT_FLAGS = ("-c", "512")

@@ -24,7 +24,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from yardstick import ROOT, print_cells
+from harness.markdown import print_cells
+from harness.workloads import ROOT
 
 RELU = ROOT / "models/yardstick/relu.Q4_0.powerinfer.gguf"
 SPARSE_FLAGS = ("--hot-ratio", "0.5", "--fetch", "0.6")

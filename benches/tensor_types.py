@@ -26,8 +26,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from harness.markdown import print_cells
+from harness.workloads import DEFAULT_TEXT, ROOT
 from numpy.typing import NDArray
-from yardstick import DEFAULT_TEXT, ROOT, print_cells
 
 TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
 NEED_IMPORTANCE = ("IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M")

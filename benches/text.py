@@ -23,9 +23,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.markdown import print_cells
+from harness.workloads import ROOT
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
-from yardstick import ROOT, print_cells
 
 CHECKS = ("cases", "random", "folders", "templates")
 MAX_RATIO = 15

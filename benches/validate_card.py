@@ -12,7 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from harness.workloads import ROOT
+
 ROWS = ["dense-7b", "relu-70b-22", "dense-70b-22"]
 PUBLISHED = """
 For dense-7b's shape on an RTX 4090, llama.cpp's scoreboards give 189 tokens/s and 14,771 for a prompt with CUDA, and

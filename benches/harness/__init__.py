@@ -1,0 +1,1 @@
+"""What the scripts that time the yardstick's workloads share."""
