@@ -1,23 +1,18 @@
-// Causal attention for up to four QUERIES that share a key/value head, with a running softmax.
-// In a BATCH they are neighbouring tokens of one head. In decoding they are heads of one token, the
-// context is split over the grid's z, and `gemv_input` merges the splits. Sparse attention takes a prompt in the
-// way of decoding too, since each token sees other positions, but UNSPLIT.
+// Causal attention for up to four QUERIES, which are heads of one token that share a key/value head, with a running
+// softmax. The context is split over the grid's z, and `gemv_input` merges the splits. Sparse attention takes a prompt in
+// this way too, since each token sees other positions, but UNSPLIT.
 
 #import batch
 #import cache
 #import threads
-#import segment_tiles
-#import sinks
 #import splits
 #import tree
 #import window
 
 #buffer read queries: array<vec4<f32>> // [token][HEADS][HEAD_SIZE / 4]
-#buffer write out: array<vec4<f32>> // [token][HEADS][VALUE_SIZE / 4], or [token][HEADS][SPLITS][VALUE_SIZE / 4]
-#param score_scale: f32
-#if !BATCH
+#buffer write out: array<vec4<f32>> // [token][HEADS][SPLITS][VALUE_SIZE / 4]
 #buffer write split_weights: array<vec2<f32>> // [token][HEADS][SPLITS] of (top score, sum of weights)
-#endif
+#param score_scale: f32
 
 // Scores: KEY_TEAM threads share a position. Values: a thread owns a chunk of every VALUE_STEPth position.
 const KEY_TEAM = THREADS / POSITION_TILE;
@@ -47,34 +42,21 @@ fn partial_scores(key: u32, member: u32) -> vec4<f32> {
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let id = thread_id(thread);
-#if BATCH
-    let rows = tile_rows(workgroup.y, QUERIES);
-    let row = batch.rows[rows.x];
-    let heads = vec4(workgroup.x);
-    let tokens = min(rows.x + vec4(0u, 1u, 2u, 3u), vec4(rows.y - 1u));
-    let positions = row.position + tokens - rows.x;
-    let begin = first_visible(row.position);
-    let end = positions.w + 1u;
-    let outputs = tokens * HEADS + heads;
-#else
-    let row = attending_row(workgroup.y);
-    let heads = workgroup.x * QUERIES + vec4(0u, 1u, 2u, 3u);
-    let tokens = vec4(workgroup.y);
-    let positions = vec4(row.position);
+    let token = workgroup.y;
+    let row = attending_row(token);
+    let first_head = workgroup.x * QUERIES;
     let begin = first_visible(row.position) + workgroup.z * split_span(row.position);
     let end = min(begin + split_span(row.position), row.position + 1u);
-    let outputs = (tokens * HEADS + heads) * SPLITS + workgroup.z;
     if begin >= end {
         return;
     }
-#endif
-    let key_head = heads.x / (HEADS / KV_HEADS);
+    let key_head = first_head / (HEADS / KV_HEADS);
     let value_head = key_head + FIRST_VALUE_HEAD;
     var next_tile = tile_at(row.page_table, begin, end - 1u);
 
     for (var four = id; four < 2u * CHUNKS; four += THREADS) {
 #unroll query QUERIES
-        let at = (tokens[query] * HEADS + heads[query]) * 2u * CHUNKS + four;
+        let at = (token * HEADS + first_head + query) * 2u * CHUNKS + four;
         scaled_queries[query][four] = queries[at] * params.score_scale;
 #end
     }
@@ -95,14 +77,10 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 #end
 
         let position = start + id / KEY_TEAM;
-        var visible = vec4(position) < min(positions + 1u, vec4(end));
-#if WINDOW
-        visible &= vec4(position + WINDOW) > positions;
-#endif
 #if TREES
-#unroll query QUERIES
-        visible[query] &= !is_masked(batch.rows[tokens[query]].mask, positions[query] - position);
-#end
+        let visible = position < end && !is_masked(row.mask, row.position - position);
+#else
+        let visible = position < end;
 #endif
         let partial = partial_scores(head_in(tile, key_head, id / KEY_TEAM), id % KEY_TEAM);
         let scores = select(vec4(LOWEST), reduce(thread, partial, KEY_TEAM, SUM), visible);
@@ -132,6 +110,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
 
     let weight_sums = reduce(thread, own_weights, THREADS, SUM);
 #unroll query QUERIES
+    let output = (token * HEADS + first_head + query) * SPLITS + workgroup.z;
     workgroupBarrier();
     outputs_of_threads[0][id] = totals[query][0];
     outputs_of_threads[1][id] = totals[query][1];
@@ -141,17 +120,13 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
         for (var other = 0u; other < VALUE_STEP; other++) {
             total += outputs_of_threads[four % 2u][other * VALUE_CHUNKS + four / 2u];
         }
-#if BATCH
-        out[outputs[query] * 2u * VALUE_CHUNKS + four] = total / (weight_sums[query] + sink_weight(heads[query], top[query]));
-#else
 #if UNSPLIT
         total /= weight_sums[query];
 #endif
-        out[outputs[query] * 2u * VALUE_CHUNKS + four] = total;
+        out[output * 2u * VALUE_CHUNKS + four] = total;
         if four == 0u {
-            split_weights[outputs[query]] = vec2(top[query], weight_sums[query]);
+            split_weights[output] = vec2(top[query], weight_sums[query]);
         }
-#endif
     }
 #end
 }

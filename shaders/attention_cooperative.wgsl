@@ -1,8 +1,9 @@
-// Causal attention for a batch, on matrix units. Each of ROW_GROUPS subgroups takes SIDE tokens of one
+// Causal attention for a batch, on matrix units. Each of ROW_GROUPS groups of subgroups takes SIDE tokens of one
 // head, and they walk the cache together, TILE positions a step.
 //
-// A WIDE head would outgrow one subgroup's registers, so four share those tokens. For the scores each takes half of the
-// positions and half of a key, and for the sums a quarter of a value.
+// A group has SHARES subgroups, and each sums a share of a value. With two, each scores half of the positions. With four,
+// for a WIDE head that would outgrow their registers, each also scores only half of a key. A subgroup of twice the width
+// stands for two that score the same part of a key, so it holds their queries once.
 //
 // A matrix's rows cannot be scaled in place, so the softmax does not follow the top score. Weights
 // are taken against a reference, and the sums go through memory only when a score outgrows it.
@@ -21,8 +22,10 @@
 
 const TILE = 2u * SIDE;
 const TOKENS = ROW_GROUPS * SIDE;
-// Lanes that share a token's scores.
-const ROW_LANES = SUBGROUP_WIDTH / SIDE;
+// Neighbouring lanes that share a token's softmax.
+const ROW_LANES = SHARES * SUBGROUP_WIDTH / SIDE;
+// The fours in a row of a matrix.
+const FOURS = SIDE / 4u;
 // Pitches count vec4. The spare ones keep the rows on different banks.
 const HEAD_PITCH = HEAD_SIZE / 4u + 2u;
 const SCORE_PITCH = TILE / 4u + 1u;
@@ -39,13 +42,56 @@ const LOWEST = -3e38;
 const HEADROOM = 8.0;
 
 // TILE keys, and then in their place TILE values. At first, the queries.
-var<workgroup> heads: array<vec4<f16>, TOKENS * HEAD_PITCH>;
+var<workgroup> heads: array<HalfCell, TOKENS * HEAD_PITCH * CELLS>;
 // The scores by each part of a key. Also the way by which the sums leave their matrices.
-var<workgroup> scores: array<vec4<f32>, KEY_PARTS * TOKENS * SCORE_PITCH>;
-var<workgroup> weights: array<vec4<f16>, TOKENS * WEIGHT_PITCH>;
+var<workgroup> scores: array<FloatCell, KEY_PARTS * TOKENS * SCORE_PITCH * CELLS>;
+var<workgroup> weights: array<HalfCell, TOKENS * WEIGHT_PITCH * CELLS>;
 // Whether a reference moved in this step, with sums to scale. It is this wide so that the arrays
 // stay aligned for matrices, in whatever order a driver lays them out.
 var<workgroup> moved: vec4<u32>;
+
+fn store_head(at: u32, four: vec4<f16>) {
+#if SIDE_16
+    heads[at] = four;
+#else
+#unroll cell 4
+    heads[4u * at + cell] = four[cell];
+#end
+#endif
+}
+
+fn store_weights(at: u32, four: vec4<f16>) {
+#if SIDE_16
+    weights[at] = four;
+#else
+#unroll cell 4
+    weights[4u * at + cell] = four[cell];
+#end
+#endif
+}
+
+fn store_scores(at: u32, four: vec4<f32>) {
+#if SIDE_16
+    scores[at] = four;
+#else
+#unroll cell 4
+    scores[4u * at + cell] = four[cell];
+#end
+#endif
+}
+
+fn four_scores(at: u32) -> vec4<f32> {
+#if SIDE_16
+    return scores[at];
+#else
+    return vec4(scores[4u * at], scores[4u * at + 1u], scores[4u * at + 2u], scores[4u * at + 3u]);
+#endif
+}
+
+// Where the square of `scores` starts that belongs to one `share` of the rows from `first_row` on.
+fn square_of(first_row: u32, share: u32) -> u32 {
+    return (share / 2u * TOKENS + first_row) * SCORE_PITCH + share % 2u * FOURS;
+}
 
 // One thread's part of a tile's keys or values. It never holds both, which would not fit beside a large head's sums.
 alias Loads = array<vec4<u32>, CACHE_LOADS>;
@@ -71,20 +117,16 @@ fn store_tile(id: u32, loads: Loads) {
 #endif
     if at < TILE * CHUNKS {
         let first = at / CHUNKS * HEAD_PITCH + at % CHUNKS * 2u;
-        heads[first] = halves[0];
-        heads[first + 1u] = halves[1];
+        store_head(first, halves[0]);
+        store_head(first + 1u, halves[1]);
     }
 #end
 }
 
 @compute @workgroup_size(THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-    @builtin(workgroup_id) workgroup: vec3<u32>,
-    @builtin(num_workgroups) grid: vec3<u32>,
-) {
-    let id = subgroup * SUBGROUP_WIDTH + lane;
+fn main(thread: Member, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+    let turns = turns_of(thread);
+    let id = thread.subgroup * turns * SUBGROUP_WIDTH + thread.lane;
     let head = workgroup.x;
     // The last tokens see the most, so they start first.
     let tokens = tile_rows(grid.y - 1u - workgroup.y, TOKENS);
@@ -94,35 +136,27 @@ fn main(
     let begin = first_visible(position);
     let end = position + tokens.y - first_token;
     let key_head = head / (HEADS / KV_HEADS);
-#if WIDE
-    let share = subgroup / ROW_GROUPS;
-    let first_row = subgroup % ROW_GROUPS * SIDE;
-#else
-    const share = 0u;
-    let first_row = subgroup * SIDE;
-#endif
-    let first_key_chunk = share / 2u * KEY_SLICES * SIDE / 4u;
-    let first_value_chunk = share * VALUE_SLICES * SIDE / 4u;
-    // The subgroup's own square of `scores`, and this lane's row in it.
-    let square = (share / 2u * TOKENS + first_row) * SCORE_PITCH + share % 2u * SIDE / 4u;
-    let in_square = square + lane / ROW_LANES * SCORE_PITCH;
-    let row = first_row + lane / ROW_LANES;
-    let member = lane % ROW_LANES;
+    let first_row = thread.subgroup * turns / SHARES * SIDE;
+    // The share of the subgroup's first turn.
+    let first_share = thread.subgroup * turns % SHARES;
+    let first_key_chunk = first_share / 2u * KEY_SLICES * FOURS;
+    let row = id / ROW_LANES;
+    let member = id % ROW_LANES;
     let visible = min(position + row + 1u, end);
     let mask = batch.rows[min(first_token + row, tokens.y - 1u)].mask;
 
     for (var at = id; at < TOKENS * HEAD_SIZE / 4u; at += THREADS) {
         let token = min(first_token + at / (HEAD_SIZE / 4u), tokens.y - 1u);
         let query = queries[(token * HEADS + head) * HEAD_SIZE / 4u + at % (HEAD_SIZE / 4u)];
-        heads[at / (HEAD_SIZE / 4u) * HEAD_PITCH + at % (HEAD_SIZE / 4u)] = vec4<f16>(query * params.score_scale);
+        store_head(at / (HEAD_SIZE / 4u) * HEAD_PITCH + at % (HEAD_SIZE / 4u), vec4<f16>(query * params.score_scale));
     }
     workgroupBarrier();
     var own_queries: array<Left, KEY_SLICES>;
 #unroll slice KEY_SLICES
-    own_queries[slice] = coopLoadT<Left>(&heads[first_row * HEAD_PITCH + first_key_chunk + slice * SIDE / 4u], HEAD_PITCH);
+    own_queries[slice] = coopLoadT<Left>(&heads[(first_row * HEAD_PITCH + first_key_chunk + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
 #end
 
-    var sums: array<Sums, VALUE_SLICES>;
+    var sums: array<Sums, TURNS * VALUE_SLICES>;
     var reference = LOWEST;
     var own_weight = 0.0;
     var pages = tile_at(table, begin, end - 1u);
@@ -139,14 +173,21 @@ fn main(
         loads = load_tile(id, FIRST_VALUE_HEAD + key_head, pages);
 #endif
 
+        loop {
+#unroll turn TURNS
+            if turn == turns { break; }
 #unroll part POSITION_PARTS
-        var products = Sums();
+            let first_key = (part + (first_share + turn) % 2u) * SIDE * HEAD_PITCH + first_key_chunk;
+            var products = Sums();
 #unroll slice KEY_SLICES
-        let block = coopLoad<Right>(&heads[(part + share % 2u) * SIDE * HEAD_PITCH + first_key_chunk + slice * SIDE / 4u], HEAD_PITCH);
-        products = coopMultiplyAdd(own_queries[slice], block, products);
+            let block = coopLoad<Right>(&heads[(first_key + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
+            products = coopMultiplyAdd(own_queries[slice], block, products);
 #end
-        coopStoreT(products, &scores[square + part * SIDE / 4u], SCORE_PITCH);
+            coopStoreT(products, &scores[(square_of(first_row, first_share + turn) + part * FOURS) * CELLS], SCORE_PITCH * CELLS);
 #end
+#end
+            break;
+        }
         workgroupBarrier();
 
         var own_scores: array<vec4<f32>, SCORE_STEPS>;
@@ -154,9 +195,9 @@ fn main(
 #unroll step SCORE_STEPS
         let chunk = member * SCORE_STEPS + step;
         let positions = tile + 4u * chunk + vec4(0u, 1u, 2u, 3u);
-        own_scores[step] = scores[row * SCORE_PITCH + chunk];
+        own_scores[step] = four_scores(row * SCORE_PITCH + chunk);
 #if WIDE
-        own_scores[step] += scores[(TOKENS + row) * SCORE_PITCH + chunk];
+        own_scores[step] += four_scores((TOKENS + row) * SCORE_PITCH + chunk);
 #endif
         own_scores[step] = select(vec4(LOWEST), own_scores[step], positions < vec4(visible));
 #if WINDOW
@@ -183,9 +224,7 @@ fn main(
         own_weight *= kept;
 #unroll step SCORE_STEPS
         let rounded = vec4<f16>(exp(own_scores[step] - reference));
-        if share == 0u {
-            weights[row * WEIGHT_PITCH + member * SCORE_STEPS + step] = rounded;
-        }
+        store_weights(row * WEIGHT_PITCH + member * SCORE_STEPS + step, rounded);
         own_weight += dot(vec4<f32>(rounded), vec4(1.0));
 #end
         pages = next_pages;
@@ -196,24 +235,44 @@ fn main(
 
         if workgroupUniformLoad(&moved).x != 0u {
 #unroll slice VALUE_SLICES
-            coopStoreT(sums[slice], &scores[square], SCORE_PITCH);
-            workgroupBarrier();
-            for (var chunk = member; chunk < SIDE / 4u; chunk += ROW_LANES) {
-                scores[in_square + chunk] *= kept;
+            loop {
+#unroll turn TURNS
+                if turn == turns { break; }
+                coopStoreT(sums[turn * VALUE_SLICES + slice], &scores[square_of(first_row, first_share + turn) * CELLS], SCORE_PITCH * CELLS);
+#end
+                break;
             }
             workgroupBarrier();
-            sums[slice] = coopLoadT<Sums>(&scores[square], SCORE_PITCH);
+            for (var four = member; four < SHARES * FOURS; four += ROW_LANES) {
+                let at = square_of(row, four / FOURS) + four % FOURS;
+                store_scores(at, four_scores(at) * kept);
+            }
+            workgroupBarrier();
+            loop {
+#unroll turn TURNS
+                if turn == turns { break; }
+                sums[turn * VALUE_SLICES + slice] = coopLoadT<Sums>(&scores[square_of(first_row, first_share + turn) * CELLS], SCORE_PITCH * CELLS);
+#end
+                break;
+            }
             workgroupBarrier();
 #end
         }
 
+        loop {
+#unroll turn TURNS
+            if turn == turns { break; }
 #unroll part 2
-        let own_weights = coopLoadT<Left>(&weights[first_row * WEIGHT_PITCH + part * SIDE / 4u], WEIGHT_PITCH);
+            let own_weights = coopLoadT<Left>(&weights[(first_row * WEIGHT_PITCH + part * FOURS) * CELLS], WEIGHT_PITCH * CELLS);
+            let first_value = part * SIDE * HEAD_PITCH + (first_share + turn) * VALUE_SLICES * FOURS;
 #unroll slice VALUE_SLICES
-        let block = coopLoadT<Right>(&heads[part * SIDE * HEAD_PITCH + first_value_chunk + slice * SIDE / 4u], HEAD_PITCH);
-        sums[slice] = coopMultiplyAdd(own_weights, block, sums[slice]);
+            let block = coopLoadT<Right>(&heads[(first_value + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
+            sums[turn * VALUE_SLICES + slice] = coopMultiplyAdd(own_weights, block, sums[turn * VALUE_SLICES + slice]);
 #end
 #end
+#end
+            break;
+        }
     }
 
     for (var distance = 1u; distance < ROW_LANES; distance *= 2u) {
@@ -223,11 +282,17 @@ fn main(
     let token = first_token + row;
 #unroll slice VALUE_SLICES
     workgroupBarrier();
-    coopStoreT(sums[slice], &scores[square], SCORE_PITCH);
+    loop {
+#unroll turn TURNS
+        if turn == turns { break; }
+        coopStoreT(sums[turn * VALUE_SLICES + slice], &scores[square_of(first_row, first_share + turn) * CELLS], SCORE_PITCH * CELLS);
+#end
+        break;
+    }
     workgroupBarrier();
-    for (var chunk = member; chunk < SIDE / 4u && token < tokens.y; chunk += ROW_LANES) {
-        let start = ((token * HEADS + head) * VALUE_SIZE + slice * SIDE) / 4u + first_value_chunk;
-        out[start + chunk] = scores[in_square + chunk] / own_weight;
+    for (var four = member; four < SHARES * FOURS && token < tokens.y; four += ROW_LANES) {
+        let start = (token * HEADS + head) * VALUE_SIZE / 4u + (four / FOURS * VALUE_SLICES + slice) * FOURS;
+        out[start + four % FOURS] = four_scores(square_of(row, four / FOURS) + four % FOURS) / own_weight;
     }
 #end
 }

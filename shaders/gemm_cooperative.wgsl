@@ -4,9 +4,6 @@
 //
 // A narrow tile lets few tokens fill the GPU. It has too few matrices for eight subgroups, so INNER_PARTS of them
 // share out the inner values of the same matrices, and add up at the end.
-//
-// With WIDTH_VARIES the driver may make subgroups twice SUBGROUP_WIDTH wide. There are then four, and each takes
-// two turns. The driver knows the width when it compiles, so a turn that is not taken costs no registers.
 
 #import cooperative
 #import tile_tokens
@@ -37,22 +34,17 @@ const RUN = 2u;
 #endif
 const WEIGHT_PITCH = 8u * WEIGHT_GROUPS + 2u;
 
-// Metal, whose matrices have a side of 8, loads and stores them only through pointers to scalars.
 #if SIDE_16
-alias Cell = vec4<f16>;
 alias ResultCell = vec2<f32>;
-// The cells that hold four f16, and those that hold a pair of results.
-const CELLS = 1u;
+// The cells that hold a pair of results.
 const PAIR_CELLS = 1u;
 #else
-alias Cell = f16;
 alias ResultCell = f32;
-const CELLS = 4u;
 const PAIR_CELLS = 2u;
 #endif
 
-var<workgroup> weight_tile: array<Cell, WEIGHT_ROWS * WEIGHT_PITCH * CELLS>;
-var<workgroup> input_tile: array<Cell, TILE * INPUT_PITCH * CELLS>;
+var<workgroup> weight_tile: array<HalfCell, WEIGHT_ROWS * WEIGHT_PITCH * CELLS>;
+var<workgroup> input_tile: array<HalfCell, TILE * INPUT_PITCH * CELLS>;
 // One matrix of each subgroup, [token][output], on its way to `epilogue`.
 var<workgroup> results: array<ResultCell, SUBGROUPS * MATRIX_PAIRS * PAIR_CELLS>;
 
@@ -143,10 +135,11 @@ fn corner_of(part: u32) -> vec2<u32> {
 }
 
 // `first` is the corner of the workgroup's tile, as (output, token).
-fn multiply_tile(subgroup: u32, lane: u32, turns: u32, first: vec2<u32>) {
+fn multiply_tile(thread: Member, first: vec2<u32>) {
+    let turns = turns_of(thread);
     // Which of the eight the subgroup stands for in its first turn.
-    let role = subgroup * turns;
-    let id = role * SUBGROUP_WIDTH + lane;
+    let role = thread.subgroup * turns;
+    let id = role * SUBGROUP_WIDTH + thread.lane;
     let part = role / INNER_PARTS;
     let corner = corner_of(part);
     let first_slice = role % INNER_PARTS * INNER_SLICES;
@@ -163,7 +156,6 @@ fn multiply_tile(subgroup: u32, lane: u32, turns: u32, first: vec2<u32>) {
         store_step(id, own_loads, step);
         workgroupBarrier();
 #if WIDTH_VARIES
-        // naga does not know that the width is uniform, and refuses matrices inside an `if` on it.
         loop {
 #endif
 #unroll turn TURNS
@@ -229,26 +221,13 @@ fn multiply_tile(subgroup: u32, lane: u32, turns: u32, first: vec2<u32>) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-#if WIDTH_VARIES
-    @builtin(subgroup_size) width: u32,
-#endif
-    @builtin(workgroup_id) workgroup: vec3<u32>,
-    @builtin(num_workgroups) grid: vec3<u32>,
-) {
-#if WIDTH_VARIES
-    let turns = width / SUBGROUP_WIDTH;
-#else
-    const turns = 1u;
-#endif
+fn main(thread: Member, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
 #if ROUTED
     take_tokens(workgroup.z);
     for (var token = TILE * workgroup.y; token < uniform_token_count(workgroup.z); token += TILE * grid.y) {
-        multiply_tile(subgroup, lane, turns, vec2(TILE * workgroup.x, token));
+        multiply_tile(thread, vec2(TILE * workgroup.x, token));
     }
 #else
-    multiply_tile(subgroup, lane, turns, TILE * workgroup.xy);
+    multiply_tile(thread, TILE * workgroup.xy);
 #endif
 }

@@ -38,7 +38,7 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "pick" "sketch_input" "sketch_scores" "lib/sketch"
     "group" "combine" "move_experts" "route" "lib/experts" "lib/ranks" "lib/routed" "lib/shards" "lib/tile_tokens"
     "gather_common" "lib/look_up" "lib/segment_tiles" "lib/weight_halves" "lib/rows/listed" "lib/rows/strided"
-    "gemm_integer" "lib/byte_dots" "lib/thread_tile" "lib/tile_floats" "lib/tile_halves"
+    "attention_tiled" "gemm_integer" "lib/byte_dots" "lib/thread_tile" "lib/tile_floats" "lib/tile_halves"
 );
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
 use naga::back::{hlsl, msl, spv};
-use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use naga::{AddressSpace, Block, Expression, Handle, Module, Statement, TypeInner};
+use naga::valid::{Capabilities, FunctionInfo, ModuleInfo, ValidationFlags, Validator};
+use naga::{AddressSpace, Block, Expression, Function, Handle, Module, Statement, TypeInner};
 
 use super::shader::{Access, Define, ShaderSource, Variant};
 
@@ -44,13 +44,7 @@ pub(super) fn check(variant: &Variant, source: &ShaderSource) {
         Err(error) => refused("SPIR-V", &error),
     }
     // Metal loads and stores a matrix only through a pointer to scalars, which naga does not check.
-    if variant.kernel == "gemm_cooperative" && !is_wide {
-        for name in ["weight_tile", "input_tile", "results"] {
-            let (_, tile) = module.global_variables.iter().find(|(_, it)| it.name.as_deref() == Some(name)).unwrap();
-            let TypeInner::Array { base, .. } = module.types[tile.ty].inner else { panic!("{name} is no array") };
-            assert!(matches!(module.types[base].inner, TypeInner::Scalar(_)), "{name} in {variant:?}");
-        }
-    }
+    assert!(is_wide || !moves_a_matrix_through_vectors(&module, &info), "{variant:?}");
     let options = msl::Options { lang_version: (3, 0), fake_missing_bindings: true, ..msl::Options::default() };
     match (!is_wide).then(|| msl::write_string(&module, &info, &options, &msl::PipelineOptions::default())) {
         Some(Ok((_, translated))) => {
@@ -84,30 +78,59 @@ pub(super) fn check(variant: &Variant, source: &ShaderSource) {
     }
 }
 
+/// Each function of a module, with the types of its expressions.
+fn functions<'a>(module: &'a Module, info: &'a ModuleInfo) -> impl Iterator<Item = (&'a Function, &'a FunctionInfo)> {
+    let helpers = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
+    helpers.chain(module.entry_points.iter().enumerate().map(|(at, entry)| (&entry.function, info.get_entry_point(at))))
+}
+
+fn points_to_a_vector(module: &Module, types: &FunctionInfo, pointer: Handle<Expression>) -> bool {
+    let target = types[pointer].ty.inner_with(&module.types).pointer_base_type();
+    target.is_some_and(|it| matches!(it.inner_with(&module.types), TypeInner::Vector { .. }))
+}
+
+/// Whether the module loads or stores a cooperative matrix through a pointer to a vector.
+fn moves_a_matrix_through_vectors(module: &Module, info: &ModuleInfo) -> bool {
+    functions(module, info).any(|(function, types)| {
+        let loads = function.expressions.iter().filter_map(|(_, expression)| match expression {
+            Expression::CooperativeLoad { data, .. } => Some(data.pointer),
+            _ => None,
+        });
+        let stores = statements(&function.body).into_iter().filter_map(|statement| match statement {
+            Statement::CooperativeStore { data, .. } => Some(data.pointer),
+            _ => None,
+        });
+        loads.chain(stores).any(|pointer| points_to_a_vector(module, types, pointer))
+    })
+}
+
 /// Whether the module writes to a vector's lane whose number is known only at run time, which FXC refuses.
 fn writes_a_chosen_lane(module: &Module, info: &ModuleInfo) -> bool {
-    let helpers = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
-    let entries = module.entry_points.iter().enumerate().map(|(at, entry)| (&entry.function, info.get_entry_point(at)));
-    helpers.chain(entries).any(|(function, types)| {
-        stored_pointers(&function.body).into_iter().any(|pointer| {
+    functions(module, info).any(|(function, types)| {
+        statements(&function.body).into_iter().any(|statement| {
+            let Statement::Store { pointer, .. } = *statement else { return false };
             let Expression::Access { base, index } = function.expressions[pointer] else { return false };
-            let target = types[base].ty.inner_with(&module.types).pointer_base_type();
             !matches!(function.expressions[index], Expression::Literal(_) | Expression::Constant(_))
-                && target.is_some_and(|it| matches!(it.inner_with(&module.types), TypeInner::Vector { .. }))
+                && points_to_a_vector(module, types, base)
         })
     })
 }
 
-fn stored_pointers(block: &Block) -> Vec<Handle<Expression>> {
-    let within = |statement: &Statement| match statement {
-        Statement::Store { pointer, .. } => vec![*pointer],
-        Statement::Block(block) => stored_pointers(block),
-        Statement::If { accept: first, reject: second, .. }
-        | Statement::Loop { body: first, continuing: second, .. } => [first, second].map(stored_pointers).concat(),
-        Statement::Switch { cases, .. } => cases.iter().flat_map(|case| stored_pointers(&case.body)).collect(),
-        _ => Vec::new(),
-    };
-    block.iter().flat_map(within).collect()
+/// The statements of a block that hold no others, at any depth.
+fn statements(block: &Block) -> Vec<&Statement> {
+    let mut all = Vec::new();
+    for statement in block {
+        match statement {
+            Statement::Block(block) => all.extend(statements(block)),
+            Statement::If { accept: first, reject: second, .. }
+            | Statement::Loop { body: first, continuing: second, .. } => {
+                all.extend([first, second].map(statements).concat())
+            }
+            Statement::Switch { cases, .. } => all.extend(cases.iter().flat_map(|case| statements(&case.body))),
+            _ => all.push(statement),
+        }
+    }
+    all
 }
 
 /// Checks SPIR-V with `spirv-val`. A missing `spirv-val` is an error only in CI.

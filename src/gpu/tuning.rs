@@ -26,8 +26,8 @@ pub(crate) struct Tuning {
     pub integer_dot: bool,
     /// The side of a cooperative matrix, or 0 to use none.
     pub matrix_side: usize,
-    /// Keeps attention off the matrix units. Its kernel for them needs one subgroup width, and does not suit Metal.
-    pub attends_plainly: bool,
+    /// Whether a prompt's attention uses the matrix units too. It needs a `matrix_side`.
+    pub matrix_attention: bool,
     /// Whether a GEMM without matrix units uses integer dot products. It needs `integer_dot` too.
     pub integer_gemm: bool,
     /// Whether a float GEMM without matrix units multiplies in f16.
@@ -69,7 +69,7 @@ impl Tuning {
         may_double_width: false,
         integer_dot: false,
         matrix_side: 0,
-        attends_plainly: false,
+        matrix_attention: false,
         integer_gemm: false,
         half_gemm: false,
         tile_outputs: TILES[0].0,
@@ -132,7 +132,7 @@ impl Tuning {
             may_double_width: most_width > least_width,
             integer_dot: has_integer_dot(info.backend, subgroups),
             matrix_side: MATRIX_SIDES.into_iter().find(has_side).filter(|_| cooperative).map_or(0, |it| it.0 as usize),
-            attends_plainly: most_width > least_width || info.backend == Backend::Metal,
+            matrix_attention: true,
             integer_gemm: has_integer_dot(info.backend, subgroups),
             half_gemm: features.contains(Features::SHADER_F16),
             chooses_by_timing: info.device_type != DeviceType::Cpu,
@@ -165,6 +165,10 @@ impl Tuning {
         fitting.map(move |(tile_outputs, thread_tokens, _)| Self { tile_outputs, thread_tokens, ..self })
     }
 
+    pub(crate) fn attends_on_matrices(&self) -> bool {
+        self.matrix_side > 0 && self.matrix_attention
+    }
+
     /// Whether the input of a GEMM is in f16, with a scale for each token.
     pub(crate) fn has_half_inputs(&self) -> bool {
         self.matrix_side > 0 || self.has_byte_inputs() || self.half_gemm
@@ -189,7 +193,6 @@ impl Tuning {
         let valid = [0, self.subgroup_width].contains(&new.subgroup_width)
             && (new.matrix_side == 0 || (new.matrix_side == self.matrix_side && new.subgroup_width > 0))
             && (new.may_double_width || !self.may_double_width)
-            && (new.attends_plainly || !self.attends_plainly)
             && (self.half_gemm || !new.half_gemm)
             && new.with_each_tile().any(|it| it == new)
             && new.workgroup_bytes <= self.workgroup_bytes
@@ -247,18 +250,17 @@ fn each_vendors_properties_offer_its_kernels() {
         };
         let it = Tuning::for_properties(&info, features, &limits, &shapes.iter().map(matrix).collect::<Vec<_>>());
         assert!(it.chooses_by_timing);
-        let attends_on_matrices = it.matrix_side > 0 && !it.attends_plainly;
-        (it.subgroup_width, it.matrix_side, attends_on_matrices, it.integer_gemm, it.half_gemm)
+        (it.subgroup_width, it.matrix_side, it.attends_on_matrices(), it.integer_gemm, it.half_gemm)
     };
     let (vulkan, halves) = (|name| (name, Backend::Vulkan), Features::SUBGROUP | Features::SHADER_F16);
     let all = halves | Tuning::COOPERATIVE_FEATURES;
     assert_eq!(offer(vulkan("Ada"), [32, 32], all, &[[16, 8, 16], [16; 3]]), (32, 16, true, true, true));
     assert_eq!(offer(vulkan("Pascal"), [32, 32], Features::SUBGROUP, &[]), (32, 0, false, true, false));
     assert_eq!(offer(vulkan("RDNA2"), [32, 64], halves, &[]), (32, 0, false, true, true));
-    assert_eq!(offer(vulkan("RDNA3"), [32, 64], all, &[[16; 3]]), (32, 16, false, true, true));
+    assert_eq!(offer(vulkan("RDNA3"), [32, 64], all, &[[16; 3]]), (32, 16, true, true, true));
     assert_eq!(offer(vulkan("Alchemist"), [8, 32], all, &[[8, 8, 16]]), (8, 0, false, true, true));
     assert_eq!(offer(vulkan("Battlemage"), [16, 32], all, &[[8, 16, 16]]), (16, 0, false, true, true));
-    assert_eq!(offer(("Apple M2", Backend::Metal), [4, 64], all, &[[8; 3]]), (32, 8, false, false, true));
+    assert_eq!(offer(("Apple M2", Backend::Metal), [4, 64], all, &[[8; 3]]), (32, 8, true, false, true));
     assert_eq!(offer(("Radeon Pro", Backend::Metal), [4, 64], all, &[[8; 3]]), (4, 0, false, false, true));
     assert_eq!(offer(("With FXC", Backend::Dx12), [32, 64], Features::empty(), &[]), (0, 0, false, false, false));
 }

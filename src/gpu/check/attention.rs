@@ -5,9 +5,10 @@ use half::f16;
 use super::twins::{dot, products, transposed};
 use super::{Bench, Measure, Table};
 use crate::Result;
-use crate::gpu::kernels::{Attention, BlockSearch, FloatRows, NARROWEST_TOKENS};
+use crate::format::block::GROUP;
+use crate::gpu::kernels::{Attention, BatchRecord, BlockSearch, FloatRows, NARROWEST_TOKENS, RowRecord};
 use crate::model::{AttentionSpec, CacheType, IndexerSpec, KvSource};
-use crate::plan::{GEMV_TOKENS, MAX_SPLITS, PAGE_TOKENS, PITCH};
+use crate::plan::{GEMV_TOKENS, MAX_SPLITS, PAGE_TOKENS, PITCH, cached_head_bytes};
 
 /// The attention over a cache of latents of the published size.
 pub(super) fn latent() -> AttentionSpec {
@@ -21,7 +22,7 @@ pub(super) fn usual(
     span: (usize, usize),
     sight: Sight,
 ) -> Result<Measure> {
-    of_kind(bench, AttentionSpec::new(heads, kv_heads, head_size), span, sight, false)
+    of_kind(bench, AttentionSpec::new(heads, kv_heads, head_size), span, sight, Extra::None)
 }
 
 /// Scores rise steeply along the context, so that the softmax must rescale what it has summed.
@@ -30,20 +31,26 @@ pub(super) fn of_kind(
     spec: AttentionSpec,
     (position, tokens): (usize, usize),
     sight: Sight,
-    has_sinks: bool,
+    extra: Extra,
 ) -> Result<Measure> {
     let AttentionSpec { heads, kv_heads, head_size, .. } = spec;
+    let has_sinks = extra == Extra::Sinks;
+    let cache_type = if extra == Extra::QuantisedCache { CacheType::Q8_0 } else { CacheType::F16 };
     let sinks: Vec<_> = (0..heads).map(|head| if has_sinks { 3.0 * head as f32 } else { f32::NEG_INFINITY }).collect();
     let (length, width) = (position + tokens, heads * head_size);
     let context = (length + 1).next_multiple_of(PAGE_TOKENS);
     let mut queries = bench.random(tokens, width);
     queries.iter_mut().flat_map(|row| row.chunks_mut(head_size)).step_by(2).for_each(|head| head[0] = 16.0);
     let mut cache = bench.random(spec.appended_heads() * context, head_size);
+    let mut stored = Vec::new();
     for (index, row) in cache.iter_mut().enumerate() {
         if index < kv_heads * context {
             row[0] += (index % context / 50 * 8) as f32;
         }
-        row.iter_mut().for_each(|it| *it = if index % context < length { f16::from_f32(*it).into() } else { f32::NAN });
+        if index % context >= length {
+            row.fill(f32::NAN);
+        }
+        stored.push(store(row, cache_type));
     }
     let attend = |token: usize, head: usize| {
         let [keys, values] = &[0, spec.appended_heads() - kv_heads].map(|first| -> Table {
@@ -67,14 +74,12 @@ pub(super) fn of_kind(
     let page_table: Vec<u32> = (0..(context / PAGE_TOKENS) as u32).rev().collect();
     let mut pool = Vec::new();
     for &page in &page_table {
-        for head in cache.chunks(context) {
-            pool.extend(
-                head[page as usize * PAGE_TOKENS..][..PAGE_TOKENS].iter().flatten().map(|&it| f16::from_f32(it)),
-            );
+        for head in stored.chunks(context) {
+            pool.extend(head[page as usize * PAGE_TOKENS..][..PAGE_TOKENS].concat());
         }
     }
     let (window, indexer, page_tables) = match sight {
-        Sight::All => (None, None, page_table),
+        Sight::All | Sight::Tree { .. } => (None, None, page_table),
         Sight::Window(window) => (Some(window), None, page_table),
         Sight::Blocks(indexer) => {
             let slot = |seen: usize| page_table[seen / PAGE_TOKENS] * PAGE_TOKENS as u32 + (seen % PAGE_TOKENS) as u32;
@@ -88,7 +93,7 @@ pub(super) fn of_kind(
         rotations: None,
         sinks: has_sinks.then(|| bench.buffer(&sinks)).transpose()?,
         context,
-        cache_type: CacheType::F16,
+        cache_type,
         queries: bench.buffer(&queries.concat())?,
         cache: bench.buffer(&pool)?,
         pool: 0,
@@ -99,7 +104,14 @@ pub(super) fn of_kind(
     };
     let width = spec.output_width();
     let input = bench.input(tokens, width)?;
-    bench.run(tokens, bench.kernels(position, tokens)?.attend(&attention, &input))?;
+    let mut batch = BatchRecord::new(0, 0);
+    batch.clear();
+    batch.push((position..length).map(|it| RowRecord {
+        position: it as u32,
+        mask: sight.mask(it),
+        ..RowRecord::default()
+    }));
+    bench.run(tokens, bench.kernels_for(batch, tokens)?.attend(&attention, &input))?;
     let (rows, pitch) = match tokens {
         ..=GEMV_TOKENS => (input.values, width.next_multiple_of(PITCH)),
         most if most <= NARROWEST_TOKENS => (attention.queries, width),
@@ -109,22 +121,75 @@ pub(super) fn of_kind(
     Ok(Measure::of_worst(&bench.read(&result, tokens)?, &expected, bench.rounding(tokens)))
 }
 
+/// Rounds a `head` to what the cache can hold, and gives its bytes there.
+fn store(head: &mut [f32], cache_type: CacheType) -> Vec<u8> {
+    let (mut bytes, mut scales) = (Vec::new(), Vec::new());
+    for group in head.chunks_mut(GROUP) {
+        // A power of two keeps the values exact in f16.
+        let largest = group.iter().map(|it| it.abs()).max_by(f32::total_cmp).unwrap_or(1.0);
+        let scale = (largest / 127.0).log2().ceil().exp2();
+        for value in group {
+            if cache_type == CacheType::Q8_0 {
+                let steps = (*value / scale).round();
+                *value = steps * scale;
+                bytes.push((steps as i8).cast_unsigned());
+            } else {
+                *value = f16::from_f32(*value).into();
+                bytes.extend(f16::from_f32(*value).to_le_bytes());
+            }
+        }
+        scales.extend(f16::from_f32(scale).to_le_bytes());
+    }
+    // An f16 head is already whole, and so loses the scales again.
+    bytes.extend(scales);
+    bytes.resize(cached_head_bytes(cache_type, head.len()), 0);
+    bytes
+}
+
+/// What a check adds to the attention of its spec.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extra {
+    None,
+    Sinks,
+    QuantisedCache,
+}
+
 /// Which positions a token sees.
 #[derive(Clone, Copy)]
 pub(super) enum Sight {
     All,
     Window(usize),
     Blocks(IndexerSpec),
+    /// The positions from `root` on are a binary tree, level by level.
+    Tree {
+        root: usize,
+    },
 }
 
 /// Blocks that fill several tiles of attention, and end within one.
 pub(super) const SPARSE: IndexerSpec = IndexerSpec { heads: 1, head_size: 8, block_tokens: 4, top_blocks: 43 };
 
 impl Sight {
+    /// The words of the mask of the row at `position`.
+    fn mask(self, position: usize) -> [u32; 4] {
+        let mut words = [0; 4];
+        if let Self::Tree { root } = self {
+            let visible = self.visible(position);
+            for back in (root..position).filter(|it| !visible.contains(it)).map(|it| position - it) {
+                words[back / 32] |= 1 << (back % 32);
+            }
+        }
+        words
+    }
+
     fn visible(self, position: usize) -> Vec<usize> {
         match self {
             Self::All => (0..=position).collect(),
             Self::Window(window) => ((position + 1).saturating_sub(window)..=position).collect(),
+            Self::Tree { root } => {
+                let path = std::iter::successors(Some(position - root), |node| Some(node.checked_sub(1)? / 2));
+                (0..root).chain(path.map(|node| root + node)).collect()
+            }
             Self::Blocks(IndexerSpec { block_tokens, top_blocks, .. }) => {
                 // The blocks are evenly spread, so each token sees others.
                 let whole = (position + 1) / block_tokens;

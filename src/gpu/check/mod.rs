@@ -21,7 +21,7 @@ pub(crate) mod twins;
 
 use serde::Serialize;
 
-use self::attention::Sight;
+use self::attention::{Extra, Sight};
 pub(super) use self::bench::{Bench, Table};
 pub(crate) use self::start_up::KernelTest;
 use super::{Gpu, Tuning};
@@ -181,19 +181,27 @@ pub(crate) fn check_kernels(gpu: &Gpu, findings: &mut Findings) -> String {
 /// Runs one check of that name on a fresh bench.
 type Check<'a> = dyn FnMut(String, &dyn Fn(&Bench) -> Result<Measure>) + 'a;
 
-/// Attention with sinks, with the largest heads and over latents, and Mamba-2.
+/// Attention with sinks, with the largest heads, over latents, over a quantised cache and in a tree, and Mamba-2.
 fn check_other_mixers(check: &mut Check) {
     let kinds = [
-        ("with sinks", AttentionSpec::new(4, 2, 64), true),
-        ("heads of 512", AttentionSpec::new(2, 1, 512), false),
-        ("over latents", attention::latent(), false),
+        ("with sinks", AttentionSpec::new(4, 2, 64), Extra::Sinks),
+        ("heads of 512", AttentionSpec::new(2, 1, 512), Extra::None),
+        ("over latents", attention::latent(), Extra::None),
     ];
-    for (kind, spec, has_sinks) in kinds {
+    for (kind, spec, extra) in kinds {
         for span @ (position, tokens) in [(300, 1), (0, 67), (150, 13)] {
             let name = format!("attention, {kind}, {tokens} after {position}");
-            check(name, &|bench| attention::of_kind(bench, spec, span, Sight::All, has_sinks));
+            check(name, &|bench| attention::of_kind(bench, spec, span, Sight::All, extra));
         }
     }
+    // Four heads share their keys, and the rows start within a page.
+    let (shared, span) = (AttentionSpec::new(4, 1, 96), (100, 41));
+    check("attention, a quantised cache, 41 after 100".into(), &|bench| {
+        attention::of_kind(bench, shared, span, Sight::All, Extra::QuantisedCache)
+    });
+    check("attention, a tree, 41 after 100".into(), &|bench| {
+        attention::of_kind(bench, shared, span, Sight::Tree { root: span.0 }, Extra::None)
+    });
     for spec in mamba::SHAPES {
         for (name, segments) in [("one token", &[1][..]), ("prompts", &[9, 1, 33])] {
             let name = format!("Mamba-2, states of {}, {name}", spec.state_size);

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use wgpu::Adapter;
 
-use super::attention::{self, Sight};
+use super::attention::{self, Extra, Sight};
 use super::{Bench, delta_net, indexer, listed, mamba, streams, twins};
 use crate::format::block::Format;
 use crate::gpu::{CacheFile, Gpu, Tuning};
@@ -17,11 +17,15 @@ use crate::{Error, Result};
 const WRONG: f32 = 0.02;
 /// Tokens for each kind of product: one, a few, each width of narrow tiles, and a wide tile with the start of the next.
 const TOKEN_COUNTS: [usize; 5] = [1, 3, 19, 35, 131];
+/// The size of the heads in the test of the usual attention.
+const USUAL_HEAD: usize = 128;
 
 /// Some kernels that are tested together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum KernelTest {
     Attention,
+    /// Attention with heads of this size, which is above the usual one.
+    LargeHeads(usize),
     LatentAttention,
     DeltaRule,
     Mamba,
@@ -58,7 +62,8 @@ impl KernelTest {
             Mixer::Latent(_) => Some(Self::LatentAttention),
             Mixer::DeltaNet(_) => Some(Self::DeltaRule),
             Mixer::Mamba(_) => Some(Self::Mamba),
-            Mixer::Attention(_) | Mixer::None => None,
+            Mixer::Attention(spec) => (spec.head_size > USUAL_HEAD).then_some(Self::LargeHeads(spec.head_size)),
+            Mixer::None => None,
         }
     }
 
@@ -66,12 +71,13 @@ impl KernelTest {
     fn passes(self, bench: &Bench) -> Result<bool> {
         for tokens in TOKEN_COUNTS {
             let measured = match self {
-                Self::Attention => attention::usual(bench, (2, 2, 128), (150, tokens), Sight::All),
+                Self::Attention => attention::usual(bench, (2, 2, USUAL_HEAD), (150, tokens), Sight::All),
+                Self::LargeHeads(size) => attention::usual(bench, (2, 1, size), (150, tokens), Sight::All),
                 Self::SparseAttention => {
                     attention::usual(bench, (4, 1, 128), (150, tokens), Sight::Blocks(attention::SPARSE))
                 }
                 Self::LatentAttention => {
-                    attention::of_kind(bench, attention::latent(), (150, tokens), Sight::All, false)
+                    attention::of_kind(bench, attention::latent(), (150, tokens), Sight::All, Extra::None)
                 }
                 Self::Mamba => mamba::in_two_passes(bench, mamba::SHAPES[0], &[tokens]),
                 Self::Indexer => indexer::in_passes(bench, indexer::SHAPES[0], &[tokens], true),
@@ -96,7 +102,7 @@ impl KernelTest {
 impl fmt::Display for KernelTest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Attention => write!(formatter, "attention"),
+            Self::Attention | Self::LargeHeads(_) => write!(formatter, "attention"),
             Self::DeltaRule => write!(formatter, "the delta rule"),
             Self::LatentAttention => write!(formatter, "latent attention"),
             Self::Mamba => write!(formatter, "Mamba-2"),
@@ -153,8 +159,12 @@ impl Gpu {
     /// What is left of the `offered` tuning without the likeliest culprit, and a note if that is much slower.
     fn after_failing(&self, test: KernelTest, offered: Tuning) -> Result<(Tuning, Option<String>)> {
         let note = |what| Some(format!("this GPU's {what} failed a test, so slower ones run: see `emberline check`"));
+        let is_of_attention =
+            matches!(test, KernelTest::Attention | KernelTest::LargeHeads(_) | KernelTest::LatentAttention);
         if matches!(test, KernelTest::Subnormals(_)) && !self.tuning.emulates_subnormals {
             Ok((Tuning { emulates_subnormals: true, ..offered }, self.fallback.clone()))
+        } else if is_of_attention && self.tuning.attends_on_matrices() {
+            Ok((Tuning { matrix_attention: false, ..offered }, note("attention kernels for matrix units")))
         } else if self.tuning.matrix_side > 0 {
             Ok((Tuning { matrix_side: 0, emulates_subnormals: false, ..offered }, note("matrix units")))
         } else if self.tuning.sums_in_halves() {

@@ -34,7 +34,7 @@ fn a_share_of_the_masked_neurons_is_listed_run_and_counted() {
 
 #[test]
 fn attention_for_one_token_and_for_many() {
-    assert_all_pass("attention", 22);
+    assert_all_pass("attention", 24);
 }
 
 #[test]
@@ -96,6 +96,35 @@ fn products_and_attention_on_matrix_units() {
         let findings = findings(&gpu, &format!("tuned {only}"));
         assert!(!findings.is_empty() && findings.iter().all(|it| it.passed), "{only}: {findings:#?}");
     }
+}
+
+#[test]
+#[ignore = "needs cooperative matrices: .ci/run gives it a lavapipe that has them"]
+fn subgroups_of_either_width_attend_on_matrix_units() {
+    let mut gpu = Gpu::open_with_matrix_units();
+    let width = gpu.tuning.subgroup_width;
+    gpu.tuning.may_double_width = true;
+    // The pairs of subgroups that share a narrow head, apart and as one, and then the fours that share a wide one.
+    for (subgroup_width, head_size) in [(width, 32), (width / 2, 32), (width / 2, 160)] {
+        let bench = Bench::new(&gpu, Tuning { subgroup_width, ..gpu.tuning });
+        let measure = attention::usual(&bench, (2, 1, head_size), (30, 37), Sight::All).unwrap();
+        assert!(measure.passes(), "width {subgroup_width}, heads of {head_size}: {measure:?}");
+    }
+    assert_eq!(gpu.pipelines.variants().iter().filter(|it| it.kernel == "attention_cooperative").count(), 3);
+}
+
+#[test]
+#[ignore = "needs cooperative matrices: .ci/run gives it a lavapipe that has them"]
+fn attention_that_does_not_compile_leaves_the_gemms_on_matrix_units() {
+    let open = |tuning| {
+        let mut gpu = Gpu::open_with(&testing::adapter().unwrap(), tuning)?;
+        gpu.pipelines.plant("reference + HEADROOM", "no such thing");
+        Ok(gpu)
+    };
+    let offered = Gpu::open_with_matrix_units().tuning;
+    let gpu = open(offered).unwrap().with_working_kernels(&[KernelTest::Attention], open).unwrap();
+    assert_eq!(gpu.tuning, Tuning { matrix_attention: false, ..offered });
+    assert!(gpu.fallback.as_ref().is_some_and(|note| note.contains("attention")), "{:?}", gpu.fallback);
 }
 
 #[test]

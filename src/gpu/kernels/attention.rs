@@ -8,8 +8,6 @@ use crate::plan::{GEMV_TOKENS, MAX_TREE_ROWS, PAGE_TOKENS, cached_head_bytes};
 
 /// The most queries that a workgroup of `attention` takes.
 const QUERIES: usize = 4;
-/// The largest head that one subgroup of `attention_cooperative` has registers for.
-const LARGEST_NARROW_HEAD: usize = 256;
 
 /// A layer's table in each token's row of rotations.
 pub(crate) struct Rotations {
@@ -128,7 +126,7 @@ impl Kernels<'_> {
 
     /// Attends for a batch that GEMMs take, and says where the result lies. It may overwrite `input`.
     pub(super) fn attend_to_floats(&self, attention: &Attention, input: &Input) -> (Vec<Call>, FloatRows) {
-        let (spec, columns) = (attention.spec, attention.spec.output_width());
+        let columns = attention.spec.output_width();
         if self.tokens.most() <= NARROWEST_TOKENS {
             // The queries have been used, so their buffer takes the merged splits.
             let merged = FloatRows { rows: attention.queries.clone(), columns, pitch: columns };
@@ -136,11 +134,7 @@ impl Kernels<'_> {
             let merge = merge.flag("FLOATS_ONLY", true).bind("input", &merged.rows).param("input_pitch", columns);
             return (vec![attend, merge], merged);
         }
-        let attend =
-            self.attend_sparsely(attention).or_else(|| self.attend_cooperatively(attention)).unwrap_or_else(|| {
-                let call = self.attend_plainly(attention, 1).flag("BATCH", true).number("QUERIES", QUERIES);
-                call.grid(spec.heads, Height::PerTile(QUERIES))
-            });
+        let attend = self.attend_sparsely(attention).unwrap_or_else(|| self.attend_to_prompt(attention));
         (vec![self.in_trees(attend)], FloatRows { rows: attention.attended.clone(), columns, pitch: columns })
     }
 
@@ -190,31 +184,5 @@ impl Kernels<'_> {
             .number("KEY_STEPS", chunks.div_ceil(threads / tile))
             .number("VALUE_STEPS", tile.div_ceil(threads / value_chunks))
             .bind("out", &attention.attended)
-    }
-
-    /// `None` if the device's matrices do not suit the heads.
-    fn attend_cooperatively(&self, attention: &Attention) -> Option<Call> {
-        let (side, width) = (self.tuning.matrix_side, self.tuning.subgroup_width);
-        let spec @ AttentionSpec { heads, head_size, .. } = attention.spec;
-        let (row_lanes, is_wide) = (width.checked_div(side)?, head_size > LARGEST_NARROW_HEAD);
-        let (row_groups, key_parts, value_parts) = if is_wide { (2, 2, 4) } else { (4, 1, 1) };
-        let threads = row_groups * value_parts * width;
-        let divides =
-            head_size.is_multiple_of(key_parts * side) && spec.value_size().is_multiple_of(value_parts * side);
-        (divides && (1..=side / 2).contains(&row_lanes) && !self.tuning.attends_plainly).then(|| {
-            attention
-                .bind(self.cooperative("attention_cooperative", threads))
-                .flag("WIDE", is_wide)
-                .flag("KEYS_AS_VALUES", matches!(spec.kv_source, KvSource::Keys { .. }))
-                .number("ROW_GROUPS", row_groups)
-                .number("POSITION_PARTS", 2 / key_parts)
-                .number("KEY_SLICES", head_size / side / key_parts)
-                .number("VALUE_SLICES", spec.value_size() / side / value_parts)
-                .number("CACHE_LOADS", (2 * side * head_size / 8).div_ceil(threads))
-                .number("SCORE_STEPS", side / 2 / row_lanes)
-                .bind("out", &attention.attended)
-                .grid(heads, Height::PerTile(row_groups * side))
-                .labelled("attention")
-        })
     }
 }

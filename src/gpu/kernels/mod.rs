@@ -15,6 +15,7 @@ mod neurons;
 mod ngrams;
 mod post;
 mod post_norms;
+mod prompt_attention;
 mod recurrent;
 mod sketch;
 mod streams;

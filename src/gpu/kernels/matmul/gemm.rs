@@ -78,8 +78,6 @@ impl Kernels<'_> {
         // Two tiles of f16 with eight spare in each row, and a matrix of f32 for each subgroup.
         let own_bytes = 2 * (2 * tile * inner + 8 * tile + 8 * tile.max(inner)) + 4 * SUBGROUPS * side * side;
         self.decoding(self.cooperative("gemm_cooperative", threads), format, own_bytes)
-            .number("TURNS", if self.tuning.may_double_width { 2 } else { 1 })
-            .flag("WIDTH_VARIES", self.tuning.may_double_width)
             .flag("PASSES_END", inner > PITCH)
             .number("SUBGROUPS", SUBGROUPS)
             .number("TILE", tile)
@@ -97,5 +95,7 @@ impl Kernels<'_> {
         let side = self.tuning.matrix_side;
         let call = self.call(kernel, threads).number("SIDE", side).flag("SIDE_16", side == 16);
         call.number("SUBGROUP_WIDTH", self.tuning.subgroup_width)
+            .number("TURNS", if self.tuning.may_double_width { 2 } else { 1 })
+            .flag("WIDTH_VARIES", self.tuning.may_double_width)
     }
 }

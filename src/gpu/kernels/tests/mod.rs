@@ -111,9 +111,11 @@ fn a_shortlist_is_the_top_of_the_logits_or_says_that_it_is_of_no_use() {
 #[test]
 fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
     on_benches(1, |bench| {
-        let devices = [(16, 32), (16, 64), (8, 32)].into_iter();
-        for ((matrix_side, subgroup_width), tokens) in devices.flat_map(|device| [32, 64, 512].map(|it| (device, it))) {
-            let tuning = Tuning { matrix_side, subgroup_width, ..Tuning::BASELINE };
+        let devices = [(16, 32, false), (16, 32, true), (8, 32, false)].into_iter();
+        for (device, tokens) in devices.flat_map(|device| [32, 64, 512].map(|it| (device, it))) {
+            let (matrix_side, subgroup_width, may_double_width) = device;
+            let tuning =
+                Tuning { matrix_side, subgroup_width, may_double_width, matrix_attention: true, ..Tuning::BASELINE };
             let kernels = Kernels { tuning: &tuning, ..bench.kernels(0, tokens)? };
             let ((rows, _), input, out) =
                 (bench.matrix(Format::Q4_K, 2, 256)?, bench.input(2, 256)?, bench.source(&[vec![0.0]])?);
