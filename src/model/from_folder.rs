@@ -10,7 +10,9 @@ use super::families::{Family, Role, SAFETENSORS_FAMILIES};
 use super::mtp::HeadTensors;
 use super::rope::{Rope, RotarySizes};
 use super::source::TensorSource;
-use super::{Config, Quantisation, Scalars, Weights, neutral, ngram_reader, streams_reader, tensor_names};
+use super::{
+    Config, KvSource, Mixer, Quantisation, Scalars, Weights, neutral, ngram_reader, streams_reader, tensor_names,
+};
 use crate::format::choice::HADAMARD_MANIFEST;
 use crate::format::safetensors;
 use crate::format::tensor::Tensors;
@@ -72,6 +74,7 @@ pub(super) fn assemble(
         family,
         tensors: tensor_names::as_published(tensors()?, family, config.layers.len()),
     };
+    require_optional_tensors(&json, &config, &source)?;
     let draft_layers: u16 = json.required("num_nextn_predict_layers", Some(0))?;
     let head = HeadTensors::in_folder(&source, config.layers.len());
     source.drop_layers(config.layers.len()..config.layers.len() + usize::from(draft_layers));
@@ -84,6 +87,28 @@ pub(super) fn assemble(
     let mut weights = Weights::assemble(config, source, tied, ngram_hash, quantisation)?;
     weights.mtp = head.map(|head| head.read_or_explain(&weights, quantisation));
     Ok(weights)
+}
+
+/// Refuses a folder that lacks a tensor which some models of its family do without, if config.json calls for it.
+fn require_optional_tensors(json: &ConfigJson, config: &Config, source: &TensorSource) -> Result<()> {
+    for (layer, spec) in config.layers.iter().enumerate() {
+        match spec.mixer {
+            Mixer::Attention(attention) if source.family.may_lack.contains(&Role::Value) => {
+                let values_are_keys = json.required("attention_k_eq_v", Some(false))?;
+                if attention.kv_source == KvSource::Own && !values_are_keys {
+                    source.require(Role::Value, layer)?;
+                }
+            }
+            Mixer::Mamba(_) => {
+                let under_older_key = json.optional("mamba_conv_bias")?;
+                if under_older_key.or(json.optional("use_conv_bias")?).unwrap_or(true) {
+                    source.require_bias(Role::Convolution, layer)?;
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// Falcon and its early fine-tunes came with code of their own, which had other names for the same things.

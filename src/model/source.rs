@@ -35,6 +35,15 @@ impl TensorSource<'_> {
         self.tensors.contains_key(&self.bias_name(role, layer))
     }
 
+    /// The error names the tensor.
+    pub(super) fn require(&self, role: Role, layer: usize) -> Result<()> {
+        if self.has(role, layer) { Ok(()) } else { Err(self.missing(&self.name(role, layer))) }
+    }
+
+    pub(super) fn require_bias(&self, role: Role, layer: usize) -> Result<()> {
+        if self.has_bias(role, layer) { Ok(()) } else { Err(self.missing(&self.bias_name(role, layer))) }
+    }
+
     /// The rows of a matrix whose height no key gives.
     pub(super) fn rows(&self, role: Role, layer: usize) -> Result<usize> {
         self.rows_of(&self.name(role, layer))

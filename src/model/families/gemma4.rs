@@ -69,8 +69,10 @@ pub(super) const GEMMA4: Family = Family {
     gguf_config,
     ..GEMMA3
 };
-pub(super) const GEMMA4_FOLDER: Family =
-    GEMMA4.in_folder(&[FOLDER_POST_NORMS, FOLDER_LLAMA, FOLDER_HEAD_NORMS, FOLDER_GEMMA4]);
+pub(super) const GEMMA4_FOLDER: Family = Family {
+    may_lack: &[Role::Value],
+    ..GEMMA4.in_folder(&[FOLDER_POST_NORMS, FOLDER_LLAMA, FOLDER_HEAD_NORMS, FOLDER_GEMMA4])
+};
 /// The 12B, whose pictures and sound need no encoders.
 pub(super) const GEMMA4_UNIFIED_FOLDER: Family = Family {
     architecture: "gemma4_unified",

@@ -70,6 +70,36 @@ fn values_that_share_the_keys_matrix_take_its_bias_in_the_stored_order() {
     }
 }
 
+/// With some keys of config.json replaced, and without the tensors whose names have this `ending`.
+fn open_without(name: &str, ending: &str, changes: Value) -> Result<Weights> {
+    let file = fixture(name, "model.safetensors");
+    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+    let count = tensors.len();
+    tensors.retain(|(name, _)| !name.ends_with(ending));
+    assert!(tensors.len() < count, "{name} has no {ending}");
+    let mut config: serde_json::Map<_, _> = serde_json::from_slice(&fixture(name, "config.json")).unwrap();
+    config.extend(changes.as_object().unwrap().clone());
+    open_folder(&serde_json::to_vec(&config).unwrap(), &safetensors::serialize(tensors, None).unwrap())
+}
+
+#[test]
+fn a_gemma_4_folder_that_lacks_a_layers_scalar_or_values_is_refused() {
+    assert_refused(open_without("gemma4", "layers.1.layer_scalar", json!({})), "model.layers.1.layer_scalar");
+
+    let layers = open_changed("gemma4-e", json!({}), &[]).unwrap().config.layers;
+    let full = layers.iter().position(|layer| layer.attention().unwrap().window.is_none()).unwrap();
+    let values = format!("layers.{full}.self_attn.v_proj.weight");
+    assert_refused(open_without("gemma4-e", &values, json!({})), &values);
+}
+
+#[test]
+fn a_nemotron_folder_may_lack_its_convolutions_biases_only_if_its_config_says_so() {
+    let open = |changes| open_without("nemotron-h-moe", "conv1d.bias", changes);
+    assert_refused(open(json!({})), "mixer.conv1d.bias");
+    open(json!({ "use_conv_bias": false })).unwrap();
+    open(json!({ "mamba_conv_bias": false })).unwrap();
+}
+
 /// Nemotron's published folders have it.
 #[test]
 fn a_config_with_pythons_infinity_is_read() {
