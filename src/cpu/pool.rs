@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::cores::{PerformanceCores, Topology};
 use super::stages::MAX_STAGES;
 use crate::plan::MAX_THREADS;
 use crate::{Error, Result};
@@ -66,6 +67,11 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub(crate) fn new(threads: usize) -> Result<Self> {
+        Self::on_cores(threads, Topology::allowed().and_then(|topology| topology.cores_for(threads)))
+    }
+
+    /// The workers keep to `cores`, if there are any. The caller's thread is the application's, so it is left free.
+    pub(super) fn on_cores(threads: usize, cores: Option<PerformanceCores>) -> Result<Self> {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::InvalidInput(format!("cannot run on {threads} threads: choose 1 to {MAX_THREADS}")));
         }
@@ -79,8 +85,13 @@ impl Pool {
         let shares = (0..threads).map(|_| Padded::default()).collect();
         let mut pool = Self { shared, workers: Vec::new(), busy: AtomicBool::new(false), shares };
         for index in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            let worker = thread::Builder::new().name(format!("emberline-{index}")).spawn(move || shared.serve(index));
+            let (shared, cores) = (Arc::clone(&pool.shared), cores.clone());
+            let worker = thread::Builder::new().name(format!("emberline-{index}")).spawn(move || {
+                if let Some(cores) = cores {
+                    cores.keep_this_thread();
+                }
+                shared.serve(index);
+            });
             pool.workers.push(worker.map_err(|error| {
                 Error::InvalidInput(format!("cannot start {threads} threads ({error}): choose fewer"))
             })?);

@@ -103,7 +103,8 @@ impl ModelBuilder {
         self
     }
 
-    /// Sets how many threads compute on the CPU. The default is one for each physical core.
+    /// Sets how many threads compute on the CPU. The default is one for each physical core, but efficiency cores count
+    /// only where there are at least two for each performance core.
     pub fn threads(mut self, threads: usize) -> Self {
         self.options.threads = Some(threads);
         self
