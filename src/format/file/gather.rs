@@ -1,10 +1,9 @@
 //! Reads many rows with few system calls, through a buffer that stays in a core's cache.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Contents, ModelFile};
+use super::{Contents, Handles, ModelFile};
 use crate::Result;
 
 /// The most bytes that are read at once, unless a single range is longer.
@@ -25,9 +24,7 @@ pub(crate) struct Wanted<'a, Tag> {
 #[derive(Default)]
 pub(crate) struct Gatherer {
     buffer: Vec<u8>,
-    last_file: Option<Arc<ModelFile>>,
-    /// A handle on `last_file`. Without one, the handle that all threads share serves.
-    own_handle: Option<File>,
+    handles: Handles,
 }
 
 impl Gatherer {
@@ -58,11 +55,7 @@ impl Gatherer {
             #[cfg(feature = "hub")]
             Contents::Absent { .. } => unreachable!("a file is read only once it is downloaded"),
         };
-        if !self.last_file.as_ref().is_some_and(|last| Arc::ptr_eq(last, shared)) {
-            self.last_file = Some(shared.clone());
-            self.own_handle = file.reopen();
-        }
-        let handle = self.own_handle.as_ref().unwrap_or(&file.handle);
+        let handle = self.handles.get(shared, file);
 
         let mut left = wanted;
         while !left.is_empty() {

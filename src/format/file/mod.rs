@@ -3,8 +3,9 @@
 //! No file is mapped, because the system kills a process that reads a mapping whose file has become shorter.
 
 mod gather;
+mod handles;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use std::time::SystemTime;
 use memmap2::MmapMut;
 
 pub(crate) use self::gather::{Gatherer, Wanted};
+pub(crate) use self::handles::Handles;
 use crate::error::Size;
 use crate::{Error, Result};
 
@@ -95,11 +97,8 @@ impl ModelFile {
 
     /// Stops Linux from reading ahead, which would fetch the neighbours of each expert.
     pub(crate) fn expect_scattered_reads(&self) {
-        #[cfg(target_os = "linux")]
-        if let Contents::Disk(file) = &self.0
-            && let Err(error) = rustix::fs::fadvise(&file.handle, 0, None, rustix::fs::Advice::Random)
-        {
-            log::debug!("the file is still read ahead: {error}");
+        if let Contents::Disk(file) = &self.0 {
+            stop_reading_ahead(&file.handle);
         }
     }
 
@@ -115,10 +114,7 @@ impl ModelFile {
     /// Fills `out` with the bytes from `offset` on. It is an error if the file has changed since it was opened.
     pub(crate) fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         match &self.0 {
-            Contents::Disk(file) => {
-                file.fill(&file.handle, offset, out)?;
-                file.check_unchanged(&file.handle)
-            }
+            Contents::Disk(file) => file.read_at(&file.handle, offset, out),
             Contents::Memory(bytes) => {
                 out.copy_from_slice(&bytes[offset..][..out.len()]);
                 Ok(())
@@ -155,16 +151,9 @@ impl DiskFile {
         Ok(Self { handle, path: path.to_owned(), length, modified: metadata.modified().ok(), prefetched })
     }
 
-    /// A second handle, unless the path has come to name another file. Threads that share a handle contend for it
-    /// on Linux, and take turns at it on Windows.
-    fn reopen(&self) -> Option<File> {
-        let opened = self.handle.metadata().ok()?;
-        // Asked before opening too, because opening a named pipe would block.
-        if !is_same_file(&opened, &self.path.metadata().ok()?) {
-            return None;
-        }
-        let handle = File::open(&self.path).ok()?;
-        is_same_file(&opened, &handle.metadata().ok()?).then_some(handle)
+    fn read_at(&self, handle: &File, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.fill(handle, offset, out)?;
+        self.check_unchanged(handle)
     }
 
     /// Fills `out` through one of this file's handles. The bytes count only once `check_unchanged` has passed.
@@ -211,16 +200,11 @@ impl DiskFile {
     }
 }
 
-fn is_same_file(first: &fs::Metadata, second: &fs::Metadata) -> bool {
-    cfg_select! {
-        unix => {
-            use std::os::unix::fs::MetadataExt;
-            (first.dev(), first.ino()) == (second.dev(), second.ino())
-        }
-        _ => {
-            let identity = |file: &fs::Metadata| (file.len(), file.created().ok(), file.modified().ok());
-            identity(first) == identity(second)
-        }
+/// Stops Linux from reading ahead of this handle. Other handles on the file are not affected.
+fn stop_reading_ahead(_handle: &File) {
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    if let Err(error) = rustix::fs::fadvise(_handle, 0, None, rustix::fs::Advice::Random) {
+        log::debug!("the file is still read ahead: {error}");
     }
 }
 
@@ -235,7 +219,7 @@ fn read_some(file: &File, out: &mut [u8], offset: u64) -> io::Result<usize> {
 /// Starts to fetch some of a file into the page cache, on the systems that can be asked to.
 fn prefetch(file: &File, offset: u64, bytes: u64) -> io::Result<()> {
     cfg_select! {
-        target_os = "linux" => {
+        any(target_os = "linux", target_os = "android") => {
             Ok(rustix::fs::fadvise(file, offset, std::num::NonZero::new(bytes), rustix::fs::Advice::WillNeed)?)
         }
         target_vendor = "apple" => { Ok(rustix::fs::fcntl_rdadvise(file, offset, bytes)?) }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use crate::format::file::Gatherer;
+use crate::format::file::{Gatherer, Handles};
 use crate::format::prepared::CLUSTER_NEURONS;
 use crate::plan::{Band, DiskCache};
 use crate::{Error, Result};
@@ -169,7 +169,7 @@ struct Row {
 
 impl Shared {
     fn serve(&self) {
-        let (mut rows, mut stored) = (Vec::new(), Vec::new());
+        let (mut handles, mut rows, mut stored) = (Handles::for_scattered_reads(), Vec::new(), Vec::new());
         let mut queue = lock(&self.queue);
         while !queue.closed {
             let Some(job) = queue.jobs.pop_front() else {
@@ -178,7 +178,7 @@ impl Shared {
             };
             queue.running += 1;
             drop(queue);
-            let result = self.read(&job, &mut rows, &mut stored);
+            let result = self.read(&job, &mut handles, &mut rows, &mut stored);
             queue = lock(&self.queue);
             queue.running -= 1;
             match result {
@@ -207,7 +207,7 @@ impl Shared {
     }
 
     /// Reads and packs a job's rows. Those close together in a file take one read, as a prepared file's cluster does.
-    fn read(&self, job: &Job, rows: &mut Vec<Row>, stored: &mut Vec<u8>) -> Result<()> {
+    fn read(&self, job: &Job, handles: &mut Handles, rows: &mut Vec<Row>, stored: &mut Vec<u8>) -> Result<()> {
         let band = &self.bands[job.band];
         if band.parts.iter().any(|(matrix, _)| matrix.is_scattered()) {
             return self.read_scattered(job);
@@ -228,7 +228,8 @@ impl Shared {
         for near in rows.chunk_by(|a, b| a.file == b.file && b.bytes.start <= a.bytes.end + LONGEST_GAP) {
             let (start, length) = (near[0].bytes.start, near[near.len() - 1].bytes.end - near[0].bytes.start);
             stored.resize(stored.len().max(length), 0);
-            band.parts[near[0].part].0.locate(near[0].source_row).0.read_at(start, &mut stored[..length])?;
+            let (file, _) = band.parts[near[0].part].0.locate(near[0].source_row);
+            handles.read_at(file, start, &mut stored[..length])?;
             self.reads.fetch_add(1, Relaxed);
             self.bytes.fetch_add(length as u64, Relaxed);
             for together in near.chunk_by(|a, b| a.slot == b.slot) {
