@@ -11,6 +11,8 @@ mod growth;
 mod guesses;
 mod hybrids;
 mod pages;
+#[cfg(target_os = "linux")]
+mod phone;
 mod qwen4;
 mod reference;
 mod sketches;
