@@ -17,8 +17,8 @@
 //!
 //! The library needs no async runtime, prints nothing, and touches the network only for a model on the hub.
 
-// The commands use more of the engine than the public API does. The default build still finds what neither uses.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+// The commands and the hub use more of the engine than the public API does. The default build still finds what none uses.
+#![cfg_attr(not(all(feature = "cli", feature = "hub")), allow(dead_code, unused_imports))]
 
 mod cancel;
 #[cfg(feature = "cli")]

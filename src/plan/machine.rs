@@ -48,6 +48,7 @@ pub(crate) enum HostHeap {
     /// The driver sets no limit of its own.
     Unlimited,
     /// A heap with so many bytes free.
+    #[cfg_attr(target_vendor = "apple", allow(dead_code, reason = "Metal has no such heap"))]
     Free(u64),
     /// The heap that serves as VRAM, such as Metal's working set.
     SharedWithVram,
