@@ -5,6 +5,7 @@ usage: expert_cache.py MODEL TEXT...        (needs torch, transformers, accelera
 
 MODEL is a Hugging Face name or folder, or a Qwen3-MoE GGUF. The table gives the share of uses that miss. The first
 passage only warms the cache. `heat N` is Emberline's policy if N is COOLING in src/plan/routes.rs.
+The last lines say how well a layer's misses are guessed by giving its router the previous router's input.
 """
 
 import sys
@@ -26,8 +27,9 @@ Uses = NDArray[np.bool_]
 Worth = NDArray[np.float64]
 
 
-def record(name: str, texts: list[str]) -> tuple[Uses, int]:
-    """Returns the uses as [token][layer][expert], with the texts' passages in turn, and how many a token makes."""
+def record(name: str, texts: list[str]) -> tuple[Uses, Worth, int]:
+    """Returns the uses as [token][layer][expert], with the texts' passages in turn; each layer's scores by the previous
+    layer's input, from the second layer on; and how many uses a token makes."""
     where, file = (str(Path(name).parent), {"gguf_file": Path(name).name}) if name.endswith(".gguf") else (name, {})
     tokenizer = AutoTokenizer.from_pretrained(where, **file)
     config = AutoConfig.from_pretrained(where, **file)
@@ -36,23 +38,31 @@ def record(name: str, texts: list[str]) -> tuple[Uses, int]:
         config.moe_intermediate_size = GGUFReader(name).fields["qwen3moe.expert_feed_forward_length"].contents()
         config.norm_topk_prob = True
     model = AutoModelForCausalLM.from_pretrained(where, config=config, dtype=torch.float32, **file)
-    used, scores = model.config.num_experts_per_tok, []
+    used = model.config.num_experts_per_tok
+    router_inputs: list[torch.Tensor] = []
+    scores, early_scores = [], []
 
     def keep(router: torch.nn.Module, inputs: tuple[torch.Tensor], _: object) -> None:
-        scores.append(inputs[0].flatten(0, -2) @ next(router.parameters()).T)
+        weights = next(router.parameters()).T
+        if router_inputs:
+            early_scores.append(router_inputs[-1] @ weights)
+        router_inputs.append(inputs[0].flatten(0, -2))
+        scores.append(router_inputs[-1] @ weights)
 
     for path, module in model.named_modules():
         if path.endswith((".gate", ".router")):
             module.register_forward_hook(keep)
-    passages = []
+    passages, early_passages = [], []
     for text in texts:
         ids = tokenizer(text[: 16 * PASSAGE * PASSAGES], return_tensors="pt").input_ids
         for passage in ids[:, : PASSAGE * PASSAGES].split(PASSAGE, 1):
             model.model(passage, use_cache=False)
             layers = torch.stack(scores, 1)
             passages.append(torch.zeros_like(layers).scatter(2, layers.topk(used).indices, 1).bool().numpy())
-            scores.clear()
-    return np.concatenate(passages), used
+            early_passages.append(torch.stack(early_scores, 1).double().numpy())
+            for gathered in (router_inputs, scores, early_scores):
+                gathered.clear()
+    return np.concatenate(passages), np.concatenate(early_passages), used
 
 
 def last_use(uses: Uses) -> Worth:
@@ -89,9 +99,21 @@ def miss_rate(uses: Uses, worth: Worth, slots: int, layers: int = 1) -> float:
     return misses / float(uses[PASSAGE:].sum())
 
 
+def show_prefetching(uses: Uses, early_scores: Worth, used: int) -> None:
+    """Prints how good the early guesses are, when the more used half of each layer's experts is cached."""
+    uses = uses[:, 1:]
+    absent = np.argsort(np.argsort(uses.sum(0), 1), 1) < uses.shape[2] // 2
+    guessed = np.argsort(np.argsort(-early_scores, 2), 2) < used
+    missed, fetched = uses & absent, guessed & absent
+    best = fetched & (early_scores == np.where(fetched, early_scores, -np.inf).max(2, keepdims=True))
+    print(f"\nMisses that are guessed: {(missed & fetched).sum() / missed.sum():.1%}")
+    print(f"Guessed misses that are used: {(missed & fetched).sum() / fetched.sum():.1%}")
+    print(f"Layers with a miss whose best guessed miss is used: {(missed & best).sum() / missed.any(2).sum():.1%}")
+
+
 def main(name: str, paths: list[str]) -> None:
     torch.set_grad_enabled(False)
-    uses, used = record(name, [Path(path).read_text(encoding="utf-8") for path in paths])
+    uses, early_scores, used = record(name, [Path(path).read_text(encoding="utf-8") for path in paths])
     tokens, layers, experts = uses.shape
     sizes = [round(share * experts) for share in SHARES]
     by_layer = list(uses.swapaxes(0, 1))
@@ -110,6 +132,7 @@ def main(name: str, paths: list[str]) -> None:
     together = uses.reshape(tokens, -1)
     worth = heat(6)(together)
     show("heat 6, one cache for all layers", [miss_rate(together, worth, slots * layers, layers) for slots in sizes])
+    show_prefetching(uses, early_scores, used)
 
 
 if __name__ == "__main__":
