@@ -69,7 +69,7 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Talk with a model in the terminal
     Chat(Box<chat::Arguments>),
-    /// Answer OpenAI's API over HTTP
+    /// Answer OpenAI's and Anthropic's APIs over HTTP
     Serve(Box<serve::Arguments>),
     /// Download a model from the hub, or bring it up to date
     #[cfg(feature = "hub")]
