@@ -6,14 +6,16 @@
 #import batch
 #import history
 #import delta_net
+#import state_line
 #import threads
 
 #buffer read projected: array<vec4<f32>> // [token][projected_pitch / 4]
 #buffer read convolved: array<vec4<f32>> // [token][convolved_pitch / 4]
-#buffer write states: array<vec4<f32>>
 #buffer write out: array<f32> // [token][VALUE_WIDTH]
 #param projected_pitch
 #param convolved_pitch
+
+const LINE_CHUNKS = HEAD_CHUNKS;
 
 // One thread's part of a token.
 struct Inputs {
@@ -50,14 +52,8 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let member = id % TEAM;
     let segment = batch.segments[workgroup.y];
     let first = batch.rows[segment.first_row];
-    let start = state_start(first.state) + line * HEAD_CHUNKS;
 
-    var held: array<vec4<f32>, STEPS>;
-#unroll step STEPS
-    if first.position > 0u && step * TEAM + member < HEAD_CHUNKS {
-        held[step] = states[start + step * TEAM + member];
-    }
-#end
+    var held = load_line(first, line, member);
     var next = inputs_of(segment.first_row, line, member);
     for (var token = segment.first_row; token < segment.end_row; token++) {
         // Loaded a token ahead, to arrive while this one is computed.
@@ -82,11 +78,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     if batch.is_tentative != 0u {
         return;
     }
-#unroll step STEPS
-    if step * TEAM + member < HEAD_CHUNKS {
-        states[start + step * TEAM + member] = held[step];
-    }
-#end
+    store_line(first, line, member, held);
     // There are TEAM threads for each value, which is more than there are chunks of channels.
     if id < QKV_WIDTH / 4u {
         remember(segment, id);
