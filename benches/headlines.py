@@ -41,7 +41,7 @@ def parse_options() -> argparse.Namespace:
     add("--room", type=float, metavar="GB", help="the most that grown models take at once (default: RAM less 32 GiB)")
     add("--build", metavar="LABEL", help="names Emberline's build beside its version, such as by its commit")
     spoil_help = "of the early guesses of experts to spoil in an offloaded mixture (default: %(default)s)"
-    add("--spoil", type=float, default=0.16, metavar="SHARE", help=spoil_help)
+    add("--spoil", type=float, default=0.19, metavar="SHARE", help=spoil_help)
     add("--no-measuring", action="store_true", help="only show or write the results that there are")
     add("--write-docs", action="store_true", help="update docs/performance.md, docs/headlines.svg and README.md")
     options = parser.parse_intermixed_args()

@@ -11,6 +11,9 @@
 #if ROUTED
 #import routed
 #endif
+#if PREFETCHES
+#import prefetch
+#endif
 
 const TEAMS = THREADS / TEAM;
 const TEAM_PAIRS = TEAM_ROWS / 2u;
@@ -87,8 +90,22 @@ fn multiply(thread: Thread, first_pair: u32, pairs: u32, first_token: u32, token
 }
 
 @compute @workgroup_size(THREADS)
-fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
+fn main(thread: Thread, @builtin(workgroup_id) place: vec3<u32>, @builtin(num_workgroups) whole_grid: vec3<u32>) {
     let id = thread_id(thread);
+#if PREFETCHES
+    // The workgroups that prefetch come first, since they take longest.
+    let prefetching = vec3(params.prefetching_workgroups, 0u, 0u);
+    if place.x < prefetching.x {
+        if place.y == 0u {
+            prefetch(id, place.x);
+        }
+        return;
+    }
+#else
+    const prefetching = vec3(0u);
+#endif
+    let workgroup = place - prefetching;
+    let grid = whole_grid - prefetching;
 #if LISTED
     let token = take_list(workgroup.y);
 #else

@@ -20,6 +20,29 @@
 // A neuron is its gate row, an up row if it HAS_UP, and its down row, side by side.
 const REST_CHUNKS = HELD_CHUNKS - ROW_CHUNKS;
 
+#if HOT_GATES
+#buffer read hot_gates: array<vec4<u32>> // [neuron][ROW_CHUNKS], for the first neurons
+#param hot_gate_rows
+#endif
+
+fn has_hot_gate(neuron: u32) -> bool {
+#if HOT_GATES
+    return neuron < params.hot_gate_rows;
+#else
+    return false;
+#endif
+}
+
+// A chunk of the gate row of a neuron whose rows start at `row`.
+fn gate_chunk(neuron: u32, row: u32, chunk: u32) -> vec4<u32> {
+#if HOT_GATES
+    if has_hot_gate(neuron) {
+        return hot_gates[neuron * ROW_CHUNKS + chunk];
+    }
+#endif
+    return stored_chunk(row + chunk);
+}
+
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
     let id = thread_id(thread);
@@ -37,20 +60,22 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #end
 
     var sums: array<Floats, OWN_GROUPS>;
-    var row = entry_row(workgroup.x);
+    var neuron = entry_neuron(workgroup.x);
+    var row = neuron_row(neuron);
     var gate: array<vec4<u32>, GATE_LOADS>;
     var rest: array<vec4<u32>, REST_LOADS>;
 #unroll load GATE_LOADS
     if load * THREADS + id < ROW_CHUNKS {
-        gate[load] = stored_chunk(row + load * THREADS + id);
+        gate[load] = gate_chunk(neuron, row, load * THREADS + id);
     }
 #end
     var activated = 0.0;
     var read = vec2(0u);
     for (var entry = workgroup.x; entry < entries + grid.x; entry += grid.x) {
-        let next_row = entry_row(min(entry + grid.x, entries - 1u));
+        let next_neuron = entry_neuron(min(entry + grid.x, entries - 1u));
+        let next_row = neuron_row(next_neuron);
 #if BIASED
-        let bias = bias_of(entry_neuron(min(entry, entries - 1u)));
+        let bias = bias_of(neuron);
 #endif
 #unroll load GATE_LOADS
         if load * THREADS + id < ROW_CHUNKS {
@@ -64,7 +89,7 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #end
 #unroll load GATE_LOADS
         if load * THREADS + id < ROW_CHUNKS && entry + grid.x < entries {
-            gate[load] = stored_chunk(next_row + load * THREADS + id);
+            gate[load] = gate_chunk(next_neuron, next_row, load * THREADS + id);
         }
 #end
         workgroupBarrier();
@@ -105,7 +130,9 @@ fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
 #end
 #end
         }
-        read += select(vec2(0u), vec2(1u, u32(has_fired(activated))), entry < entries && is_read_in_place(row));
+        let rows_read = vec2(!has_hot_gate(neuron), has_fired(activated));
+        read += select(vec2(0u), vec2<u32>(rows_read), entry < entries && is_read_in_place(row));
+        neuron = next_neuron;
         row = next_row;
     }
 

@@ -1,11 +1,12 @@
 // Chooses each token's experts and weighs them, with a workgroup for a token and a thread for an expert.
 // Weights are a softmax or with SIGMOID sigmoids, divided by the sum of the best TOTAL_OVER, if that is not 0.
 // With LOOKS_UP one workgroup takes all the tokens, finds their experts in the cache and gives the missed ones slots.
+// With GUESSES too, a second workgroup guesses the next mixture's experts.
 
 #import experts
 #import ranks
 
-#buffer read scores: array<f32> // [token][score_pitch]: the experts', then the shared one's
+#buffer read scores: array<f32> // [token][score_pitch]: the experts', any guessed layer's, the shared one's
 #buffer write routes: array<Route> // [token][ROUTE_PITCH]
 #if ADJUSTED
 #buffer read adjustments: array<vec2<f32>> // [EXPERTS] of (bias in the choice, factor of the weight)
@@ -13,6 +14,7 @@
 #param least_total: f32
 #param score_pitch
 #param experts
+#param shared_score
 
 // The experts' scores, in the order of their choice.
 var<workgroup> ranked_scores: array<f32, EXPERTS>;
@@ -71,15 +73,17 @@ fn sigmoid_of(logit: f32) -> f32 {
     return 1.0 / (1.0 + exp(select(-logit, 80.0, -logit > 80.0)));
 }
 
-// Writes a token's routes as if no expert could be missed, and returns the rank of this thread's expert.
-// Every thread must call it.
-fn choose(id: u32, token: u32) -> u32 {
-    var score = scores[token * params.score_pitch + min(id, EXPERTS - 1u)];
+// An expert's standing with one token.
+struct Ranked { rank: u32, score: f32, factor: f32 }
+
+// Ranks this thread's expert among those whose scores and adjustments start at `first`. Every thread must call it.
+fn rank_expert(id: u32, token: u32, first: u32) -> Ranked {
+    var score = scores[token * params.score_pitch + first + min(id, EXPERTS - 1u)];
 #if SIGMOID
     score = sigmoid_of(score);
 #endif
 #if ADJUSTED
-    let adjustment = adjustments[min(id, EXPERTS - 1u)];
+    let adjustment = adjustments[first + min(id, EXPERTS - 1u)];
 #else
     let adjustment = vec2(0.0, 1.0);
 #endif
@@ -87,39 +91,54 @@ fn choose(id: u32, token: u32) -> u32 {
 #if GROUP_COUNT
     key = select(0u, key, is_in_kept_group(id, score + adjustment.x));
 #endif
-    let rank = rank_of(id, key, vec2(0u, params.experts));
+    return Ranked(rank_of(id, key, vec2(0u, params.experts)), score, adjustment.y);
+}
+
+// Writes a token's routes as if no expert could be missed, and returns the rank of this thread's expert.
+// Every thread must call it.
+fn choose(id: u32, token: u32) -> u32 {
+    let own = rank_expert(id, token, 0u);
     if id < EXPERTS {
-        ranked_scores[rank] = score;
+        ranked_scores[own.rank] = own.score;
     }
     workgroupBarrier();
 
-    if id < EXPERTS && rank < TOP_K {
-        routes[token * ROUTE_PITCH + rank] = Route(id, weight_of(score) * adjustment.y, id % params.shard_experts, CACHED);
+    if id < EXPERTS && own.rank < TOP_K {
+        let weight = weight_of(own.score) * own.factor;
+        routes[token * ROUTE_PITCH + own.rank] = Route(id, weight, id % params.shard_experts, CACHED);
     }
 #if SHARED
     if id == 0u {
 #if SHARED_GATE
-        routes[token * ROUTE_PITCH + TOP_K].weight = sigmoid_of(scores[token * params.score_pitch + EXPERTS]);
+        routes[token * ROUTE_PITCH + TOP_K].weight = sigmoid_of(scores[token * params.score_pitch + params.shared_score]);
 #else
         routes[token * ROUTE_PITCH + TOP_K].weight = 1.0;
 #endif
     }
 #endif
-    return rank;
+    return own.rank;
 }
 
 #if LOOKS_UP
 #import look_up
-
-@compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) id: u32) {
-    look_up_batch(id);
-}
 #else
 #param shard_experts
+#endif
+#if GUESSES
+#import guess_experts
+#endif
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) id: u32, @builtin(workgroup_id) workgroup: vec3<u32>) {
-    choose(id, workgroup.y);
-}
+#if GUESSES
+    if workgroup.x == 1u {
+        guess_experts(id);
+        return;
+    }
 #endif
+#if LOOKS_UP
+    look_up_batch(id);
+#else
+    choose(id, workgroup.y);
+#endif
+}

@@ -1,6 +1,7 @@
 """Carry out one step with either engine."""
 
 import argparse
+import json
 import re
 import shlex
 import time
@@ -19,7 +20,7 @@ from .results import Figure, Record
 from .rows import TEMPERATURES, Peer, Row, Test
 from .steps import Step
 
-SPOIL_VARIABLE = "EMBERLINE_SPOIL_PREFETCH"
+SPOIL_FIELD = "spoilt_guess_percent"
 REPLY_TOKENS = 256
 # The prompt that fills a cache of experts before decoding is timed.
 WARMING_TOKENS = 512
@@ -59,7 +60,8 @@ class Measurer:
         return record
 
     def emberline(self, row: Row) -> Emberline:
-        variables = {SPOIL_VARIABLE: str(self.options.spoil)} if row.caches_experts else {}
+        tuning = json.dumps({SPOIL_FIELD: round(100 * self.options.spoil)})
+        variables = {"EMBERLINE_TUNING": tuning} if row.caches_experts else {}
         return Emberline(self.commands, self.options.emberline, self.options.text, variables)
 
     def flags(self, step: Step) -> list[str]:

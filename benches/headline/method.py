@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .measuring import SPOIL_VARIABLE
+from .measuring import SPOIL_FIELD
 from .results import Results
 from .rows import BY_NAME
 from .steps import EMBERLINE
@@ -34,7 +34,7 @@ def spoiling(results: Results) -> list[str]:
         return []
     return [
         f"For the offloaded mixtures, {listed([f'{share:.0%}' for share in shares])} of Emberline's early guesses of "
-        f"experts are spoilt on purpose (`{SPOIL_VARIABLE}`), since a grown model makes them look perfect."
+        f"experts are spoilt on purpose (`{SPOIL_FIELD}` in `EMBERLINE_TUNING`), since a grown model makes them look perfect."
     ]
 
 

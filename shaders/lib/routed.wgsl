@@ -46,18 +46,31 @@ fn next_route(index: u32, end: u32) -> u32 {
 
 #if FILLS
 #buffer read host_copy: array<vec4<u32>>
+#if PREFETCHED
+#buffer read prefetched: array<vec4<u32>> // see prefetch.wgsl
+#param prefetched_chunks
+#endif
+
+// A chunk of the missed expert, from as near as it has come.
+fn missed_chunk(at: u32) -> vec4<u32> {
+#if PREFETCHED
+    if at < params.prefetched_chunks && prefetched[0].x == taken.expert {
+        return prefetched[1u + at];
+    }
+#endif
+    return host_copy[(taken.expert - params.first_expert) * params.expert_chunks + at];
+}
 
 // A workgroup copies its own pairs of a missed expert into the cache, and then reads them as it would a hit.
 // So the bus and the arithmetic overlap, and a hit and a miss give the same bits. Every thread must call it.
 fn fill(id: u32, first_pair: u32, end_pair: u32) {
-    let host_start = (taken.expert - params.first_expert) * params.expert_chunks;
     let end = select(0u, params.matrix_start + end_pair * params.pair_stride, taken.source == UPLOADED);
     for (var at = params.matrix_start + first_pair * params.pair_stride + id; at < end; at += 4u * THREADS) {
         // Four loads in flight hide the bus's latency.
         var loaded: array<vec4<u32>, 4>;
 #unroll step 4
         if at + step * THREADS < end {
-            loaded[step] = host_copy[host_start + at + step * THREADS];
+            loaded[step] = missed_chunk(at + step * THREADS);
         }
 #end
 #unroll step 4

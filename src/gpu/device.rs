@@ -121,8 +121,9 @@ impl Gpu {
             buffer_limit: size(limits.max_buffer_size),
             workgroup_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
                 as usize,
-            has_spare_binding: limits.max_storage_buffers_per_shader_stage
-                > wgpu::Limits::default().max_storage_buffers_per_shader_stage,
+            has_spare_binding: limits.max_storage_buffers_per_shader_stage >= 16,
+            workgroup_bytes: tuning.workgroup_bytes,
+            has_matrix_units: tuning.matrix_side > 0,
         };
         let pipelines = Pipelines::new(&device, &info);
         let mut gpu = Self {

@@ -37,7 +37,7 @@ pub(super) const FILES: &[(&str, &str)] = &files!(
     "indexer_append" "indexer_scores" "indexer_select" "lib/block_keys" "lib/slots" "lib/sparse"
     "pick" "sketch_input" "sketch_scores" "lib/sketch"
     "group" "combine" "move_experts" "route" "lib/experts" "lib/ranks" "lib/routed" "lib/shards" "lib/tile_tokens"
-    "lib/state_line"
+    "lib/state_line" "lib/guess_experts" "lib/prefetch"
     "gather_common" "lib/look_up" "lib/segment_tiles" "lib/weight_halves" "lib/rows/listed" "lib/rows/strided"
     "attention_tiled" "gemm_integer" "lib/byte_dots" "lib/thread_tile" "lib/tile_floats" "lib/tile_halves"
 );

@@ -23,8 +23,10 @@ pub(super) fn check(variant: &Variant, source: &ShaderSource) {
     let info = info.unwrap_or_else(|it| panic!("{}", it.emit_to_string(wgsl)));
     let refused = |language: &str, error: &dyn std::fmt::Display| panic!("no {language} for {variant:?}: {error}");
 
-    // A batch is a storage buffer only on a device that has one to spare.
-    let storage = source.buffers.iter().filter(|&&(name, access)| access != Access::Uniform && name != "batch").count();
+    // These are storage buffers only on a device that has bindings to spare.
+    let spare = ["batch", "hot_gates", "next_host_copy", "next_prefetched", "prefetched"];
+    let storage =
+        source.buffers.iter().filter(|(name, access)| *access != Access::Uniform && !spare.contains(name)).count();
     assert!(storage as u32 <= wgpu::Limits::default().max_storage_buffers_per_shader_stage, "{variant:?}");
     // Rust counts a kernel's workgroup memory, to see whether a codebook fits beside it.
     if let Some(&Define::Number(counted)) = variant.defines.get("WORKGROUP_BYTES") {

@@ -60,6 +60,8 @@ pub(crate) struct Tuning {
     pub attention_splits: usize,
     /// Enough to fill the bus, and few enough to leave room for a product.
     pub copy_workgroups: usize,
+    /// How many of 100 guesses of an expert are made wrong, for timing a grown model, whose layers repeat and so guess too well.
+    pub spoilt_guess_percent: usize,
 }
 
 impl Tuning {
@@ -89,6 +91,7 @@ impl Tuning {
         attention_tile: 32,
         attention_splits: 32,
         copy_workgroups: 32,
+        spoilt_guess_percent: 0,
     };
 
     /// For a device of `adapter` that has these features and limits.
@@ -206,7 +209,8 @@ impl Tuning {
             && power(new.attention_threads, 64, 256)
             && power(new.attention_tile, 8, PAGE_TOKENS)
             && (1..=MAX_SPLITS).contains(&new.attention_splits)
-            && (1..=1024).contains(&new.copy_workgroups);
+            && (1..=1024).contains(&new.copy_workgroups)
+            && new.spoilt_guess_percent <= 100;
         if valid { Ok(new) } else { Err("a value is out of range for this device".into()) }
     }
 }

@@ -154,6 +154,18 @@ impl Store {
         Ok(())
     }
 
+    /// Has the disk's idle threads read those of a layer's `guessed` experts that RAM lacks, in place of any earlier guesses.
+    pub(crate) fn read_ahead(&self, moe: &MoeLayout, guessed: impl Iterator<Item = u32> + Clone) {
+        let Some(disk) = &self.disk else { return };
+        disk.drop_guesses();
+        for shard in &moe.shards {
+            if let Some(host_copy) = shard.host_copy.filter(|place| place.tier == Tier::Disk) {
+                let own = guessed.clone().map(|expert| expert as usize).filter(|expert| shard.experts.contains(expert));
+                disk.read_ahead(host_copy, own.map(|expert| expert - shard.experts.start));
+            }
+        }
+    }
+
     /// Ends a pass of so many tokens, and returns what it read from disk.
     pub(crate) fn end_pass(&self, tokens: usize) -> DiskCounts {
         self.disk.as_ref().map_or_else(DiskCounts::default, |disk| disk.end_pass(tokens))

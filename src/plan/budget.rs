@@ -1,17 +1,19 @@
 //! Finds the largest hot set that the budget holds.
 
 use super::allowance::Allowance;
+use super::disk::layers_in_ram;
 use super::fetch::DEFAULT_KL;
 use super::lanes::LaneMix;
-use super::moe::miss_rate;
+use super::loans::LENDABLE;
+use super::moe::{miss_rate, prefetching_pays};
 use super::pages::{CPU_STATES, CacheShape, states_within};
-use super::placement::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::ranking::Ranking;
 use super::replies::with_states_for_replies;
+use super::rules::{HotSet, Rules, expert_bytes, greatest, neuron_bytes};
 use super::summary::{Totals, summarise};
 use super::{
-    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GEMV_TOKENS, GpuMemory, HandOver, Lane, Layout, Machine,
-    Options, Pace, PassCosts, Plan, Rates, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
+    ALIGNMENT, CacheLayout, Capture, CurvePoint, DiskCache, GpuMemory, HandOver, HotGates, Lane, Layout, Machine,
+    Options, Pace, PassCosts, Plan, Rates, SHORT_CHUNK, STAGING_RING, Thinning, Tier, Workspace, WorkspaceShape,
 };
 use crate::error::Size;
 use crate::model::Weights;
@@ -21,10 +23,6 @@ const MIB: usize = 1 << 20;
 pub(crate) const DEFAULT_CONTEXT: usize = 4096;
 /// Under a sliding window no budget bounds the context, but the page table grows with it.
 pub(crate) const MAX_CONTEXT: usize = 1 << 24;
-/// The most tokens in a chunk of a dense model's prompt. More would read it faster, but take VRAM from hot weights.
-pub(crate) const SHORT_CHUNK: usize = 512;
-/// The most tokens in any chunk. A mixture needs more, since each expert gets only a few of them.
-pub(crate) const MAX_CHUNK: usize = 2048;
 /// Larger slots make prompts no quicker.
 const MAX_SLOT: usize = 128 * MIB;
 
@@ -60,6 +58,7 @@ fn plan_as_given(weights: &Weights, machine: &Machine, options: &Options, allowa
         pace,
         states: CPU_STATES,
         window_budget: usize::MAX,
+        spares_ram: false,
     };
     let mut plan = planner.within_ram(None)?;
     if let Some(sketches) = weights.sketches.as_ref().filter(|_| !options.exact && !rules.trial) {
@@ -133,18 +132,20 @@ fn units_at(rules: &Rules, ranking: &Ranking, hot_ratio: f64) -> usize {
 }
 
 #[derive(Clone, Copy)]
-struct Planner<'a> {
-    rules: Rules<'a>,
+pub(super) struct Planner<'a> {
+    pub rules: Rules<'a>,
     ranking: &'a Ranking,
-    machine: &'a Machine,
-    options: &'a Options,
+    pub machine: &'a Machine,
+    pub options: &'a Options,
     allowance: Allowance,
-    context: usize,
-    pace: Pace,
+    pub context: usize,
+    pub pace: Pace,
     /// The recurrent states that the back end keeps, if the model has any.
     states: usize,
     /// The bytes that the back end can spare for sliding windows.
     window_budget: usize,
+    /// Whether RAM is too short for anything that makes more weights cold to gain speed.
+    spares_ram: bool,
 }
 
 /// A layout with the GPU memory that it needs.
@@ -164,9 +165,15 @@ impl Planner<'_> {
             products,
             orders,
             neurons,
+            gates: if self.rules.has_hot_gates {
+                HotGates::for_each_layer(&self.rules, self.ranking, units)
+            } else {
+                Vec::new()
+            },
             slots: self.ranking.slots(units, self.rules.whole_layers),
             loaded,
             disk_cache: None,
+            layers_in_ram: 0,
         };
         if !self.rules.spills {
             return hot;
@@ -176,7 +183,14 @@ impl Planner<'_> {
         }
         let ram = usize::try_from(self.allowance.ram).unwrap_or(usize::MAX);
         let room = ram.saturating_sub(self.rules.lay_out(&hot).host_bytes()).saturating_sub(self.kv_bytes_in_ram());
-        hot.disk_cache = DiskCache::new(weights, room);
+        let layer_bytes =
+            weights.layers.iter().map(|it| expert_bytes(it) * it.moe.as_ref().map_or(0, |moe| moe.experts.len()));
+        let layer_bytes = layer_bytes.max().unwrap_or(0)
+            + ALIGNMENT * weights.config.most(|it| it.ffn.moe().map_or(0, |moe| moe.experts));
+        if self.rules.mix.direct > 0.0 && self.allowance.together.is_none() {
+            hot.layers_in_ram = layers_in_ram(weights.config.moe_layers().count(), layer_bytes, room);
+        }
+        hot.disk_cache = DiskCache::new(weights, room - hot.layers_in_ram * layer_bytes);
         if let Some(cache) = hot.disk_cache.filter(|_| weights.is_by_neuron()) {
             // Each place is padded, and a layer's neurons take a few, or one for each binding.
             let padding = ALIGNMENT * (2 * weights.layers.len() + 2 * (room / self.rules.most_listed_bytes()));
@@ -187,7 +201,7 @@ impl Planner<'_> {
         hot
     }
 
-    fn cache(&self, chunk: usize) -> CacheLayout {
+    pub(super) fn cache(&self, chunk: usize) -> CacheLayout {
         let shape = CacheShape { context: self.context, chunk, states: self.states, window_budget: self.window_budget };
         CacheLayout::new(&self.rules.weights.config, self.machine, self.options, shape)
     }
@@ -215,6 +229,9 @@ impl Planner<'_> {
     /// As `plan`, with the disk's help if RAM is short.
     fn within_ram(&self, exact_bytes: Option<usize>) -> Result<Plan> {
         let mut plan = self.plan(exact_bytes)?;
+        if !self.spares_ram && self.machine.gpu.is_some() && self.allowance.check(&plan.summary).is_err() {
+            return Self { spares_ram: true, ..*self }.within_ram(exact_bytes);
+        }
         if let Some(whole_layers) = self.layers_without_a_host_copy(&plan) {
             let packed = Self { rules: Rules { whole_layers, ..self.rules }, ..*self }.plan(exact_bytes)?;
             plan = if self.allowance.check(&packed.summary).is_ok() { packed } else { plan };
@@ -232,10 +249,14 @@ impl Planner<'_> {
     /// Sorting is left until the hot set is final, since it changes no size.
     fn ordered(&self, hot: HotSet) -> HotSet {
         // A trial treats any number of the first neurons as hot.
-        let order = |(layer, (&hot, &loaded))| {
-            if self.rules.trial { self.ranking.hottest_first(layer) } else { self.ranking.order(layer, hot, loaded) }
+        let order = |layer: usize| {
+            if self.rules.trial {
+                return self.ranking.hottest_first(layer);
+            }
+            let gates = hot.gates.get(layer).map_or(0, |gates| gates.neurons);
+            self.ranking.order(layer, hot.neurons[layer], gates, hot.loaded[layer])
         };
-        HotSet { orders: hot.neurons.iter().zip(&hot.loaded).enumerate().map(order).collect(), ..hot }
+        HotSet { orders: (0..hot.neurons.len()).map(order).collect(), ..hot }
     }
 
     /// `exact_bytes` are the cold bytes of a plan with no sketches, if this one has them.
@@ -291,6 +312,13 @@ impl Planner<'_> {
         let budget = self.allowance.vram;
         let planner = self.sized_for(memory, usize::try_from(budget).unwrap_or(usize::MAX))?;
         let hot = planner.largest_hot_set(memory, budget)?;
+        let mut better = None;
+        if !self.spares_ram || self.rules.weights.has_experts() {
+            better = planner
+                .with_longer_chunk(memory, budget, &hot)
+                .or_else(|| planner.with_hot_gates(memory, budget, &hot));
+        }
+        let (planner, hot) = better.unwrap_or((planner, hot));
         let Some(heap) = self.allowance.vram_and_pinned else { return Ok((planner, hot)) };
 
         // Weights that are not pinned need staging buffers.
@@ -325,7 +353,7 @@ impl Planner<'_> {
         exact
     }
 
-    fn largest_hot_set(&self, memory: &GpuMemory, budget: u64) -> Result<HotSet> {
+    pub(super) fn largest_hot_set(&self, memory: &GpuMemory, budget: u64) -> Result<HotSet> {
         let limit = usize::try_from(budget).unwrap_or(usize::MAX);
         let needs = |products, units| self.needs(memory, products, units);
 
@@ -383,16 +411,23 @@ impl Planner<'_> {
         }
         let states = states_within(&weights.config, budget, binding_limit);
         let window_budget = budget / 16;
-        let cache = Self { states, window_budget, ..*self }.cache(Pace::longest_chunk(weights, memory));
+        let cache = Self { states, window_budget, ..*self }.cache(Pace::usual_chunk(weights, memory));
         cache.check_bindings(binding_limit)?;
 
         let pace = Pace::new(weights, cache.largest_layer_bytes(), memory, self.machine.rates);
         let pace = self.pace_within(pace, budget, binding_limit);
-        let mix = self.machine.rates.map_or(LaneMix { staged: 1.0, ..LaneMix::default() }, |it| self.mix(it, budget));
+        let [mix, disk_mix] = match self.machine.rates {
+            Some(rates) => [rates, Rates { direct: None, ..rates }].map(|rates| self.mix(rates, budget)),
+            None => [LaneMix { staged: 1.0, ..LaneMix::default() }; 2],
+        };
         // A long chunk's mixer takes long enough to hide the upload of a larger slot.
         let slot_bytes = budget / if pace.chunk > SHORT_CHUNK && mix.pins { 128 } else { 256 };
         let rules = Rules {
             mix,
+            disk_mix,
+            prefetches: mix.direct > 0.0
+                && memory.has_spare_binding
+                && self.machine.rates.is_some_and(|it| prefetching_pays(weights, it)),
             hot_tier: Tier::Vram,
             binding_limit,
             buffer_limit: memory.buffer_limit,
@@ -401,28 +436,6 @@ impl Planner<'_> {
             ..self.rules
         };
         Ok(Self { rules, pace, states, window_budget, ..*self })
-    }
-
-    /// Gives a prompt's chunk a sixteenth of the budget. Room for several sequences may cost a quarter as much again.
-    /// There is always room for a GEMV's rows, since a short chunk runs as one.
-    fn pace_within(&self, pace: Pace, budget: usize, binding_limit: usize) -> Pace {
-        let bytes = |chunk: usize, segments: usize| {
-            let activations =
-                (self.machine.workspace_rules.activations)(self.rules.weights, chunk, segments.min(chunk));
-            let sizes = || activations.buffers().map(|(_, bytes)| bytes);
-            if sizes().all(|bytes| bytes <= binding_limit) { sizes().sum() } else { usize::MAX }
-        };
-        let (for_chunk, for_all) = (budget / 16, budget / 16 + budget / 64);
-        let mut chunk = 1 << pace.chunk.ilog2();
-        while chunk > 1 && (bytes(chunk, 1) > for_chunk || bytes(chunk, GEMV_TOKENS) > for_all) {
-            chunk /= 2;
-        }
-        let mut segments = pace.segments;
-        while segments > GEMV_TOKENS && bytes(chunk, segments) > for_all {
-            segments /= 2;
-        }
-        let chunk = chunk.min(self.context);
-        Pace { chunk, segments: segments.min(chunk), ..pace }
     }
 
     fn mix(&self, rates: Rates, budget: usize) -> LaneMix {
@@ -434,8 +447,6 @@ impl Planner<'_> {
         let all_bytes = moe.experts * weights.layers.iter().map(expert_bytes).sum::<usize>();
         // The slots are not yet known, since they depend on the lanes' buffers.
         let share = self.options.hot_ratio.unwrap_or((budget as f64 / all_bytes as f64).min(0.9));
-        // What the disk's cache holds is not pinned.
-        let rates = Rates { direct: rates.direct.filter(|_| !self.rules.spills), ..rates };
         let bytes = weights.layers.iter().map(expert_bytes).find(|&bytes| bytes > 0).unwrap_or(0);
         LaneMix::for_experts(&rates, asked, moe.top_k, miss_rate(share), bytes)
     }
@@ -447,10 +458,27 @@ impl Planner<'_> {
 
     fn draft(&self, memory: &GpuMemory, hot: &HotSet) -> Draft {
         let layout = self.rules.lay_out(hot);
-        let (Rules { weights, slot_bytes, .. }, Pace { chunk, segments, .. }) = (self.rules, self.pace);
+        let (Rules { weights, slot_bytes, most_neurons, prefetches, .. }, Pace { chunk, segments, .. }) =
+            (self.rules, self.pace);
         let (cache, guessing) = (&self.cache(chunk), &self.options.guessing);
-        let shape = WorkspaceShape { weights, layout: &layout, cache, chunk, segments, slot_bytes, guessing };
-        let workspace = (self.machine.workspace_rules.all)(&shape);
+        let shape = WorkspaceShape {
+            weights,
+            layout: &layout,
+            cache,
+            chunk,
+            segments,
+            slot_bytes,
+            most_neurons,
+            prefetches,
+            guessing,
+        };
+        let mut workspace = (self.machine.workspace_rules.all)(&shape);
+        if self.rules.loan_bytes != [0; LENDABLE.len()] {
+            let for_short_chunk = (self.machine.workspace_rules.all)(&WorkspaceShape { chunk: SHORT_CHUNK, ..shape });
+            for buffer in LENDABLE {
+                workspace.resize(buffer, for_short_chunk.bytes(buffer));
+            }
+        }
         let upload_bytes = self.rules.slot_bytes.min(layout.bytes_in(Tier::Vram));
         let slabs = layout.slabs.iter().filter(|slab| slab.tier == Tier::Vram);
         let weights: usize = slabs.map(|slab| memory.footprint(slab.bytes)).sum();

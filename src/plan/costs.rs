@@ -2,8 +2,8 @@
 //! choices which rest on them repeat.
 
 use super::hand_over::ROWS_WITH_FIXED_SHARES;
-use super::placement::Rules;
 use super::reads::{Reads, Seconds};
+use super::rules::Rules;
 use super::{CacheLayout, GEMV_TOKENS, Lane, Layout, MAX_TREE_ROWS, Machine, PAGE_TOKENS, Rates};
 use crate::model::{Config, LayerWeights, Matrix};
 

@@ -2,13 +2,23 @@
 
 use super::ExpertRows;
 use super::layout::RUN_NEURONS;
-use super::placement::neuron_bytes;
+use super::rules::neuron_bytes;
 use crate::model::Weights;
 
 /// Neurons are seldom used twice running, so most of the RAM holds the hottest for good. Experts have all of it.
 const NEURON_CACHE_SHARE: usize = 16;
 /// The most bytes of neurons that are computed together, while the next ones are read.
 const STEP_BYTES: usize = 4 << 20;
+
+/// A layer whose experts are on disk loses the direct lane, which costs about as much as reading a fifth of them from there. So
+/// where RAM is only a little short, each such layer lacks this share of its experts, as a divisor, and the others lack none.
+const UNCACHED_SHARE: usize = 5;
+
+/// How many of so many `layers` keep their experts, of `layer_bytes`, in so much `room` for good.
+pub(super) fn layers_in_ram(layers: usize, layer_bytes: usize, room: usize) -> usize {
+    let lacking = (layers * layer_bytes).saturating_sub(room);
+    layers.saturating_sub((UNCACHED_SHARE * lacking).div_ceil(layer_bytes.max(1)).max(1))
+}
 
 /// The bytes of an item in the cache's index: a slot's number and a heat.
 const INDEX_BYTES: usize = 12;

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::placement::{greatest, neuron_bytes};
 use super::ranking::Ranking;
+use super::rules::{greatest, neuron_bytes};
 use crate::model::Weights;
 use crate::model::sketch::Sketches;
 

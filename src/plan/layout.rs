@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Choice, DiskCache, GEMV_TOKENS, Lane, MoeLayout, Parts, Share};
+use super::{Choice, DiskCache, GEMV_TOKENS, HotGates, Lane, Loan, MoeLayout, Parts, Share};
 use crate::Result;
 use crate::format::block::Format;
 use crate::format::file::Gatherer;
@@ -101,6 +101,8 @@ pub(crate) struct Units {
     pub gate: RowLayout,
     /// The biases of all the layer's neurons.
     pub gate_bias: Option<Vector>,
+    /// A copy in VRAM of the first neurons' gate rows, which the direct lane reads in place of those in RAM.
+    pub hot_gates: Option<(Place, HotGates)>,
     pub up: Option<RowLayout>,
     pub down: RowLayout,
     pub activation: Activation,
@@ -146,6 +148,21 @@ impl Units {
         };
         split_evenly(0..self.neurons(), limit / stride, RUN_NEURONS).map(run).collect()
     }
+}
+
+/// Whether one kernel can run whole neurons with these rows, in so many bytes of workgroup memory.
+pub(crate) fn runs_whole_neurons(
+    gate: RowLayout,
+    up: Option<RowLayout>,
+    down: RowLayout,
+    workgroup_bytes: usize,
+) -> bool {
+    /// The workgroup memory of that kernel's reduction.
+    const REDUCTION_BYTES: usize = 4096;
+    let (bytes, rows) = (gate.row_bytes(), 2 + up.iter().len());
+    let is_next_to_gate =
+        |(row, index): (&RowLayout, usize)| (row.format, row.start) == (gate.format, gate.start + index * bytes);
+    up.iter().chain([&down]).zip(1..).all(is_next_to_gate) && rows * bytes + REDUCTION_BYTES <= workgroup_bytes
 }
 
 /// Runs of neurons are cut at multiples of this, which keeps them aligned.
@@ -389,6 +406,8 @@ impl Band {
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub slabs: Vec<Slab>,
+    /// What a chunk of more than [`SHORT_CHUNK`](super::SHORT_CHUNK) tokens borrows from the cache of experts.
+    pub loans: Vec<Loan>,
     /// Every norm and bias, by offset.
     pub vectors: Vec<Vector>,
     /// Makes the residual stream of an MTP head.
@@ -434,6 +453,11 @@ impl Layout {
     pub(crate) fn gemv_rows_of_one_sequence(&self) -> usize {
         let lists_all = self.units().any(|units| units.by_neuron && !units.activation.is_relu());
         if lists_all { 2 } else { GEMV_TOKENS }
+    }
+
+    /// The mixture whose experts a layer's router guesses.
+    pub(crate) fn guessed_by(&self, layer: usize) -> Option<&MoeLayout> {
+        self.layers[self.layers[layer].moe.as_ref()?.guessed_layer?].moe.as_ref()
     }
 
     /// The places that are not in VRAM.

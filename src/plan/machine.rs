@@ -38,8 +38,11 @@ pub(crate) struct GpuMemory {
     pub buffer_limit: usize,
     /// The most threads in a workgroup; at least 256.
     pub workgroup_threads: usize,
-    /// Whether a kernel may bind more storage buffers than WebGPU promises. The rows of a long chunk need one.
+    /// Whether a kernel may bind 16 storage buffers, where WebGPU promises 8. Long chunks and prefetching need more.
     pub has_spare_binding: bool,
+    /// The most bytes of workgroup memory that a kernel may take.
+    pub workgroup_bytes: usize,
+    pub has_matrix_units: bool,
 }
 
 /// Where the driver takes pinned RAM from. Some drivers hand out more than that holds, and then fail a submission.

@@ -2,13 +2,16 @@
 
 mod allowance;
 mod budget;
+mod chunks;
 mod costs;
 mod disk;
 mod drafting;
 mod fetch;
 mod hand_over;
+mod hot_gates;
 mod lanes;
 mod layout;
+mod loans;
 mod machine;
 mod moe;
 mod options;
@@ -19,28 +22,31 @@ mod ranking;
 mod reads;
 mod replies;
 pub(crate) mod routes;
+mod rules;
 mod summary;
 #[cfg(test)]
 mod tests;
 mod workspace;
 
-pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CHUNK, MAX_CONTEXT, SHORT_CHUNK, kl_curve, prefers_cpu};
+pub(crate) use budget::{DEFAULT_CONTEXT, MAX_CONTEXT, kl_curve, prefers_cpu};
 pub(crate) use costs::{PassCosts, most_tentative_rows};
 pub(crate) use disk::DiskCache;
 pub(crate) use drafting::{USUAL_HIT_RATE, best_size, plan};
 pub(crate) use fetch::{Choice, CurvePoint, Thinning};
 pub(crate) use hand_over::HandOver;
+pub(crate) use hot_gates::HotGates;
 pub(crate) use lanes::{Parts, Share, WHOLE_SHARE};
 pub(crate) use layout::{
     ALIGNMENT, Band, ConnectionLayout, HeadLayout, IndexerLayout, LatentLayout, LayerEmbeddingLayout, LayerLayout,
     Layout, MatrixShard, MtpStreamsLayout, NgramLayout, Place, PredictorLayout, RowLayout, SketchLayout, Slab, Tier,
-    Units, Vector, WeightMatrix,
+    Units, Vector, WeightMatrix, runs_whole_neurons,
 };
+pub(crate) use loans::Loan;
 pub(crate) use machine::{DirectRates, GpuMemory, HostHeap, Machine, MultiplyAdds, Rates};
 pub(crate) use moe::{ExpertRows, ExpertShard, MoeLayout};
 pub use options::Lane;
 pub(crate) use options::{Capture, DeviceChoice, Drafter, Guessing, MAX_THREADS, Options, SideBySide};
-pub(crate) use pace::Pace;
+pub(crate) use pace::{MAX_CHUNK, Pace, SHORT_CHUNK};
 pub(crate) use pages::{
     CacheLayout, CachePart, CacheSizes, PAGE_TOKENS, POOLS, PoolSize, STATE_POOL, blocks_in_page, cached_head_bytes,
     ngram_history_places, open_block_floats, open_block_places,

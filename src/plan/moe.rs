@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use super::pace::decoded_bytes;
 use super::placement::Placer;
 use super::routes::{ABSENT, CacheEntry};
-use super::{Band, GEMV_TOKENS, Lane, MAX_SEGMENTS, Place, RowLayout, Tier, Vector, WHOLE_SHARE, WeightMatrix};
-use crate::model::{Expert, Matrix, MoeSpec, MoeVectors, MoeWeights};
+use super::rules::HotSet;
+use super::{Band, GEMV_TOKENS, Lane, MAX_SEGMENTS, Place, Rates, RowLayout, Tier, Vector, WHOLE_SHARE, WeightMatrix};
+use crate::model::{Expert, Matrix, MoeSpec, MoeVectors, MoeWeights, Weights};
 
 /// An expert's bytes: each neuron's gate row and any up row side by side, then `down`.
 #[derive(Clone, Copy, Debug)]
@@ -61,8 +63,11 @@ pub(crate) struct MoeLayout {
     pub spec: MoeSpec,
     /// Where this layer's experts start among the cache entries of all layers.
     pub first_cache_entry: usize,
-    /// The experts' rows, then any shared expert's.
+    /// The experts' rows, then those of any guessed layer's experts, then any shared expert's.
     pub router: WeightMatrix,
+    /// The next layer with a mixture, if its router runs on this one's input to guess the experts that it will miss. The router's
+    /// bias and the adjustments then cover both layers too.
+    pub guessed_layer: Option<usize>,
     pub vectors: MoeVectors<Vector>,
     pub rows: ExpertRows,
     /// The shards are of one size, but for the last.
@@ -76,6 +81,11 @@ pub(crate) struct MoeLayout {
 impl MoeLayout {
     pub(crate) fn experts(&self) -> usize {
         self.spec.experts
+    }
+
+    /// The router's scores of experts, the guessed layer's included. Any shared expert's follows them.
+    pub(crate) fn scored_experts(&self) -> usize {
+        self.experts() * if self.guessed_layer.is_some() { 2 } else { 1 }
     }
 
     pub(crate) fn slots(&self) -> usize {
@@ -103,6 +113,10 @@ impl MoeLayout {
         1 << tokens.map_or(MAX_SEGMENTS, |tokens| tokens.clamp(1, GEMV_TOKENS)).ilog2()
     }
 
+    pub(crate) fn is_on_disk(&self) -> bool {
+        self.host_copies().any(|host_copy| host_copy.tier == Tier::Disk)
+    }
+
     pub(crate) fn host_copies(&self) -> impl Iterator<Item = Place> {
         self.shards.iter().filter_map(|shard| shard.host_copy)
     }
@@ -118,6 +132,15 @@ impl MoeLayout {
 /// docs/experts-and-disk.md.
 pub(super) fn miss_rate(share: f64) -> f64 {
     (1.0 - share.clamp(0.0, 1.0)).powi(3)
+}
+
+/// Whether a layer's GEMVs read for long enough that what they prefetch meanwhile outweighs the guessing.
+pub(super) fn prefetching_pays(weights: &Weights, rates: Rates) -> bool {
+    /// On an H200 the guess adds about 4 µs to a layer, and under half of the time that a layer reads is of use.
+    const LEAST_SECONDS: f64 = 10e-6;
+    let top_k = weights.config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k));
+    let bytes: usize = weights.layers.iter().map(|layer| decoded_bytes(layer, top_k)).sum();
+    bytes as f64 / rates.vram >= LEAST_SECONDS * weights.config.moe_layers().count() as f64
 }
 
 /// Gives the first `whole` layers all their experts, as far as the `slots` go, and deals the rest evenly. A layer has
@@ -147,18 +170,46 @@ fn bands(experts: &[Expert]) -> Vec<Band> {
 }
 
 impl Placer<'_> {
-    pub(super) fn moe(
-        &mut self,
-        layer: usize,
-        moe: &MoeWeights,
-        spec: MoeSpec,
-        vectors: &MoeVectors<Vector>,
-        slots: usize,
-    ) -> MoeLayout {
-        let (rules, rows, all) = (*self.rules, ExpertRows::of(moe), moe.experts.len());
-        let router = self.product(&[&moe.router].into_iter().chain(&moe.shared_gate).collect::<Vec<_>>(), &None);
+    /// The next layer with a mixture, if its router is to run beside that of `layer`. Its guesses must have something to fetch.
+    fn guessed_layer(&self, layer: usize, hot: &HotSet) -> Option<usize> {
+        let (rules, layers) = (self.rules, &self.rules.weights.layers);
+        let next = (layer + 1..layers.len()).find(|&next| layers[next].moe.is_some())?;
+        let [own, other] = [layer, next].map(|layer| {
+            let vectors = &layers[layer].vectors.moe;
+            (vectors.router_bias.is_some(), vectors.adjustments.is_some())
+        });
+        let can_miss = hot.slots[next] < layers[next].moe.as_ref()?.experts.len();
+        (can_miss && own == other && self.hot_products_left > 0 && (rules.spills || rules.prefetches)).then_some(next)
+    }
+
+    /// Places a layer's router, with the rows and the vectors of any `guessed` layer's after its own.
+    fn router(&mut self, layer: usize, guessed: Option<usize>, vectors: &mut MoeVectors<Vector>) -> WeightMatrix {
+        let layers = &self.rules.weights.layers;
+        let moe = |layer: usize| layers[layer].moe.as_ref().expect("the layer has a mixture");
+        let mut matrices = vec![&moe(layer).router];
+        if let Some(next) = guessed {
+            matrices.push(&moe(next).router);
+            let next = &layers[next].vectors.moe;
+            for (own, next) in
+                [(&mut vectors.router_bias, &next.router_bias), (&mut vectors.adjustments, &next.adjustments)]
+            {
+                if let (Some(own), Some(next)) = (own, next) {
+                    *own = self.vector([&own.values[..], next].concat().into());
+                }
+            }
+        }
+        matrices.extend(&moe(layer).shared_gate);
+        self.product(&matrices, &None)
+    }
+
+    pub(super) fn moe(&mut self, layer: usize, spec: MoeSpec, vectors: &MoeVectors<Vector>, hot: &HotSet) -> MoeLayout {
+        let rules = *self.rules;
+        let moe = rules.weights.layers[layer].moe.as_ref().expect("the layer has a mixture");
+        let (rows, all, slots) = (ExpertRows::of(moe), moe.experts.len(), hot.slots[layer]);
+        let (guessed_layer, mut vectors) = (self.guessed_layer(layer, hot), vectors.clone());
+        let router = self.router(layer, guessed_layer, &mut vectors);
         let on_gpu = rules.hot_tier == Tier::Vram;
-        let tier = if rules.spills {
+        let tier = if rules.spills && self.experts_placed >= hot.layers_in_ram * all {
             Tier::Disk
         } else if slots < all && self.pinned_for_experts >= all * rows.bytes() {
             self.pinned_for_experts -= all * rows.bytes();
@@ -178,19 +229,23 @@ impl Placer<'_> {
             } else {
                 Some(slots * own.len() / all).filter(|&slots| slots >= spec.top_k.min(own.len())).unwrap_or(0)
             };
-            let cache = (on_gpu && slots > 0).then(|| self.place(Tier::Vram, bands(&own[..slots])));
+            let cache = match slots {
+                1.. if tier == Tier::Pinned && slots < own.len() => Some(self.place_lendable(bands(&own[..slots]))),
+                1.. if on_gpu => Some(self.place(Tier::Vram, bands(&own[..slots]))),
+                _ => None,
+            };
             let host_copy = (!on_gpu || slots < own.len()).then(|| self.place(tier, bands(own)));
             ExpertShard { experts, slots, cache, host_copy }
         };
         let shards = (0..all).step_by(size).map(shard).collect();
 
         // Two lanes that share the bus take turns by layer.
-        let is_direct =
-            tier == Tier::Pinned && rules.mix.direct > 0.0 && (rules.mix.staged == 0.0 || layer.is_multiple_of(2));
-        let fill_share = ((1.0 - rules.mix.cpu / rules.mix.total()) * WHOLE_SHARE as f64).round() as usize;
+        let mix = if tier == Tier::Disk { rules.disk_mix } else { rules.mix };
+        let is_direct = tier == Tier::Pinned && mix.direct > 0.0 && (mix.staged == 0.0 || layer.is_multiple_of(2));
+        let fill_share = ((1.0 - mix.cpu / mix.total()) * WHOLE_SHARE as f64).round() as usize;
         let lane = if is_direct { Lane::Direct } else { Lane::Staged };
         let first_cache_entry = self.experts_placed;
         self.experts_placed += all;
-        MoeLayout { spec, first_cache_entry, router, vectors: vectors.clone(), rows, shards, lane, fill_share }
+        MoeLayout { spec, first_cache_entry, router, guessed_layer, vectors, rows, shards, lane, fill_share }
     }
 }

@@ -4,173 +4,24 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::hand_over::cut_for_hand_over;
-use super::lanes::LaneMix;
-use super::layout::{RUN_NEURONS, split_evenly};
+use super::layout::split_evenly;
 use super::ranking::unit_neurons;
+use super::rules::{HotSet, Rules, dense_bytes, greatest, neuron_bytes};
 use super::{
-    ALIGNMENT, Band, ConnectionLayout, DiskCache, ExpertRows, HeadLayout, IndexerLayout, Lane, LatentLayout,
-    LayerEmbeddingLayout, LayerLayout, Layout, MatrixShard, MtpStreamsLayout, NgramLayout, Parts, Place,
-    PredictorLayout, RowLayout, Share, SketchLayout, Slab, Tier, Units, Vector, WHOLE_SHARE, WeightMatrix,
+    ALIGNMENT, Band, ConnectionLayout, HeadLayout, HotGates, IndexerLayout, Lane, LatentLayout, LayerEmbeddingLayout,
+    LayerLayout, Layout, Loan, MatrixShard, MtpStreamsLayout, NgramLayout, Parts, Place, PredictorLayout, RowLayout,
+    Share, SketchLayout, Slab, Tier, Units, Vector, WeightMatrix,
 };
-use crate::model::sketch::{Sketch, Sketches};
+use crate::model::sketch::Sketch;
 use crate::model::{
     Activation, DenseWeights, Down, HyperConnection, LatentSpec, LatentWeights, LayerSpec, LayerWeights, Matrix, Mixer,
-    Predictor, Weights,
+    Weights,
 };
 
 /// Slabs stop growing here, so that a driver can find room for them and the loader can copy one.
 const SLAB_BYTES: usize = 1 << 30;
 
-/// What does not change while the planner tries one hot set after another.
-#[derive(Clone, Copy)]
-pub(super) struct Rules<'a> {
-    pub weights: &'a Weights,
-    pub predictors: bool,
-    /// Whether the output head is loaded.
-    pub head: bool,
-    /// The sketches, if they are used.
-    pub sketches: Option<&'a Sketches>,
-    /// Whether hot neurons are sketched too.
-    pub trial: bool,
-    pub mix: LaneMix,
-    /// `Host` on the CPU back end.
-    pub hot_tier: Tier,
-    pub binding_limit: usize,
-    pub buffer_limit: usize,
-    pub pinned_limit: usize,
-    /// The most bytes that move to the GPU in one step.
-    pub slot_bytes: usize,
-    /// RAM is short, so the experts are on disk, or some of the neurons.
-    pub spills: bool,
-    /// RAM is short, so this many layers keep all their experts in VRAM, and need none in RAM.
-    pub whole_layers: usize,
-}
-
-/// What stays in VRAM, and what on disk.
-pub(super) struct HotSet {
-    /// How many of the products, in the order in which they are placed.
-    pub products: usize,
-    /// The number of hot neurons in each layer.
-    pub neurons: Vec<usize>,
-    /// The number of slots for each layer's experts.
-    pub slots: Vec<usize>,
-    /// Each layer's neurons that are not on disk, the hot ones included.
-    pub loaded: Vec<usize>,
-    pub disk_cache: Option<DiskCache>,
-    /// The order of each layer's neurons, if it is not the file's.
-    pub orders: Vec<Option<Arc<[u32]>>>,
-}
-
-/// The bytes that `neurons` of a layer take.
-pub(super) fn neuron_bytes(layer: &LayerWeights, neurons: usize) -> usize {
-    layer.dense.as_ref().map_or(0, |dense| dense_bytes(dense, neurons))
-}
-
-fn dense_bytes(dense: &DenseWeights, neurons: usize) -> usize {
-    let row = |matrix: &Matrix| matrix.format.packed_bytes(matrix.columns);
-    let down = match &dense.down {
-        Down::ByOutput(down) => down.rows * down.format.packed_bytes(neurons),
-        Down::ByNeuron(down) => neurons * row(down),
-    };
-    neurons * (row(&dense.gate) + dense.up.as_ref().map_or(0, row)) + down
-}
-
-/// The bytes of one of a layer's experts, or 0 if it has none.
-pub(super) fn expert_bytes(layer: &LayerWeights) -> usize {
-    layer.moe.as_ref().map_or(0, |moe| ExpertRows::of(moe).bytes())
-}
-
-/// The greatest `n` up to `most` that `fits`, given that 0 does.
-pub(super) fn greatest(most: usize, mut fits: impl FnMut(usize) -> bool) -> usize {
-    let (mut low, mut high) = (0, most);
-    while low < high {
-        let middle = high - (high - low) / 2;
-        if fits(middle) { low = middle } else { high = middle - 1 }
-    }
-    low
-}
-
-impl<'a> Rules<'a> {
-    pub(super) fn for_cpu(weights: &'a Weights, predictors: bool) -> Self {
-        Self {
-            weights,
-            predictors,
-            head: true,
-            sketches: None,
-            trial: false,
-            mix: LaneMix { cpu: 1.0, ..LaneMix::default() },
-            hot_tier: Tier::Host,
-            binding_limit: usize::MAX,
-            buffer_limit: usize::MAX,
-            pinned_limit: 0,
-            slot_bytes: usize::MAX,
-            spills: false,
-            whole_layers: 0,
-        }
-    }
-
-    fn predictor(&self, layer: &'a LayerWeights) -> Option<&'a Predictor> {
-        layer.predictor().filter(|_| self.predictors)
-    }
-
-    /// The projection of each stream and what merges them, in an MTP head that has several.
-    fn mtp_streams(&self) -> Option<(&'a Matrix, &'a HyperConnection)> {
-        self.weights.mtp_input.as_ref()?.stream_projection.as_ref().zip(self.weights.output_connection.as_ref())
-    }
-
-    /// The matrices of each product, in the order in which they are placed.
-    pub(super) fn products(&self) -> Vec<Vec<&'a Matrix>> {
-        let mut products = Vec::from_iter(self.weights.mtp_input.as_ref().map(|input| vec![&input.projection]));
-        if let Some((projection, connection)) = self.mtp_streams() {
-            products.push(vec![projection]);
-            products.extend(connection.products());
-        }
-        products.extend(self.weights.layer_embeddings.iter().map(|it| vec![&it.projection]));
-        for layer in &self.weights.layers {
-            products.extend(layer.ngrams.iter().map(|it| vec![&it.key, &it.value]));
-            products.extend(layer.connections.iter().flatten().flat_map(HyperConnection::products));
-            products.extend(layer.indexer.iter().map(|it| vec![&it.query, &it.key]));
-            products.extend([layer.projections.iter().collect(), layer.attention_output.iter().collect()]);
-            products.extend(layer.latent.iter().flat_map(LatentWeights::products));
-            products.extend(layer.layer_embedding.iter().flat_map(|it| [vec![&it.gate], vec![&it.output]]));
-            products.extend(self.predictor(layer).into_iter().flat_map(|it| [vec![&it.reduce], vec![&it.expand]]));
-            products.extend(layer.moe.iter().map(|it| [&it.router].into_iter().chain(&it.shared_gate).collect()));
-        }
-        if self.head {
-            products.extend(self.weights.output_connection.iter().flat_map(HyperConnection::products));
-            products.push(vec![&self.weights.output]);
-        }
-        products
-    }
-
-    pub(super) fn predictor_bytes(&self) -> usize {
-        let predictors = self.weights.layers.iter().filter_map(|layer| self.predictor(layer));
-        predictors.map(|it| it.reduce.packed_bytes() + it.expand.packed_bytes()).sum()
-    }
-
-    /// The bytes of the sketches of a layer with so many `hot` neurons.
-    pub(super) fn sketch_bytes(&self, layer: usize, hot: usize) -> usize {
-        let records = self.sketches.map(|sketches| &sketches.layers[layer].records);
-        records.map_or(0, |records| (records.rows - hot) * records.format.file_bytes(records.columns))
-    }
-
-    /// The most bytes in a place of cold neurons that are stored by neuron. The smallest share of its list must still
-    /// fit in a slot.
-    pub(super) fn most_listed_bytes(&self) -> usize {
-        self.binding_limit.min(self.slot_bytes.saturating_mul(WHOLE_SHARE / 4))
-    }
-
-    /// The largest thing that cannot be cut further.
-    pub(super) fn indivisible_bytes(&self) -> usize {
-        let pairs = self.products().into_iter().flatten().map(|it| 2 * it.format.packed_bytes(it.columns));
-        let run = |dense: &DenseWeights| dense_bytes(dense, unit_neurons(dense).max(RUN_NEURONS).min(dense.gate.rows));
-        let runs = self.weights.dense_blocks().map(run).chain(self.weights.layers.iter().map(expert_bytes));
-        let latents = self.weights.layers.iter().filter_map(|layer| layer.latent.as_ref());
-        let by_head =
-            latents.flat_map(|it| [&it.key_up, &it.value_up]).map(|heads| heads.len() * heads[0].packed_bytes());
-        pairs.chain(runs).chain(by_head).max().unwrap_or(0).next_multiple_of(ALIGNMENT)
-    }
-
+impl Rules<'_> {
     pub(super) fn lay_out(&self, hot: &HotSet) -> Layout {
         let Weights { config, layers, .. } = self.weights;
         // Cold products are pinned first, since the CPU lane cannot take them.
@@ -183,6 +34,7 @@ impl<'a> Rules<'a> {
         let mut placer = Placer {
             rules: self,
             slabs: Vec::new(),
+            loans: Vec::new(),
             vectors: Vec::new(),
             experts_placed: 0,
             hot_products_left: hot.products,
@@ -208,17 +60,17 @@ impl<'a> Rules<'a> {
             let sketched = if self.trial { 0 } else { neurons }..spec.ffn.dense_size();
             let sketch = self.sketches.filter(|_| !sketched.is_empty()).map(|sketches| &sketches.layers[index]);
             let sketch = sketch.map(|sketch| placer.sketch(sketch, sketched, order, sketch_tier));
-            let placed = placer.layer(&layers[index], spec, neurons, hot.loaded[index], order);
-            let moe = layers[index].moe.as_ref().zip(spec.ffn.moe());
-            let moe = moe.map(|(moe, spec)| placer.moe(index, moe, spec, &placed.vectors.moe, hot.slots[index]));
+            let placed = placer.layer(index, hot);
+            let moe = spec.ffn.moe().map(|spec| placer.moe(index, spec, &placed.vectors.moe, hot));
             LayerLayout { sketch, moe, ..placed }
         };
         let layers = (0..layers.len()).map(place_layer).collect();
         let head = self.head.then(|| placer.head());
-        let Placer { slabs, vectors, .. } = placer;
+        let Placer { slabs, loans, vectors, .. } = placer;
         let disk_cache = hot.disk_cache.filter(|_| slabs.iter().any(|slab| slab.tier == Tier::Disk));
         Layout {
             slabs,
+            loans,
             vectors,
             mtp_projection,
             mtp_streams,
@@ -233,9 +85,10 @@ impl<'a> Rules<'a> {
 
 pub(super) struct Placer<'a> {
     pub rules: &'a Rules<'a>,
-    slabs: Vec<Slab>,
+    pub slabs: Vec<Slab>,
+    pub loans: Vec<Loan>,
     vectors: Vec<Vector>,
-    hot_products_left: usize,
+    pub hot_products_left: usize,
     /// The bytes that may still be pinned for cold products.
     pinned_left: usize,
     /// The share of each layer's cold neurons that is pinned.
@@ -249,15 +102,26 @@ pub(super) struct Placer<'a> {
 type Order = Option<Arc<[u32]>>;
 
 impl<'a> Placer<'a> {
-    /// Puts `bands` side by side.
+    /// Puts `bands` side by side, in the last slab of a tier or in a new one.
     pub(super) fn place(&mut self, tier: Tier, bands: Vec<Band>) -> Place {
         let bytes: usize = bands.iter().map(Band::bytes).sum();
         let limit = if tier == Tier::Disk { 0 } else { SLAB_BYTES.min(self.rules.buffer_limit) };
-        let last = self.slabs.iter().rposition(|slab| slab.tier == tier);
-        let slab = last.filter(|&last| self.slabs[last].bytes + bytes <= limit).unwrap_or_else(|| {
-            self.slabs.push(Slab { tier, bytes: 0, bands: Vec::new() });
-            self.slabs.len() - 1
-        });
+        let is_open =
+            |&slab: &usize| self.slabs[slab].tier == tier && self.loans.iter().all(|it| it.place.slab != slab);
+        let slab = match (0..self.slabs.len()).rfind(is_open) {
+            Some(last) if self.slabs[last].bytes + bytes <= limit => last,
+            _ => self.new_slab(tier),
+        };
+        self.append(slab, bands)
+    }
+
+    pub(super) fn new_slab(&mut self, tier: Tier) -> usize {
+        self.slabs.push(Slab { tier, bytes: 0, bands: Vec::new() });
+        self.slabs.len() - 1
+    }
+
+    /// Puts `bands` side by side at the end of a slab.
+    pub(super) fn append(&mut self, slab: usize, bands: Vec<Band>) -> Place {
         let offset = self.slabs[slab].bytes;
         let mut end = offset;
         for band in bands {
@@ -266,10 +130,10 @@ impl<'a> Placer<'a> {
             self.slabs[slab].bands.push((start, band));
         }
         self.slabs[slab].bytes = end.next_multiple_of(ALIGNMENT);
-        Place { tier, slab, offset, bytes }
+        Place { tier: self.slabs[slab].tier, slab, offset, bytes: end - offset }
     }
 
-    fn vector(&mut self, values: Arc<[f32]>) -> Vector {
+    pub(super) fn vector(&mut self, values: Arc<[f32]>) -> Vector {
         let vector = Vector { values, offset: self.vectors.last().map_or(0, Vector::end) };
         self.vectors.push(vector.clone());
         vector
@@ -311,14 +175,9 @@ impl<'a> Placer<'a> {
         ConnectionLayout { spec, norm: norm.clone(), epsilon, down, up }
     }
 
-    fn layer(
-        &mut self,
-        layer: &'a LayerWeights,
-        spec: LayerSpec,
-        hot: usize,
-        loaded: usize,
-        order: &Order,
-    ) -> LayerLayout {
+    fn layer(&mut self, index: usize, hot: &HotSet) -> LayerLayout {
+        let weights: &'a Weights = self.rules.weights;
+        let (layer, spec, order) = (&weights.layers[index], weights.config.layers[index], &hot.orders[index]);
         let gate_bias = layer.dense.as_ref().and_then(|dense| dense.gate_bias.as_ref()).map(|bias| {
             self.vector(match order {
                 Some(order) => order.iter().map(|&neuron| bias.values[neuron as usize]).collect(),
@@ -361,8 +220,15 @@ impl<'a> Placer<'a> {
             moe: None,
         };
         if let (Some(dense), Some(activation)) = (&layer.dense, spec.ffn.activation()) {
-            for span in self.spans(dense, spec, hot, loaded) {
+            let gates = hot.gates.get(index).copied().unwrap_or_default();
+            for span in self.spans(dense, spec, hot.neurons[index]..hot.loaded[index], gates) {
                 placed.units.extend(self.units(dense, span, activation, order));
+            }
+            if let Some(cold) = placed.units.iter_mut().find(|units| !units.is_hot() && gates.neurons > 0) {
+                let rows = cold.first_neuron..cold.first_neuron + gates.neurons;
+                let parts = vec![(dense.gate.clone(), 0..dense.gate.columns)];
+                let band = Band { parts, rows, order: order.clone(), verbatim: false };
+                cold.hot_gates = Some((self.place(Tier::Vram, vec![band]), gates));
             }
         }
         for units in &mut placed.units {
@@ -423,8 +289,9 @@ impl<'a> Placer<'a> {
         matrix_shards
     }
 
-    /// Divides a layer's neurons among the tiers and the lanes.
-    fn spans(&self, dense: &DenseWeights, spec: LayerSpec, hot: usize, loaded: usize) -> Vec<Span> {
+    /// Divides a layer's neurons among the tiers and the lanes. Those before the ones `in_ram` are hot, and the rest on disk.
+    fn spans(&self, dense: &DenseWeights, spec: LayerSpec, in_ram: Range<usize>, gates: HotGates) -> Vec<Span> {
+        let Range { start: hot, end: loaded } = in_ram;
         let is_shared_expert = spec.ffn.moe().is_some() && self.rules.hot_tier == Tier::Vram;
         let (unit, mix) =
             (unit_neurons(dense), if is_shared_expert { self.rules.mix.without_cpu() } else { self.rules.mix });
@@ -432,6 +299,7 @@ impl<'a> Placer<'a> {
         let pinned_units = (cold_units as f64 * self.pinned_share) as usize;
         let pinned_end = hot + pinned_units * unit;
         let direct = (mix.direct / mix.total() * cold_units as f64 / pinned_units.max(1) as f64).min(1.0);
+        let direct = gates.direct_entries(direct, dense);
         // With a ReLU about half of the picked neurons fire, so an entry costs two of its three rows.
         let read = if spec.ffn.is_relu() { 2.0 / 3.0 } else { 1.0 };
         let lead = (mix.lead_bytes / (dense_bytes(dense, unit) as f64 * read)) as usize;
@@ -461,7 +329,7 @@ impl<'a> Placer<'a> {
     }
 
     fn units(&mut self, dense: &DenseWeights, span: Span, activation: Activation, order: &Order) -> Vec<Units> {
-        let Rules { binding_limit, slot_bytes, .. } = *self.rules;
+        let Rules { binding_limit, slot_bytes, most_neurons, .. } = *self.rules;
         let limit = match (&dense.down, span.shares.is_empty()) {
             _ if span.tier == Tier::Disk => usize::MAX,
             (_, true) => binding_limit,
@@ -469,7 +337,8 @@ impl<'a> Placer<'a> {
             (Down::ByNeuron(_), false) => self.rules.most_listed_bytes(),
         };
         let unit = unit_neurons(dense);
-        let most = unit * greatest(span.neurons.len() / unit, |units| dense_bytes(dense, units * unit) <= limit);
+        let most = unit
+            * greatest(span.neurons.len().min(most_neurons) / unit, |units| dense_bytes(dense, units * unit) <= limit);
         split_evenly(span.neurons.clone(), most, unit)
             .map(|range| self.run(dense, range, &span, activation, order))
             .collect()
@@ -512,6 +381,7 @@ impl<'a> Placer<'a> {
             first_neuron: neurons.start,
             gate,
             gate_bias: None,
+            hot_gates: None,
             up: dense.up.as_ref().map(|up| RowLayout { format: up.format, start: gate.row_bytes(), ..gate }),
             down,
             activation,

@@ -12,6 +12,8 @@ pub(super) struct Ranking {
     unit_neurons: Vec<usize>,
     /// Each layer's neurons, hottest first, if there are counts to go by.
     hottest_first: Vec<Option<Vec<u32>>>,
+    /// The counts of those neurons, in that order.
+    sorted_counts: Vec<Vec<f32>>,
     /// The layers that have experts. A slot for each expert follows the other units, which every token needs.
     moe_layers: Vec<(usize, MoeSpec)>,
 }
@@ -36,7 +38,7 @@ impl Ranking {
             weights.layers.iter().map(|layer| layer.dense.as_ref().map_or(1, unit_neurons)).collect();
         let specs = &weights.config.layers;
         let mut units = Vec::new();
-        let mut hottest_first = Vec::new();
+        let (mut hottest_first, mut sorted_counts) = (Vec::new(), Vec::new());
         for (index, layer) in weights.layers.iter().enumerate() {
             let counts = firing_counts(layer);
             let order = counts.map(|counts| {
@@ -44,18 +46,23 @@ impl Ranking {
                 order.sort_by(|&a, &b| counts[b as usize].total_cmp(&counts[a as usize]));
                 order
             });
-            for rank in (0..specs[index].ffn.dense_size()).step_by(unit_neurons[index]) {
-                let count = counts.zip(order.as_ref()).map_or(0.0, |(counts, order)| counts[order[rank] as usize]);
+            let sorted = match counts.zip(order.as_ref()) {
+                Some((counts, order)) => order.iter().map(|&neuron| counts[neuron as usize]).collect(),
+                None => vec![0.0; specs[index].ffn.dense_size()],
+            };
+            for (rank, count) in sorted.iter().enumerate().step_by(unit_neurons[index]) {
                 // The bits of a count rise with it. Ties go round the layers, so that each keeps a like share.
                 units.push((!count.abs().to_bits(), rank as u32, index as u32));
             }
             hottest_first.push(order);
+            sorted_counts.push(sorted);
         }
         units.sort_unstable();
         Self {
             layer_of_unit: units.into_iter().map(|(.., layer)| layer).collect(),
             unit_neurons,
             hottest_first,
+            sorted_counts,
             moe_layers: specs.iter().enumerate().filter_map(|(index, spec)| Some((index, spec.ffn.moe()?))).collect(),
         }
     }
@@ -93,15 +100,26 @@ impl Ranking {
         neurons
     }
 
+    /// How often the first neuron fired that is cold when the first `units` are hot, or 0 if there is none.
+    pub(super) fn count_of(&self, units: usize) -> f64 {
+        let Some(&layer) = self.layer_of_unit.get(units) else { return 0.0 };
+        self.sorted_counts[layer as usize][self.hot_neurons(units)[layer as usize]].into()
+    }
+
+    /// How often each of a layer's neurons fired, the hottest first.
+    pub(super) fn sorted_counts(&self, layer: usize) -> &[f32] {
+        &self.sorted_counts[layer]
+    }
+
     pub(super) fn hottest_first(&self, layer: usize) -> Option<Arc<[u32]>> {
         self.hottest_first[layer].as_deref().map(Arc::from)
     }
 
-    /// A layer's `hot` neurons, then the others that are `loaded`, then those on disk. Each kind keeps the file's
-    /// order, which reads quickest.
-    pub(super) fn order(&self, layer: usize, hot: usize, loaded: usize) -> Option<Arc<[u32]>> {
+    /// A layer's `hot` neurons, then so many with hot `gates`, then the others that are `loaded`, then those on disk. Each
+    /// kind keeps the file's order, which reads quickest.
+    pub(super) fn order(&self, layer: usize, hot: usize, gates: usize, loaded: usize) -> Option<Arc<[u32]>> {
         let mut order = self.hottest_first[layer].clone()?;
-        for kind in [0..hot, hot..loaded, loaded..order.len()] {
+        for kind in [0..hot, hot..hot + gates, hot + gates..loaded, loaded..order.len()] {
             order[kind].sort_unstable();
         }
         Some(order.into())

@@ -2,8 +2,8 @@
 
 use super::lanes::LOST_TRIPS;
 use super::moe::miss_rate;
-use super::placement::Rules;
 use super::ranking::firing_counts;
+use super::rules::Rules;
 use super::{Lane, LayerLayout, Layout, Machine, Rates, Units};
 use crate::model::LayerWeights;
 
@@ -87,6 +87,11 @@ impl Reads {
                 for share in &units.shares {
                     let part = share.parts.of(entries).len() as f64 / entries as f64;
                     reads.cold[share.lane as usize] += bytes * part;
+                }
+                if let Some((_, hot_gates)) = units.hot_gates {
+                    let saved = (picked * gates * hot_gates.share).min(reads.cold[Lane::Direct as usize]);
+                    reads.cold[Lane::Direct as usize] -= saved;
+                    reads.hot += saved;
                 }
             }
         }

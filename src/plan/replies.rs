@@ -1,6 +1,6 @@
 //! Makes room for the recurrent state of each reply that a user wants written at once.
 
-use super::placement::greatest;
+use super::rules::greatest;
 use super::{Options, Plan, SideBySide, Tier};
 use crate::Result;
 

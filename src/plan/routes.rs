@@ -19,6 +19,12 @@ pub(crate) const HEAT_OF_USE: u32 = 1 << 20;
 /// The golden section of a whole share. Steps of it spread evenly.
 pub(crate) const ROUNDING_STEP: usize = 2531;
 
+/// The routes that a GPU keeps for a token: one for each of its experts, one whose weight is the shared expert's, and then its
+/// guesses of the next mixture's experts. A guess is `UPLOADED` if that layer's cache lacks its expert.
+pub(crate) const fn route_pitch(top_k: usize) -> usize {
+    2 * top_k + 1
+}
+
 /// One of a token's experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]

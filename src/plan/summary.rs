@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::fetch::{Fetch, LEAST_MEASURED_FETCH};
-use super::placement::Rules;
 use super::reads::Reads;
+use super::rules::Rules;
 use super::{CurvePoint, Lane, Layout, Machine, Options, Tier};
 use crate::error::Size;
 
@@ -123,10 +123,11 @@ fn hot_ratio(rules: &Rules, layout: &Layout) -> f64 {
         layout.units().filter(|it| it.is_hot() == hot).map(|it| it.place.bytes).chain(experts).sum()
     };
     let sketches: usize = layout.layers.iter().flat_map(|it| it.sketch_shards()).map(|it| it.place.bytes).sum();
+    let gates: usize = layout.units().filter_map(|units| units.hot_gates).map(|(place, _)| place.bytes).sum();
     match (bytes(true), bytes(false)) {
         (0, _) => 0.0,
         (_, 0) => 1.0,
-        (hot, cold) => ((hot + rules.predictor_bytes() + sketches) as f64 / (hot + cold) as f64).min(0.999),
+        (hot, cold) => ((hot + rules.predictor_bytes() + sketches + gates) as f64 / (hot + cold) as f64).min(0.999),
     }
 }
 

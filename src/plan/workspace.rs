@@ -99,8 +99,10 @@ pub(crate) enum BufferId {
     CpuSum,
     Counters(Accumulator),
     Energies,
-    /// For each token, a route for each of its experts, and one for the shared expert.
+    /// Each token's routes, as [`route_pitch`](super::routes::route_pitch) lays them out.
     Routes,
+    /// The number of a guessed expert, and then as much of it as has been prefetched. Mixtures take turns at two of these.
+    Prefetched(usize),
     /// A cache entry for each expert of each layer that has any.
     CacheEntries,
     /// An expert batch for each expert.
@@ -144,6 +146,10 @@ impl Workspace {
         *size = bytes.max(*size);
     }
 
+    pub(super) fn resize(&mut self, buffer: BufferId, bytes: usize) {
+        self.0.insert(buffer, bytes);
+    }
+
     /// Makes room in `whole` for the `parts`, side by side.
     pub(crate) fn need_copies_of(&mut self, whole: BufferId, parts: &[BufferId]) {
         // No allocation is empty, and each is a multiple of 16 bytes.
@@ -171,6 +177,10 @@ pub(crate) struct WorkspaceShape<'a> {
     pub segments: usize,
     /// The most bytes that move to the GPU in one step.
     pub slot_bytes: usize,
+    /// The most neurons of a dense block that run at once.
+    pub most_neurons: usize,
+    /// Whether kernels may fetch a guessed expert before it is chosen.
+    pub prefetches: bool,
     pub guessing: &'a Guessing,
 }
 
@@ -178,6 +188,6 @@ pub(crate) struct WorkspaceShape<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WorkspaceRules {
     /// Only the buffers that grow with the numbers of tokens and of sequences in a pass.
-    pub activations: fn(weights: &Weights, chunk: usize, segments: usize) -> Workspace,
+    pub activations: fn(weights: &Weights, chunk: usize, segments: usize, most_neurons: usize) -> Workspace,
     pub all: fn(&WorkspaceShape) -> Workspace,
 }

@@ -40,6 +40,19 @@ fn neurons_and_experts_from_disk_match_the_reference_under_any_budget() {
 }
 
 #[test]
+fn where_ram_is_a_little_short_most_layers_keep_the_direct_lane() {
+    let weights = open(&floats(RandomModel { layers: 8, ..RandomModel::moe() }));
+    let options = Options { hot_ratio: Some(0.0), lanes: Some(vec![Lane::Direct]), ..Options::default() };
+    let Some(hardware) = gpu() else { return };
+    let short = with_ram(&weights, &hardware, 0.97, options.clone());
+    let mut evaluator = load(hardware, &weights, &short);
+    let lanes: Vec<_> = evaluator.runner().plan().layout.moe_layers().map(|moe| moe.lane).collect();
+    assert_eq!((&lanes[..5], lanes[7]), (&[Lane::Direct; 5][..], Lane::Staged));
+    let actual = run(&mut evaluator);
+    assert_eq!(actual, run(&mut load(evaluator.into_hardware(), &weights, &options)));
+}
+
+#[test]
 fn the_disks_cache_changes_no_bit_and_an_audit_sees_the_same() {
     let [_, (sparse, _)] = float_models();
     for weights in [sparse, firm_mixture().0] {

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::model::{Expert, Matrix};
+use crate::plan::{BufferId, MultiplyAdds};
 use crate::runner::Traffic;
 
 /// `change` gets each value with its row.
@@ -165,4 +166,50 @@ fn a_long_chunk_matches_the_cpu_and_needs_a_spare_binding() {
     assert_eq!(evaluator.runner().plan().pace.chunk, 1024);
     let error = error(evaluator.feed(&prompt).unwrap(), &expected);
     assert!(error < FLOAT_ERROR, "{error}");
+}
+
+#[test]
+fn a_long_chunk_borrows_slots_and_gives_them_back_with_the_right_experts() {
+    let sizes = RandomModel { experts: Some((16, 1)), neurons: 256, layers: 8, max_context: 528, ..RandomModel::moe() };
+    let weights = open(&floats(sizes));
+    let prompt: Vec<_> = (0..520).map(|index| 50 + index * 7 % 90).collect();
+    let Some(mut hardware) = gpu() else { return };
+    hardware.machine.gpu.as_mut().unwrap().shared_with_cpu = false;
+    let mut logits = Vec::new();
+    // With no speed for its arithmetic, the planner sees no gain in borrowing.
+    for multiply_adds in [None, Some(MultiplyAdds { gpu: 1e15, cpu: 1e9 })] {
+        hardware.machine.rates.as_mut().unwrap().multiply_adds = multiply_adds;
+        let mut evaluator = load(hardware, &weights, &cached(0.75, &[Lane::Direct]));
+        assert_eq!(evaluator.runner().plan().layout.loans.is_empty(), multiply_adds.is_none());
+        let mut own = vec![evaluator.feed(&prompt).unwrap().to_vec()];
+        own.extend(run(&mut evaluator));
+        assert!(evaluator.runner().vram_peak_bytes() <= evaluator.summary().vram_bytes);
+        logits.push(own);
+        hardware = evaluator.into_hardware();
+    }
+    assert_eq!(logits[0], logits[1]);
+}
+
+#[test]
+fn prefetching_changes_no_bit_whether_its_guesses_are_right_or_wrong() {
+    let mut weights = open(&RandomModel { format: Format::Q4_0, layers: 3, ..RandomModel::moe() });
+    // With one router for all the layers, every guess is nearly right.
+    let router = weights.layers[0].moe.as_ref().unwrap().router.clone();
+    for layer in &mut weights.layers {
+        layer.moe.as_mut().unwrap().router = router.clone();
+    }
+    let Some(mut hardware) = gpu() else { return };
+    // VRAM is slow enough for prefetching to pay, and the bus then brings only a part of an expert early.
+    let rates = hardware.machine.rates.as_mut().unwrap();
+    (rates.vram, rates.direct.as_mut().unwrap().alone) = (1e9, 2e8);
+    let mut logits = Vec::new();
+    for (prefetches, spoilt_guess_percent) in [(false, 0), (true, 0), (true, 50)] {
+        hardware.machine.gpu.as_mut().unwrap().has_spare_binding = prefetches;
+        own_gpu(&mut hardware).tuning.spoilt_guess_percent = spoilt_guess_percent;
+        let mut evaluator = load(hardware, &weights, &cached(0.25, &[Lane::Direct]));
+        assert_eq!(evaluator.runner().plan().workspace.bytes(BufferId::Prefetched(0)) > 0, prefetches);
+        logits.push(tokens().chunks(1).map(|token| evaluator.feed(token).unwrap().to_vec()).collect::<Vec<_>>());
+        hardware = evaluator.into_hardware();
+    }
+    assert!(logits.iter().all(|it| *it == logits[0]));
 }

@@ -392,3 +392,17 @@ fn a_lost_device_is_an_error() {
         assert!(matches!(evaluator.feed(&[1]), Err(Error::Device(_))));
     }
 }
+
+#[test]
+fn a_dense_models_long_chunk_runs_a_quarter_of_the_neurons_at_a_time() {
+    let weights = open(&floats(RandomModel { neurons: 256, layers: 1, max_context: 528, ..RandomModel::default() }));
+    let prompt: Vec<_> = (0..520).map(|index| 50 + index * 7 % 90).collect();
+    let expected = load(cpu(), &weights, &Options::default()).feed(&prompt).unwrap().to_vec();
+    let Some(mut hardware) = gpu() else { return };
+    hardware.machine.rates.as_mut().unwrap().multiply_adds = Some(crate::plan::MultiplyAdds { gpu: 1e15, cpu: 1e9 });
+    let mut evaluator = load(hardware, &weights, &Options { hot_ratio: Some(0.5), ..Options::default() });
+    let plan = evaluator.runner().plan();
+    assert_eq!((plan.pace.chunk, plan.layout.units().map(|units| units.neurons()).max()), (528, Some(64)));
+    let error = error(evaluator.feed(&prompt).unwrap(), &expected);
+    assert!(error < FLOAT_ERROR, "{error}");
+}

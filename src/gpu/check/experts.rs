@@ -7,7 +7,7 @@ use crate::format::block::Format;
 use crate::gpu::Binding;
 use crate::gpu::kernels::{ExpertWork, LookUp, Moving};
 use crate::model::{MoeSpec, Scoring};
-use crate::plan::routes::{ABSENT, CacheEntry, ExpertBatch, HEAT_OF_USE, Route};
+use crate::plan::routes::{ABSENT, CacheEntry, ExpertBatch, HEAT_OF_USE, Route, route_pitch};
 use crate::plan::{ExpertRows, RowLayout, WHOLE_SHARE};
 
 /// More than a tile of `group.wgsl`.
@@ -41,7 +41,7 @@ impl<'a> Cache<'a> {
             layer: 0,
             first_cache_entry: 0,
             shard_experts: experts,
-            routes: bench.buffer(&vec![Route::default(); BATCH * (top_k + 1)])?,
+            routes: bench.buffer(&vec![Route::default(); BATCH * route_pitch(top_k)])?,
             cache_entries: bench.buffer(&cache_entries)?,
             expert_batches: bench.buffer(&vec![ExpertBatch::default(); experts])?,
             token_ids: bench.zeros(experts * BATCH.next_multiple_of(4))?,
@@ -65,7 +65,7 @@ impl<'a> Cache<'a> {
             route(scores, spec, self.adjustments.as_deref(), out);
         }
         let all = bench.gpu.read::<Route>(&self.work.routes)?;
-        let actual = all.chunks(spec.top_k + 1).take(tokens).flat_map(|token| &token[..spec.top_k]);
+        let actual = all.chunks(route_pitch(spec.top_k)).take(tokens).flat_map(|token| &token[..spec.top_k]);
         Ok([actual.copied().collect(), expected])
     }
 

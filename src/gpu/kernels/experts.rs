@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::{Bias, Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, Tokens, Transform};
+use super::{Bias, Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, Prefetch, Tokens, Transform};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::{MoeSpec, Scoring, SharedJoin};
@@ -44,6 +44,8 @@ pub(crate) struct Experts {
     pub tokens: Range<usize>,
     /// The shard's host copy, if decoding's kernels fetch the missed experts themselves.
     pub host_copy: Option<Binding>,
+    /// The start of one expert, which those kernels need not fetch again.
+    pub prefetched: Option<Prefetch>,
 }
 
 /// How the tokens of a GEMV find their experts in a cache.
@@ -102,7 +104,8 @@ impl Kernels<'_> {
             .param("shard_experts", work.shard_experts)
     }
 
-    /// Chooses each token's experts, and with a `look_up` finds them in the cache.
+    /// Chooses each token's experts, and with a `look_up` finds them in the cache. The last of the `scores` is any shared
+    /// expert's.
     pub(crate) fn route(&self, scores: &FloatRows, look_up: Option<LookUp>, work: &ExpertWork) -> Call {
         let MoeSpec { experts, top_k, scoring, renormalises, groups, shared_join, .. } = work.spec;
         let total_over = match (renormalises, scoring) {
@@ -127,10 +130,18 @@ impl Kernels<'_> {
             .bind("misses", &work.misses)
             .param("score_pitch", scores.pitch)
             .param("experts", experts)
+            .param("shared_score", scores.columns - 1)
             .param("layer", work.layer)
             .param("fill_share", look_up.map_or(0, |it| it.fill_share))
             .param("group_tokens", look_up.map_or(0, |it| it.group_tokens))
             .grid(1, if look_up.is_some() { Height::Fixed(1) } else { Height::PerTokens(1) })
+    }
+
+    /// Has a `route` with a look-up also guess the next mixture's experts, whose scores follow the layer's own. For one token it
+    /// names the best guess that is missed in any buffer for `prefetched` bytes.
+    pub(crate) fn with_guesses(&self, route: Call, prefetched: Option<&Binding>) -> Call {
+        let call = route.flag("GUESSES", true).number("SPOILT_PERCENT", self.tuning.spoilt_guess_percent);
+        call.bind_if_any("PREFETCHED_GUESS", "next_prefetched", prefetched).grid(2, Height::Fixed(1))
     }
 
     /// Lists the order in which the experts will run, as if each had a token.
@@ -187,6 +198,10 @@ impl Kernels<'_> {
             }
             let call = call.param("first_expert", experts.range.start).param("end_expert", experts.range.end);
             let call = call.bind_if_any("FILLS", "host_copy", experts.host_copy.as_ref().filter(|_| fills));
+            let call = match &experts.prefetched {
+                Some(prefetched) if fills => prefetched.read_by(call),
+                _ => call,
+            };
             let (call, routes) =
                 (call.param("first_route", experts.tokens.start * top_k), experts.tokens.len() * top_k);
             Call { grid: (call.grid.0, Height::Fixed(routes)), weight_bytes: routes * call.weight_bytes, ..call }

@@ -4,7 +4,7 @@ use super::{FULL_WORKGROUP, FloatRows, Kernels};
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::IndexerSpec;
-use crate::plan::{MAX_CHUNK, PAGE_TOKENS, blocks_in_page, open_block_places};
+use crate::plan::{PAGE_TOKENS, blocks_in_page, open_block_places};
 
 /// The threads of `indexer_scores`. They are few, so that one token makes many workgroups.
 const SCORE_THREADS: usize = 64;
@@ -15,7 +15,7 @@ const PROMPT_SCORE_WORKGROUPS: usize = 16;
 const SPAN: usize = 4096;
 /// The bytes of scores past which a batch's tokens take turns, and the fewest tokens in a turn.
 const SCORE_BYTES: usize = 16 << 20;
-const LEAST_SCORED_TOKENS: usize = MAX_CHUNK / 16;
+const LEAST_SCORED_TOKENS: usize = 128;
 
 /// The sizes of the search for a token's blocks, in a context of some length.
 #[derive(Clone, Copy)]

@@ -15,6 +15,7 @@ mod neurons;
 mod ngrams;
 mod post;
 mod post_norms;
+mod prefetch;
 mod prompt_attention;
 mod recurrent;
 mod sketch;
@@ -34,6 +35,7 @@ pub(crate) use matmul::{GpuRows, NARROW_TOKENS, NARROWEST_TOKENS};
 pub(crate) use neurons::{NeuronCounts, NeuronRows, NeuronWork};
 pub(crate) use ngrams::Ngrams;
 pub(crate) use post_norms::{LayerEmbedding, PostNorm};
+pub(crate) use prefetch::Prefetch;
 pub(crate) use recurrent::{Recurrent, convolved_width};
 pub(crate) use sketch::Sketching;
 pub(crate) use streams::Streams;
@@ -91,9 +93,10 @@ impl Kernels<'_> {
         // Capped below any workgroup's size, so that a reduction over a whole workgroup is always a barrier too.
         let width = self.tuning.subgroup_width.min(32);
         let call = Call::new(kernel).number("THREADS", threads).number("LEAST_WIDTH", width);
-        // The rows of a long chunk outgrow a uniform. A plan that has no such chunks has no room for them.
+        // The rows of a long chunk outgrow a uniform. A plan that has no such chunks has no room for them, and one
+        // that has shares their kernels with its short chunks.
         let short_bytes = BatchRecord::bytes_for(SHORT_CHUNK);
-        let is_long = self.tokens.most() > SHORT_CHUNK && self.batch.bytes > short_bytes;
+        let is_long = self.tokens.most() >= SHORT_CHUNK && self.batch.bytes > short_bytes;
         call.flag("EMULATE_SUBNORMALS", self.tuning.emulates_subnormals)
             .flag("LONG_BATCH", is_long)
             .number("MAX_ROWS", if is_long { MAX_CHUNK } else { SHORT_CHUNK })

@@ -7,7 +7,7 @@ use super::{Bias, Epilogue, FULL_WORKGROUP, FloatRows, GpuRows, Input, Kernels, 
 use crate::gpu::extent::Height;
 use crate::gpu::{Binding, Call};
 use crate::model::Activation;
-use crate::plan::RowLayout;
+use crate::plan::{RowLayout, runs_whole_neurons};
 
 /// Neurons whose rows all lie in one place.
 pub(crate) struct NeuronRows {
@@ -103,12 +103,7 @@ impl Kernels<'_> {
 
     /// Whether `whole_neurons` can run neurons with these rows.
     pub(crate) fn takes_whole(&self, gate: RowLayout, up: Option<RowLayout>, down: RowLayout) -> bool {
-        let (bytes, rows) = (gate.row_bytes(), 2 + up.iter().len());
-        up.iter()
-            .chain([&down])
-            .zip(1..)
-            .all(|(it, index)| (it.format, it.start) == (gate.format, gate.start + index * bytes))
-            && rows * bytes + 16 * FULL_WORKGROUP <= self.tuning.workgroup_bytes
+        runs_whole_neurons(gate, up, down, self.tuning.workgroup_bytes)
     }
 
     /// As `listed_neurons` in one call of few workgroups, so that it keeps the bus full and another can run beside it.
@@ -128,6 +123,11 @@ impl Kernels<'_> {
             .number("GATE_LOADS", chunks.div_ceil(threads))
             .number("REST_LOADS", (later_rows * chunks).div_ceil(threads))
             .grid(self.tuning.sum_slices, Height::PerTokens(1))
+    }
+
+    /// Has a `call` of `whole_neurons` read the gate rows of its first so many `neurons` from `gates`, where they lie side by side.
+    pub(crate) fn with_hot_gates(&self, call: Call, gates: &Binding, neurons: usize) -> Call {
+        call.flag("HOT_GATES", true).bind("hot_gates", gates).param("hot_gate_rows", neurons)
     }
 
     /// Adds what the lanes have summed to `residual`, and clears the `partials`, of which there are at most two.

@@ -47,9 +47,13 @@ impl Index {
         self.slot_of[item] as usize
     }
 
+    pub(super) fn holds(&self, item: usize) -> bool {
+        self.slot_of[item] != ABSENT
+    }
+
     /// Keeps a slot for the item until `release`, and says whether it was already cached. Some slot must be free.
     pub(super) fn reserve(&mut self, item: usize) -> bool {
-        let is_held = self.slot_of[item] != ABSENT;
+        let is_held = self.holds(item);
         if !is_held {
             let slot = self.coldest();
             if self.item_in[slot] != ABSENT {

@@ -13,7 +13,7 @@ use self::index::Index;
 use self::readers::{Job, Readers, Slot, Span, lock};
 use super::store::rows;
 use crate::format::prepared::CLUSTER_NEURONS;
-use crate::plan::{DiskCache, Layout, Place, RowLayout, Tier, Units};
+use crate::plan::{Band, DiskCache, Layout, Place, RowLayout, Tier, Units};
 use crate::{Result, cpu};
 
 /// An expert is read in parts of this many bytes, by several threads.
@@ -47,6 +47,26 @@ struct Series {
     first_band: usize,
     /// The byte offset of each band in the slab.
     offsets: Vec<usize>,
+}
+
+impl Series {
+    /// The parts in which an item is read into a `slot`, each with the index of its band among all `bands`.
+    fn spans(&self, bands: &[Band], item: usize, slot: usize) -> impl Iterator<Item = (usize, Span)> {
+        let (start, mut offset) = ((item - self.first_item) * self.item_bytes, 0);
+        std::iter::from_fn(move || {
+            if offset == self.item_bytes {
+                return None;
+            }
+            let own = self.offsets.partition_point(|&band_start| band_start <= start + offset) - 1;
+            let (band, record) = (&bands[self.first_band + own], bands[self.first_band + own].record_bytes());
+            let first = (start + offset - self.offsets[own]) / record;
+            let records =
+                (band.rows.len() - first).min((self.item_bytes - offset) / record).min(JOB_BYTES.div_ceil(record));
+            let span = Span { first, records, slot, offset };
+            offset += records * record;
+            Some((self.first_band + own, span))
+        })
+    }
 }
 
 pub(crate) struct Disk {
@@ -111,6 +131,24 @@ impl Disk {
         reading
     }
 
+    /// Reads those `guessed` items of a place that the cache lacks, but only into the system's page cache. So a wrong guess
+    /// evicts nothing, and a right one leaves only a copy to be made.
+    pub(super) fn read_ahead(&self, place: Place, guessed: impl Iterator<Item = usize>) {
+        let (series, state) = (&self.series[&place.slab], lock(&self.state));
+        for item in guessed.map(|item| series.first_item + place.offset / series.item_bytes + item) {
+            if !state.index.holds(item) {
+                for (band, span) in series.spans(self.readers.bands(), item, 0) {
+                    self.readers.post_guess(Job::new(band, span));
+                }
+            }
+        }
+    }
+
+    /// Drops the guessed reads that have not begun.
+    pub(super) fn drop_guesses(&self) {
+        self.readers.drop_guesses();
+    }
+
     /// Ends a batch of so many tokens, and returns what it read.
     pub(crate) fn end_pass(&self, tokens: usize) -> DiskCounts {
         let (mut state, (reads, bytes)) = (lock(&self.state), self.readers.take_counts());
@@ -148,32 +186,28 @@ impl Reading<'_> {
     }
 
     fn request(&mut self) {
-        let (Series { first_item, item_bytes, first_band, offsets }, readers) = (self.series, &self.disk.readers);
+        let (series, readers) = (self.series, &self.disk.readers);
         let (end, mut open) = (self.state.items.len().min(self.used.end + self.disk.window), None::<Job>);
         for position in std::mem::replace(&mut self.requested, end)..end {
             let item = self.item(position);
             let is_held = self.state.index.reserve(item);
             self.state.counts.wanted += 1;
             self.state.counts.held += u64::from(is_held);
-            let (slot, start, mut offset) = (self.state.index.slot(item), (item - first_item) * item_bytes, 0);
-            while !is_held && offset < *item_bytes {
-                let own = offsets.partition_point(|&band_start| band_start <= start + offset) - 1;
-                let (band, record) =
-                    (&readers.bands()[first_band + own], readers.bands()[first_band + own].record_bytes());
-                let first = (start + offset - offsets[own]) / record;
-                let records =
-                    (band.rows.len() - first).min((item_bytes - offset) / record).min(JOB_BYTES.div_ceil(record));
-                let span = Span { first, records, slot, offset };
+            if is_held {
+                continue;
+            }
+            for (index, span) in series.spans(readers.bands(), item, self.state.index.slot(item)) {
+                let band = &readers.bands()[index];
                 let cluster = |span: &Span| band.source_row(span.first) / CLUSTER_NEURONS;
+                let is_neuron = band.record_bytes() == series.item_bytes;
                 match &mut open {
-                    Some(job) if record == *item_bytes && cluster(&job.spans()[0]) == cluster(&span) => job.push(span),
+                    Some(job) if is_neuron && cluster(&job.spans()[0]) == cluster(&span) => job.push(span),
                     _ => {
-                        if let Some(job) = open.replace(Job::new(first_band + own, span)) {
+                        if let Some(job) = open.replace(Job::new(index, span)) {
                             readers.post(job);
                         }
                     }
                 }
-                offset += records * record;
             }
         }
         if let Some(job) = open {

@@ -50,6 +50,9 @@ impl Job {
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<Job>,
+    /// Jobs that only warm the system's page cache, and how many are under way. They never take more than half of the threads.
+    guesses: VecDeque<Job>,
+    running_guesses: usize,
     /// How many spans each slot still lacks.
     pending: Vec<u32>,
     running: usize,
@@ -118,6 +121,16 @@ impl Readers {
         self.shared.posted.notify_one();
     }
 
+    /// Has a job's bytes read and thrown away, once no other job waits.
+    pub(super) fn post_guess(&self, job: Job) {
+        lock(&self.shared.queue).guesses.push_back(job);
+        self.shared.posted.notify_one();
+    }
+
+    pub(super) fn drop_guesses(&self) {
+        lock(&self.shared.queue).guesses.clear();
+    }
+
     /// Waits until all that was posted for the slot is in it. Any failed read is an error, until `reset`.
     pub(super) fn wait_for(&self, slot: usize) -> Result<MutexGuard<'_, Slot>> {
         let is_waiting = |queue: &mut Queue| queue.pending[slot] > 0 && queue.failure.is_none();
@@ -172,6 +185,18 @@ impl Shared {
         let (mut handles, mut rows, mut stored) = (Handles::for_scattered_reads(), Vec::new(), Vec::new());
         let mut queue = lock(&self.queue);
         while !queue.closed {
+            if queue.jobs.is_empty()
+                && queue.running_guesses < THREADS / 2
+                && let Some(guess) = queue.guesses.pop_front()
+            {
+                queue.running_guesses += 1;
+                drop(queue);
+                // If the guess is right, its own job will meet any failure again and report it.
+                let _ = self.warm(&guess, &mut stored);
+                queue = lock(&self.queue);
+                queue.running_guesses -= 1;
+                continue;
+            }
             let Some(job) = queue.jobs.pop_front() else {
                 queue = self.posted.wait(queue).unwrap_or_else(PoisonError::into_inner);
                 continue;
@@ -191,6 +216,19 @@ impl Shared {
             }
             self.finished.notify_one();
         }
+    }
+
+    /// Reads a part of an expert into the page cache. Its rows are neighbours in each matrix.
+    fn warm(&self, job: &Job, stored: &mut Vec<u8>) -> Result<()> {
+        let (band, Span { first, records, .. }) = (&self.bands[job.band], job.spans[0]);
+        for (matrix, _) in band.parts.iter().filter(|(matrix, _)| !matrix.is_scattered()) {
+            let [(file, first_row), (_, last_row)] =
+                [first, first + records - 1].map(|it| matrix.locate(band.source_row(it)));
+            let length = last_row.end.saturating_sub(first_row.start);
+            stored.resize(stored.len().max(length), 0);
+            file.read_at(first_row.start, &mut stored[..length])?;
+        }
+        Ok(())
     }
 
     /// Reads and packs rows that their file does not hold in one piece.

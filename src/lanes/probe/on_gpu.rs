@@ -126,11 +126,11 @@ impl<'a> Bench<'a> {
     fn product_rate(&self, tokens: usize, rows: usize) -> Result<f64> {
         let gpu = self.gpu;
         let layout = RowLayout { rows, stride: ROW, ..self.layer.layouts()[0] };
-        let (weights, batch) = (gpu.allocate(layout.bytes())?, gpu.allocate(BATCH_BYTES)?);
+        let (weights, batch) = (gpu.allocate(layout.bytes())?, gpu.allocate(BatchRecord::bytes_for(SHORT_CHUNK))?);
         let pitch = rows.next_multiple_of(4);
         let (values, out) = (gpu.allocate(4 * tokens * WIDTH)?, gpu.allocate(4 * tokens * pitch)?);
         let record = BatchRecord::new(0, tokens);
-        gpu.write(&batch.binding(), bytemuck::bytes_of(&record))?;
+        gpu.write(&batch.binding(), &bytemuck::bytes_of(&record)[..BatchRecord::bytes_for(tokens)])?;
 
         let kernels = Kernels { tuning: &gpu.tuning, tokens: Tokens::Many(SHORT_CHUNK), batch: batch.binding() };
         let scales = gpu.allocate(4 * tokens)?;

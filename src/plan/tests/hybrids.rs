@@ -36,9 +36,19 @@ fn every_published_size_is_planned_within_its_budgets() {
 }
 
 #[test]
-fn only_a_mixture_takes_long_chunks() {
-    let chunk = |model: usize| plan(&HYBRIDS[model].weights(), &card(), &with_budget(7 * GIB)).unwrap().pace.chunk;
-    assert_eq!([chunk(0), chunk(1)], [SHORT_CHUNK, MAX_CHUNK]);
+fn chunks_grow_where_the_bus_holds_up_a_prompt_and_a_pass_stays_short() {
+    let planned = |model: usize, gibibytes: u64, multiply_adds: Option<f64>| {
+        let mut machine = Machine { pinned_limit: 32 * GIB, ..card() };
+        machine.rates.as_mut().unwrap().multiply_adds = multiply_adds.map(|gpu| MultiplyAdds { gpu, cpu: 1e11 });
+        plan(&HYBRIDS[model].weights(), &machine, &with_budget(gibibytes * GIB)).unwrap()
+    };
+    let dense = [(11, None), (11, Some(5e13)), (11, Some(5e12)), (30, Some(5e13))];
+    assert_eq!(dense.map(|(gibibytes, speed)| planned(0, gibibytes, speed).pace.chunk), [512, 1024, 512, 512]);
+
+    // A mixture borrows its long chunk's buffers, so its cache grows too.
+    let [usual, borrowing] = [None, Some(5e13)].map(|speed| planned(1, 7, speed));
+    assert_eq!([usual.pace.chunk, borrowing.pace.chunk], [2048, MAX_CHUNK]);
+    assert!(borrowing.summary.hot_ratio > usual.summary.hot_ratio && borrowing.summary.vram_bytes <= 7 * GIB);
 }
 
 #[test]

@@ -37,6 +37,8 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
         buffer_limit: 256 << 20,
         workgroup_threads: 1024,
         has_spare_binding: true,
+        workgroup_bytes: 48 << 10,
+        has_matrix_units: false,
     };
     Machine {
         name: "GPU".into(),

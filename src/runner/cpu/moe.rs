@@ -5,7 +5,7 @@ use crate::Result;
 use crate::cpu::{Write, add_scaled, add_to_each, expert_cache, route, sigmoid};
 use crate::model::{MAX_EXPERTS, MoeSpec, NormSpec, SharedJoin};
 use crate::plan::routes::{CacheEntry, Route, UPLOADED};
-use crate::plan::{Lane, MoeLayout, Units};
+use crate::plan::{GEMV_TOKENS, Lane, MoeLayout, Units};
 use crate::runner::backend::Pass;
 use crate::runner::batch::Segment;
 
@@ -22,13 +22,24 @@ impl Run<'_, '_> {
         for (scores, routes) in scores.clone().zip(routes.chunks_mut(top_k)) {
             route(scores, moe.spec, adjustments, routes);
         }
+        if let Some(next) = self.pass.plan.layout.guessed_by(layer).filter(|_| tokens <= GEMV_TOKENS) {
+            let guesses = &mut [Route::default(); MAX_EXPERTS][..top_k];
+            let mut guessed = [false; MAX_EXPERTS];
+            for scores in scores.clone().take(tokens) {
+                route(&scores[experts..], moe.spec, adjustments.map(|both| &both[2 * experts..]), guesses);
+                for guess in guesses.iter() {
+                    guessed[guess.expert as usize] = true;
+                }
+            }
+            self.weights.store.read_ahead(next, (0..experts as u32).filter(|&expert| guessed[expert as usize]));
+        }
         if !shared.is_empty() {
             let outputs = &mut block_output[..tokens * width];
             outputs.fill(0.0);
             ffn.run_whole(self.weights, shared.iter(), input, outputs);
             for ((sums, output), scores) in self.pass.residual.chunks_mut(width).zip(outputs.chunks(width)).zip(scores)
             {
-                let gate = if moe.spec.shared_join == SharedJoin::Gated { sigmoid(scores[experts]) } else { 1.0 };
+                let gate = if moe.spec.shared_join == SharedJoin::Gated { sigmoid(scores[pitch - 1]) } else { 1.0 };
                 add_scaled(sums, gate, output);
             }
         }

@@ -3,7 +3,9 @@
 use crate::gpu::kernels::{NARROW_TOKENS, NARROWEST_TOKENS, Tokens};
 use crate::gpu::{Extent, Tuning};
 use crate::model::Config;
-use crate::plan::{Capture, GEMV_TOKENS, Guessing, Layout, MAX_CHUNK, Plan, most_tentative_rows};
+use crate::plan::{
+    Capture, GEMV_TOKENS, Guessing, Layout, MAX_CHUNK, MAX_TREE_ROWS, Plan, SHORT_CHUNK, most_tentative_rows,
+};
 use crate::runner::backend::Work;
 use crate::runner::batch::{BatchLimits, Sharing};
 
@@ -26,8 +28,8 @@ pub(super) struct Batching {
     /// The most rows that GEMVs take if each is of another sequence, and otherwise.
     decoded_gemv_rows: usize,
     prompt_gemv_rows: usize,
-    /// The programs of GEMMs that have narrow tiles, by their most rows in rising order.
-    narrow_programs: &'static [usize],
+    /// The programs of GEMMs beside the widest, by their most rows in rising order. They have narrow tiles, or borrow nothing.
+    narrow_programs: Vec<usize>,
 }
 
 impl Batching {
@@ -35,7 +37,7 @@ impl Batching {
         if matches!(capture, Some(Capture::Layer | Capture::Residual)) {
             // A tap reads the buffers of GEMMs, even for one row.
             let limits = BatchLimits { segments: 1, sharing: Sharing::Nothing, tentative_rows: 0 };
-            return Self { limits, decoded_gemv_rows: 0, prompt_gemv_rows: 0, narrow_programs: &[] };
+            return Self { limits, decoded_gemv_rows: 0, prompt_gemv_rows: 0, narrow_programs: Vec::new() };
         }
         let (layout, segments) = (&plan.layout, most_gemv_rows(&plan.layout, plan.pace.segments));
         // Only where a pass costs its cold bytes is a ride with a prompt worth the change in rounding. And GEMMs skip
@@ -48,11 +50,14 @@ impl Batching {
             // Only the GEMVs' programs keep what a commit needs.
             tentative_rows = tentative_rows.min(prompt_gemv_rows);
         }
-        let narrow_programs: &[usize] = match tuning.matrix_side {
-            0 => &[],
-            _ if layout.selects() => &[NARROW_TOKENS],
-            _ => &[NARROWEST_TOKENS, NARROW_TOKENS],
+        let mut narrow_programs = match tuning.matrix_side {
+            0 => Vec::new(),
+            _ if layout.selects() => vec![NARROW_TOKENS],
+            _ => vec![NARROWEST_TOKENS, NARROW_TOKENS],
         };
+        if !layout.loans.is_empty() {
+            narrow_programs.push(SHORT_CHUNK);
+        }
         Self {
             limits: BatchLimits { segments, sharing, tentative_rows },
             decoded_gemv_rows: segments,
@@ -76,7 +81,9 @@ impl Batching {
         let guessing = &plan.guessing;
         let most_rows = match guessing {
             Guessing { drafter: Some(_), .. } => guessing.rows.unwrap_or(plan.costs.most_rows()),
-            _ if guessing.looks_up || guessing.is_drafter => GEMV_TOKENS,
+            // A drafter that has rested catches up on many tokens at once.
+            _ if guessing.is_drafter => MAX_TREE_ROWS,
+            _ if guessing.looks_up => GEMV_TOKENS,
             _ => 0,
         };
         let mut programs = Vec::new();

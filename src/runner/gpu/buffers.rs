@@ -7,15 +7,14 @@ use crate::Result;
 use crate::gpu::{Allocation, Binding, Exchange, Gpu, MappedBuffer};
 use crate::lanes::Store;
 use crate::model::{Config, Ffn};
-use crate::plan::routes::Route;
+use crate::plan::routes::{Route, route_pitch};
 use crate::plan::{BufferId, ExpertShard, Plan};
 
-/// The words that tell the host which of a layer's units a token runs: a mask, or a route for each of its experts and
-/// one for the shared expert.
+/// The words that tell the host which of a layer's units a token runs: a mask, or its routes.
 pub(super) fn selection_words(ffn: Ffn) -> usize {
     match ffn {
         Ffn::Dense(dense) => dense.ffn_size / 32,
-        Ffn::Moe(moe) => (moe.top_k + 1) * size_of::<Route>() / 4,
+        Ffn::Moe(moe) => route_pitch(moe.top_k) * size_of::<Route>() / 4,
         Ffn::None => 0,
     }
 }

@@ -55,7 +55,11 @@ impl Executor<'_> {
         match stage {
             Stage::Submit(mapped_buffers) => self.submit(mapped_buffers, next),
             Stage::Await { layer } => {
-                self.host.receive(self.gpu, self.buffers, &self.layout.layers[*layer], self.tokens)
+                self.host.receive(self.gpu, self.buffers, &self.layout.layers[*layer], self.tokens)?;
+                if let Some(next) = self.layout.guessed_by(*layer).filter(|next| next.is_on_disk()) {
+                    self.store.read_ahead(next, self.host.masks.guessed_misses());
+                }
+                Ok(())
             }
             Stage::Gates { layer, units, parts, token } => {
                 self.gates(*layer, *units, *parts, *token);

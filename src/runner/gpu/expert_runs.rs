@@ -41,7 +41,7 @@ impl Recorder<'_> {
         }
         self.record_dense(shared);
         for (index, shard) in moe.shards.iter().enumerate() {
-            let cache = shard.cache.and_then(|it| self.store.binding(it));
+            let cache = shard.cache.filter(|_| !self.borrows(shard)).and_then(|it| self.store.binding(it));
             if let Some(place) = &cache {
                 self.run_expert_batches(place, shard.experts.start..shard.experts.start + shard.slots, work);
             }
@@ -63,12 +63,50 @@ impl Recorder<'_> {
         self.graph.fence();
     }
 
+    /// Whether this program uses a shard's slots for its activations.
+    fn borrows(&self, shard: &ExpertShard) -> bool {
+        !self.loans().is_empty() && shard.cache.is_some_and(|cache| self.plan.layout.lends(cache))
+    }
+
+    /// Weights' bits would read as NaN, so the borrowed buffers start as zero, as the workspace's own do.
+    pub(super) fn take_loans(&mut self) {
+        for loan in self.loans() {
+            self.graph.push(Command::Clear(self.store.binding(loan.place).expect("a loan lies in VRAM")));
+        }
+    }
+
+    /// Refills the borrowed slots with the experts that the cache's entries now name.
+    pub(super) fn repay_loans(&mut self) {
+        for (index, layer) in self.plan.layout.layers.iter().enumerate() {
+            let Some(moe) = &layer.moe else { continue };
+            for shard in &moe.shards {
+                if self.borrows(shard) {
+                    self.refill(shard, &self.expert_work(index, moe));
+                }
+            }
+        }
+    }
+
+    fn refill(&mut self, shard: &ExpertShard, work: &ExpertWork) {
+        let (host_copy, first_expert) = (&self.pinned_copy(shard).expect("it is pinned"), shard.experts.start);
+        let (moving, slots) = (
+            Moving::FromHost { host_copy, first_expert, tokens: 1..=MAX_CHUNK },
+            self.buffers.expert_slots(self.store, shard),
+        );
+        // The first expert batches of a shard are those of its slots, in order.
+        self.graph.push(self.kernels.order_experts(work));
+        let call = self.kernels.move_experts(moving, &slots, first_expert, 0..slots.bytes, work);
+        self.graph.push(call.labelled("refill experts"));
+        self.graph.submit();
+    }
+
     /// The expert batches of each run of a shard.
     fn cut_into_runs(&self, shard: &ExpertShard, work: &ExpertWork) -> Vec<Range<usize>> {
         if shard.host_copy.is_none() {
             return Vec::new();
         }
-        let (absent, end) = (shard.experts.start + shard.slots, shard.experts.end);
+        let cached = if self.borrows(shard) { 0 } else { shard.slots };
+        let (absent, end) = (shard.experts.start + cached, shard.experts.end);
         let length = self.slot_bytes() / work.rows.bytes();
         (absent..end).step_by(length).map(|first| first..end.min(first + length)).collect()
     }
@@ -129,6 +167,9 @@ impl Recorder<'_> {
     }
 
     fn run_expert_batches(&mut self, place: &Binding, range: Range<usize>, work: &ExpertWork) {
-        self.run_experts(&Experts { place: place.clone(), range, tokens: 0..self.rows(), host_copy: None }, work);
+        self.run_experts(
+            &Experts { place: place.clone(), range, tokens: 0..self.rows(), host_copy: None, prefetched: None },
+            work,
+        );
     }
 }

@@ -6,12 +6,11 @@ use super::recorder::{Needs, Recorder};
 use super::tap::Tapped;
 use crate::gpu::Binding;
 use crate::gpu::kernels::{Epilogue, GpuRows, Mask, NeuronRows, Transform};
-use crate::model::DenseSpec;
 use crate::plan::{BufferId, Capture, InputSlot, Lane, Units, Workspace, WorkspaceShape};
 
-pub(super) fn declare_activations(needs: &mut Needs, spec: DenseSpec) {
-    needs.hidden(spec.ffn_size);
-    needs.input(InputSlot::Hidden, 1, spec.ffn_size);
+pub(super) fn declare_activations(needs: &mut Needs, neurons_at_once: usize) {
+    needs.hidden(neurons_at_once);
+    needs.input(InputSlot::Hidden, 1, neurons_at_once);
 }
 
 pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { layout, .. }: &WorkspaceShape) {
@@ -38,6 +37,18 @@ impl DenseBlock<'_> {
 pub(super) fn runs(all_units: &[Units], buffers: &Buffers) -> Vec<Units> {
     let limit = |units: &Units| if units.is_hot() { usize::MAX } else { buffers.get(BufferId::Slot(0)).bytes };
     all_units.iter().flat_map(|units| units.runs(limit(units))).collect()
+}
+
+/// Puts a cold run before each hot one. An upload runs beside the products since the last upload, so each hot run hides one.
+fn interleaved(runs: Vec<Units>) -> Vec<Units> {
+    let (hot, cold): (Vec<_>, Vec<_>) = runs.into_iter().partition(Units::is_hot);
+    let (mut cold, mut ordered) = (cold.into_iter(), Vec::new());
+    for run in hot {
+        ordered.extend(cold.next());
+        ordered.push(run);
+    }
+    ordered.extend(cold);
+    ordered
 }
 
 /// Whether the host needs the layer's input, to compute neurons or to choose which to stage.
@@ -72,7 +83,7 @@ impl Recorder<'_> {
         self.tap(&Tapped::PredictorInput, self.residual().rows);
         self.tap(&Tapped::Input, self.stream().values);
         self.tap(&Tapped::InputScale, self.stream().scales);
-        for run in runs(block.units, self.buffers) {
+        for run in interleaved(runs(block.units, self.buffers)) {
             let place = self.fetch(run.place, false);
             self.run_whole(block, &run, &place, None);
             self.tap(&Tapped::activations(&run), self.buffers.get(BufferId::Hidden));

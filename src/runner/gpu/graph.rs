@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::gpu::kernels::Prefetch;
 use crate::gpu::{Call, Command};
 use crate::lanes::FiredSlice;
 use crate::plan::{Accumulator, BufferId, Lane, Parts, Place, SLOTS, STAGING_RING};
@@ -47,6 +48,8 @@ pub(super) struct Graph {
     pub handed_over: Vec<(Lane, usize)>,
     /// The most that the open command list reads from RAM in place.
     pub bus_bytes: usize,
+    /// The guessed expert that the GEMVs which are pushed now bring part of.
+    pub guessed_expert: Option<Prefetch>,
     open: Vec<Command>,
     mapped_buffers: Vec<BufferId>,
     /// Where in `open` the last slot was taken. No later call reads the other slot.
@@ -57,7 +60,10 @@ pub(super) struct Graph {
 
 impl Graph {
     pub(super) fn push(&mut self, command: impl Into<Command>) {
-        self.open.push(command.into());
+        self.open.push(match (command.into(), &mut self.guessed_expert) {
+            (Command::Call(call), Some(prefetch)) => prefetch.add_to(call).into(),
+            (command, _) => command,
+        });
     }
 
     /// Notes that the open command list uses a mapped buffer.

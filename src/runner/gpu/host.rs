@@ -12,7 +12,7 @@ use crate::cpu::Activations;
 use crate::gpu::Gpu;
 use crate::lanes::{Fired, HostFfn, Listed, Reader, pick};
 use crate::model::Config;
-use crate::plan::routes::{ExpertBatch, ON_HOST, Route};
+use crate::plan::routes::{ExpertBatch, ON_HOST, Route, UPLOADED};
 use crate::plan::{BufferId, Lane, LayerLayout, PITCH, Parts, Plan, Units};
 
 /// An expert to upload, and its place among the slots that it goes to.
@@ -34,13 +34,23 @@ impl Masks {
         &self.words[token * self.pitch..][..self.pitch]
     }
 
-    /// The routes of those of the `tokens` that the batch has, each with its token. The shared expert's are left out.
+    /// The routes of those of the `tokens` that the batch has, each with its token. The shared expert's and the guesses are
+    /// left out.
     pub(super) fn routes(&self, tokens: Range<usize>) -> impl Iterator<Item = (usize, Route)> {
         let masks = self.words.chunks(self.pitch).enumerate().take(tokens.end).skip(tokens.start);
         masks.flat_map(|(token, words)| {
             let routes = cast_slice::<_, Route>(words);
-            routes[..routes.len() - 1].iter().map(move |&route| (token, route))
+            routes[..routes.len() / 2].iter().map(move |&route| (token, route))
         })
+    }
+
+    /// The next mixture's experts that the batch's tokens are guessed to miss.
+    pub(super) fn guessed_misses(&self) -> impl Iterator<Item = u32> + Clone {
+        let guesses = self.words.chunks(self.pitch).flat_map(|words| {
+            let routes = cast_slice::<_, Route>(words);
+            &routes[routes.len() / 2 + 1..]
+        });
+        guesses.filter(|guess| guess.source == UPLOADED).map(|guess| guess.expert)
     }
 }
 

@@ -5,7 +5,7 @@ use super::recorder::{Needs, Recorder};
 use crate::format::block::GROUP;
 use crate::gpu::kernels::{Epilogue, FloatRows, GpuRows, HeadRoutes, LatentRows, Transform};
 use crate::model::{LatentSpec, Norm, NormSpec};
-use crate::plan::routes::{ExpertBatch, Route};
+use crate::plan::routes::{ExpertBatch, Route, route_pitch};
 use crate::plan::{BufferId, InputSlot, LatentLayout, LayerLayout, MatrixShard, PITCH};
 
 /// The floats of a token's rows in [`BufferId::HeadRows`].
@@ -28,7 +28,7 @@ pub(super) fn declare_activations(needs: &mut Needs, spec: LatentSpec) {
         needs.input(InputSlot::Hidden, 1, rank);
         needs.floats(BufferId::LatentQueries, spec.query_width());
     }
-    needs.floats(BufferId::HeadRoutes, (spec.heads + 1) * size_of::<Route>() / 4);
+    needs.floats(BufferId::HeadRoutes, route_pitch(spec.heads) * size_of::<Route>() / 4);
     needs.floats(BufferId::HeadTokenIds, spec.heads);
     needs.workspace.need(BufferId::HeadBatches, spec.heads * size_of::<ExpertBatch>());
 }
@@ -38,7 +38,7 @@ impl Recorder<'_> {
         let (spec, attention) = (latent.spec, self.attention(index, layer, latent.spec.attention()));
         let routes = HeadRoutes {
             heads: spec.heads,
-            routes: self.per_token(BufferId::HeadRoutes, (spec.heads + 1) * size_of::<Route>()),
+            routes: self.per_token(BufferId::HeadRoutes, route_pitch(spec.heads) * size_of::<Route>()),
             batches: self.buffers.get(BufferId::HeadBatches),
             token_ids: self.buffers.get(BufferId::HeadTokenIds).slice(0, 4 * spec.heads * self.rows()),
         };

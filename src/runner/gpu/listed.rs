@@ -95,7 +95,12 @@ impl Recorder<'_> {
         let mut calls =
             Vec::from_iter(self.kernels.gather_common(&rows, &work, block.mask_from(units.first_neuron).as_ref()));
         if whole {
-            calls.push(self.kernels.whole_neurons(&rows, &work).labelled("direct neurons"));
+            let mut call = self.kernels.whole_neurons(&rows, &work).labelled("direct neurons");
+            if let Some((place, gates)) = units.hot_gates {
+                let gate_rows = self.fetch(place, false);
+                call = self.kernels.with_hot_gates(call, &gate_rows, gates.neurons);
+            }
+            calls.push(call);
             return calls;
         }
         // Calls that write one buffer cannot run at once.

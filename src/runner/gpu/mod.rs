@@ -8,6 +8,7 @@ mod batch_io;
 mod batching;
 mod buffers;
 mod executor;
+mod expert_prefetch;
 mod expert_runs;
 mod expert_upload;
 mod ffn;

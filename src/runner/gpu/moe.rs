@@ -6,10 +6,10 @@ use super::buffers::selection_words;
 use super::ffn::DenseBlock;
 use super::graph::Stage;
 use super::recorder::{Needs, Recorder};
-use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, LookUp, Mask};
+use crate::gpu::kernels::{Epilogue, ExpertWork, Experts, FloatRows, LookUp, Mask, Prefetch};
 use crate::model::{Ffn, MoeSpec, NormSpec};
 use crate::plan::routes::{CacheEntry, ExpertBatch};
-use crate::plan::{BufferId, InputSlot, Lane, MoeLayout, PITCH, Workspace, WorkspaceShape};
+use crate::plan::{BufferId, GEMV_TOKENS, InputSlot, Lane, MoeLayout, PITCH, Workspace, WorkspaceShape};
 
 fn route_bytes(spec: MoeSpec) -> usize {
     4 * selection_words(Ffn::Moe(spec))
@@ -20,7 +20,7 @@ fn token_id_bytes(spec: MoeSpec, chunk: usize) -> usize {
 }
 
 pub(super) fn declare_activations(needs: &mut Needs, spec: MoeSpec) {
-    needs.hidden(spec.experts + 1);
+    needs.hidden(2 * spec.experts + 1);
     needs.hidden(spec.top_k * spec.expert.ffn_size);
     needs.input(InputSlot::Hidden, spec.top_k, spec.expert.ffn_size);
     needs.floats(BufferId::Queries, spec.top_k * needs.hidden_size);
@@ -59,14 +59,16 @@ impl Recorder<'_> {
         let is_apart = moe.vectors.branch_norms.is_some();
         let output = self.stream_rows(if is_apart { BufferId::RoutedOutput } else { BufferId::Residual });
         let group_tokens = moe.tokens_at_once();
-        let look_up = (is_few && moe.can_miss()).then_some(LookUp { fill_share: moe.fill_share, group_tokens });
-        self.graph.push(self.kernels.route(&scores, look_up, &work));
         if !is_few {
+            self.graph.push(self.kernels.route(&scores, None, &work));
             self.stream_experts(moe, shared, &work);
             self.graph.push(self.kernels.combine(&output, None, &work));
             return;
         }
 
+        let looks_up = moe.can_miss() || moe.guessed_layer.is_some();
+        let look_up = LookUp { fill_share: moe.fill_share, group_tokens: group_tokens.min(GEMV_TOKENS) };
+        let prefetched = self.route_and_guess(layer, self.kernels.route(&scores, looks_up.then_some(look_up), &work));
         if waits {
             let pitch = 32 * selection_words(Ffn::Moe(moe.spec));
             self.post_to_host(Some(&Mask { bits: work.routes.clone(), pitch, first_neuron: 0 }));
@@ -77,7 +79,8 @@ impl Recorder<'_> {
         }
         for first in (0..self.rows()).step_by(group_tokens) {
             for shard in 0..moe.shards.len() {
-                self.run_routes(moe, shard, first..self.rows().min(first + group_tokens), &work);
+                let tokens = first..self.rows().min(first + group_tokens);
+                self.run_routes(moe, shard, tokens, prefetched.as_ref(), &work);
             }
         }
         if waits && !uses(Lane::Staged) {
@@ -89,7 +92,7 @@ impl Recorder<'_> {
 
     /// Returns where the router's logits lie.
     fn score_experts(&mut self, moe: &MoeLayout, norm: NormSpec) -> FloatRows {
-        let (scores, mut slot) = (self.hidden(moe.experts() + 1), InputSlot::Stream);
+        let (scores, mut slot) = (self.hidden(moe.scored_experts() + 1), InputSlot::Stream);
         if let Some(norms) = &moe.vectors.branch_norms {
             slot = InputSlot::Hidden;
             let (norm, input) = (self.norm(&norms.router, norm), self.input(slot, self.config.hidden_size));
@@ -99,7 +102,7 @@ impl Recorder<'_> {
         scores
     }
 
-    fn expert_work(&self, layer: usize, moe: &MoeLayout) -> ExpertWork {
+    pub(super) fn expert_work(&self, layer: usize, moe: &MoeLayout) -> ExpertWork {
         let (spec, hidden_size) = (moe.spec, self.config.hidden_size);
         let row_for_each_choice = |buffer, columns: usize| FloatRows {
             rows: self.per_token(buffer, 4 * spec.top_k * columns),
@@ -134,7 +137,14 @@ impl Recorder<'_> {
     }
 
     /// Runs those of some tokens' experts that are in a shard and not left to the host.
-    fn run_routes(&mut self, moe: &MoeLayout, index: usize, tokens: Range<usize>, work: &ExpertWork) {
+    fn run_routes(
+        &mut self,
+        moe: &MoeLayout,
+        index: usize,
+        tokens: Range<usize>,
+        prefetched: Option<&Prefetch>,
+        work: &ExpertWork,
+    ) {
         let shard = &moe.shards[index];
         let host_copy = shard.host_copy.filter(|_| moe.fill_share > 0);
         if host_copy.is_none() && shard.cache.is_none() {
@@ -147,6 +157,9 @@ impl Recorder<'_> {
             host_copy.filter(|_| moe.lane == Lane::Direct).and_then(|host_copy| self.store.binding(host_copy));
         self.graph.bus_bytes += host_copy.as_ref().map_or(0, |_| tokens.len() * work.spec.top_k * work.rows.bytes());
         let place = self.buffers.expert_slots(self.store, shard);
-        self.run_experts(&Experts { place, range: shard.experts.clone(), tokens, host_copy }, work);
+        self.run_experts(
+            &Experts { place, range: shard.experts.clone(), tokens, host_copy, prefetched: prefetched.cloned() },
+            work,
+        );
     }
 }

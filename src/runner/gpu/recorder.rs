@@ -8,7 +8,8 @@ use crate::gpu::{Amount, Binding, Command};
 use crate::lanes::Store;
 use crate::model::{Config, NormSpec};
 use crate::plan::{
-    BufferId, CachePart, Capture, GEMV_TOKENS, InputSlot, PITCH, Place, Plan, Vector, WeightMatrix, Workspace,
+    BufferId, CachePart, Capture, GEMV_TOKENS, InputSlot, Loan, PITCH, Place, Plan, SHORT_CHUNK, Vector, WeightMatrix,
+    Workspace,
 };
 
 /// Gathers the sizes of the buffers that have a row for each of a `chunk` of tokens.
@@ -55,15 +56,21 @@ pub(super) struct Recorder<'a> {
     pub tap: Option<&'a Tap>,
 }
 
-impl Recorder<'_> {
+impl<'a> Recorder<'a> {
     /// The most rows in a pass of this program.
     pub(super) fn rows(&self) -> usize {
         self.kernels.tokens.most().min(self.plan.pace.chunk)
     }
 
+    /// What this program borrows from the cache of experts.
+    pub(super) fn loans(&self) -> &'a [Loan] {
+        if self.rows() > SHORT_CHUNK { &self.plan.layout.loans } else { &[] }
+    }
+
     /// A buffer with `bytes` for each token. Shaders run without bounds checks, so this checks that it was declared so.
     pub(super) fn per_token(&self, buffer: BufferId, bytes: usize) -> Binding {
-        let binding = self.buffers.get(buffer);
+        let loan = self.loans().iter().find(|loan| loan.buffer == buffer);
+        let binding = loan.and_then(|loan| self.store.binding(loan.place)).unwrap_or_else(|| self.buffers.get(buffer));
         assert!(self.rows() * bytes <= binding.bytes, "{buffer:?} has no room for {bytes} bytes a token");
         binding
     }

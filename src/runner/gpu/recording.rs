@@ -14,7 +14,7 @@ use crate::gpu::kernels::{Kernels, Tokens};
 use crate::gpu::{Extent, Gpu, Parameters};
 use crate::lanes::Store;
 use crate::model::Config;
-use crate::plan::{BufferId, Capture, Lane, MoeLayout, Plan};
+use crate::plan::{BufferId, Capture, Lane, MoeLayout, Plan, SHORT_CHUNK};
 use crate::runner::backend::Work;
 
 pub(super) struct Program {
@@ -67,6 +67,7 @@ impl Recording {
         let batching = Batching::new(config, plan, &gpu.tuning, capture);
         let mut first_programs = vec![(Work::Forward, WIDEST)];
         first_programs.extend(tap.is_none().then_some((Work::Forward, Tokens::ONE)));
+        first_programs.extend((!plan.layout.loans.is_empty()).then_some((Work::Forward, Tokens::Many(SHORT_CHUNK))));
         // A software adapter takes long to compile kernels that may never be needed.
         if !gpu.is_software() {
             first_programs.extend(batching.programs_for_guesses(config, plan));

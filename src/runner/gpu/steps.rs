@@ -20,7 +20,9 @@ impl Recorder<'_> {
         self.record_upload(work);
         match work {
             Work::Forward => {
+                self.take_loans();
                 forward(layout, &mut self);
+                self.repay_loans();
                 self.tap(&Tapped::Output, self.residual().rows);
             }
             Work::Head | Work::HeadOfGiven => {

@@ -3,8 +3,8 @@
 use super::batching::most_gemv_rows;
 use super::recorder::Needs;
 use super::{
-    attention, batch_io, ffn, head, indexer, latent, listed, moe, mtp, pages, post_norms, posting, recurrent, results,
-    selectors, streams,
+    attention, batch_io, expert_prefetch, ffn, head, indexer, latent, listed, moe, mtp, pages, post_norms, posting,
+    recurrent, results, selectors, streams,
 };
 use crate::model::{Mixer, Weights};
 use crate::plan::{
@@ -13,7 +13,7 @@ use crate::plan::{
 
 pub(crate) const WORKSPACE_RULES: WorkspaceRules = WorkspaceRules { activations, all };
 
-fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
+fn activations(weights: &Weights, chunk: usize, segments: usize, most_neurons: usize) -> Workspace {
     let mut needs = Needs { workspace: Workspace::default(), hidden_size: weights.config.hidden_size, chunk, segments };
     batch_io::declare_activations(&mut needs, &weights.config);
     if weights.is_mtp_head() {
@@ -36,7 +36,7 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
         }
         if let Some(dense) = spec.ffn.dense() {
             selectors::declare_activations(&mut needs, dense, layer.predictor(), weights.sketches.is_some());
-            ffn::declare_activations(&mut needs, dense);
+            ffn::declare_activations(&mut needs, dense.ffn_size.min(most_neurons));
         }
         if let Some(moe) = spec.ffn.moe() {
             moe::declare_activations(&mut needs, moe);
@@ -47,7 +47,7 @@ fn activations(weights: &Weights, chunk: usize, segments: usize) -> Workspace {
 
 fn all(shape: &WorkspaceShape) -> Workspace {
     let shape = &WorkspaceShape { segments: most_gemv_rows(shape.layout, shape.segments), ..*shape };
-    let mut workspace = activations(shape.weights, shape.chunk, shape.segments);
+    let mut workspace = activations(shape.weights, shape.chunk, shape.segments, shape.most_neurons);
     workspace.need(BufferId::Vectors, shape.layout.vectors.last().map_or(0, Vector::end));
     attention::declare(&mut workspace, shape);
     indexer::declare(&mut workspace, shape);
@@ -57,6 +57,7 @@ fn all(shape: &WorkspaceShape) -> Workspace {
     listed::declare(&mut workspace, shape);
     posting::declare(&mut workspace, shape);
     moe::declare(&mut workspace, shape);
+    expert_prefetch::declare(&mut workspace, shape);
     pages::declare(&mut workspace, shape);
     declare_parameters(&mut workspace, shape);
     declare_slots(&mut workspace, shape);

@@ -154,7 +154,7 @@ fn the_cooperative_kernels_are_valid_for_every_side_and_width() {
                 biases: Some(spare.clone()),
             };
             let mut routed = kernels.experts(
-                &Experts { place: spare, range: 0..4, tokens: 0..tokens, host_copy: None },
+                &Experts { place: spare, range: 0..4, tokens: 0..tokens, host_copy: None, prefetched: None },
                 &input,
                 &input,
                 &work,
