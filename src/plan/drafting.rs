@@ -104,8 +104,8 @@ fn with_drafter(
     }
     let allowance = Allowance::new(machine, options);
     let mut own = plan_drafter(&drafter.weights, machine, options, alone).ok_or(NO_ROOM)?;
-    // The driver's reserve is needed once.
-    let reserve = machine.gpu.as_ref().map_or(0, |memory| memory.driver_bytes(0) as u64);
+    // Part of the driver's reserve is needed only once. The rest is for the drafter's kernels and commands.
+    let reserve = machine.gpu.as_ref().map_or(0, |memory| memory.driver_bytes(0) as u64 / 2);
     let (vram, ram) = (own.summary.vram_bytes - reserve, own.summary.host_bytes);
     let exact = without_skipping(weights, options);
     let mut plan = plan_within(weights, machine, &exact, allowance.without(vram, ram)).map_err(|_| NO_ROOM)?;
