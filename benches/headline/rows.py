@@ -94,7 +94,7 @@ DENSE_70B_IN_22_GIB = (
     Peer(PROMPT, f"{PINNED} {ffn_in_ram(56)} -b 4096 -ub 4096"),
     Peer(PROMPT, f"{PINNED} {ffn_in_ram(51)} -ub 2048", is_extra=True),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 15"),
-    Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 7"),
+    Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 46 {GUESSES} 7"),
     Peer(GREEDY, f"-ngl 44 -lm none {GUESSES} 4", quick_tokens=24),
     Peer(SAMPLED, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 7", quick_tokens=48),
 )
@@ -105,11 +105,11 @@ MOE_30B_IN_8000_MIB = (
     Peer(PROMPT, f"{PINNED} -ncmoe 40 -b 4096 -ub 2048,4096", is_extra=True),
 )
 HYBRID_27B_IN_11_GIB = (
-    Peer(DECODE, "-ngl 40 -lm none"),
-    Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(38)}"),
-    Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 42 {GUESSES} 3", quick_tokens=128),
-    Peer(GREEDY, f"{PINNED} -ncffn 42 {GUESSES} 1", quick_tokens=48),
-    Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 45 {GUESSES} 6", is_extra=True, quick_tokens=128),
+    Peer(DECODE, "-ngl 43 -lm none"),
+    Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(33)}"),
+    Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 41 {GUESSES} 3", quick_tokens=128),
+    Peer(GREEDY, f"{PINNED} -ncffn 42 {GUESSES} 1", is_extra=True, quick_tokens=48),
+    Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 45 {GUESSES} 6", quick_tokens=128),
 )
 HYBRID_35B_IN_7_GIB = (
     Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 4400"),
