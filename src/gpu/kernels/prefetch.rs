@@ -18,8 +18,6 @@ pub(crate) struct Prefetch {
     pub expert_bytes: usize,
     /// The bus's speed as a share of VRAM's.
     pub bus_share: f64,
-    /// What the bus moves while a GEMV starts and ends, whatever its size.
-    pub fixed_bytes: usize,
     /// The chunks of 16 bytes that the calls so far copy.
     pub chunks: usize,
 }
@@ -28,7 +26,7 @@ impl Prefetch {
     /// Has a GEMV also copy as much more of the expert as takes it no longer. Any other call is left as it is.
     pub(crate) fn add_to(&mut self, call: Call) -> Call {
         let room = self.expert_bytes.min(self.buffer.bytes - 16) / 16 - self.chunks;
-        let chunks = room.min((self.fixed_bytes + (call.weight_bytes as f64 * self.bus_share) as usize) / 16);
+        let chunks = room.min((call.weight_bytes as f64 * self.bus_share) as usize / 16);
         let Some(&Define::Number(threads)) = call.variant.defines.get("THREADS") else { return call };
         let workgroups = chunks.div_ceil(LOADS * threads as usize);
         if call.variant.kernel != "gemv" || chunks == 0 || call.grid.0 + workgroups > GRID_LIMIT {

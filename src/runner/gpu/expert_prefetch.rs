@@ -7,8 +7,6 @@ use crate::plan::{BufferId, Lane, Layout, MoeLayout, Workspace, WorkspaceShape};
 
 /// The most bytes of an expert that are prefetched. No layer of a model that needs a cache takes long enough for more.
 const MOST_BYTES: usize = 4 << 20;
-/// What a GEMV takes beside reading its weights, less what a read over the bus takes to start.
-const FIXED_SECONDS: f64 = 1e-6;
 
 /// The mixture that a layer prefetches for: one whose experts the direct lane brings, from one binding.
 fn prefetched_by(layout: &Layout, layer: usize) -> Option<&MoeLayout> {
@@ -42,13 +40,11 @@ impl Recorder<'_> {
     fn prefetch_for_next(&self, layer: usize) -> Option<Prefetch> {
         let next = prefetched_by(&self.plan.layout, layer).filter(|_| self.kernels.tokens == Tokens::ONE)?;
         let rates = self.plan.hand_over.as_ref()?.rates;
-        let bus = rates.direct?.alone;
         Some(Prefetch {
             buffer: self.buffers.find(BufferId::Prefetched(next.first_cache_entry / next.experts() % 2))?,
             host_copy: self.store.binding(next.shards[0].host_copy?)?,
             expert_bytes: next.rows.bytes(),
-            bus_share: bus / rates.vram,
-            fixed_bytes: (FIXED_SECONDS * bus) as usize,
+            bus_share: rates.direct?.alone / rates.vram,
             chunks: 0,
         })
     }
