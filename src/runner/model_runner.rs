@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::backend::{Backend, Pass, Work};
-use super::batch::{Batch, BatchLimits, OutputRow, Outputs, Row, Scores, Segment, Sharing};
+use super::batch::{Batch, BatchLimits, OutputRow, Outputs, Scores, Segment, Sharing};
 use super::capture::CaptureRequest;
-use super::embedding::Embedding;
 use super::hardware::Hardware;
+use super::inputs::{Inputs, Source, Tables};
 use super::load::{OnLoad, load, place};
 use super::meter::{Meter, Traffic};
 use super::mtp_rows;
@@ -29,7 +29,7 @@ pub(crate) struct Runner {
     plan: Plan,
     config: Config,
     capture: Option<Capture>,
-    embedding: Embedding,
+    tables: Tables,
     /// `[token][layer_embeddings_width]`
     layer_rows: Vec<f32>,
     ngram_rows: Option<NgramRows>,
@@ -86,13 +86,13 @@ impl Runner {
         plan: Plan,
         capture: Option<Capture>,
     ) -> Self {
-        let embedding = Embedding::new(&weights);
+        let tables = Tables::new(&weights, hardware.pool.threads());
         let Weights { config, ngram_table, output_norm, mtp_input, .. } = weights;
         let logits = vec![0.0; MAX_SEGMENTS * config.vocab_size];
         let top_k = (0..MAX_SEGMENTS).map(|_| Vec::with_capacity(TOP_K_CAPACITY)).collect();
         Self {
             capture,
-            embedding,
+            tables,
             layer_rows: vec![0.0; (MAX_CHUNK + MAX_SEGMENTS) * config.layer_embeddings_width()],
             ngram_rows: ngram_table.map(NgramRows::new),
             output_norm,
@@ -212,7 +212,15 @@ impl Runner {
     pub(crate) fn run(&mut self, batch: Batch, mut capture: Option<&mut CaptureRequest>) -> Result<()> {
         for segment in batch.segments {
             self.check_pages(segment);
-            self.make_inputs(batch.rows, segment, capture.as_ref().and_then(|capture| capture.inputs))?;
+            let source =
+                Source { rows: batch.rows, segment, given: capture.as_ref().and_then(|capture| capture.inputs) };
+            let Self { residual, layer_rows, rotations, .. } = self;
+            self.tables.make_inputs(
+                &self.config,
+                &self.hardware.pool,
+                &source,
+                Inputs { residual, layer_rows, rotations },
+            )?;
         }
         if let Some(input) = &self.mtp_input {
             mtp_rows::make(&self.config, input, &self.residual, batch.hidden, &mut self.mtp_rows);
@@ -295,23 +303,6 @@ impl Runner {
             !top_k.is_empty() || logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
         };
         if (0..outputs.len()).all(is_finite) { Ok(()) } else { Err(Error::NotFinite) }
-    }
-
-    /// Fills a segment's part of the residual stream and of the rotations. `given` stand in for the embeddings.
-    fn make_inputs(&mut self, rows: &[Row], segment: &Segment, given: Option<&[f32]>) -> Result<()> {
-        let (width, pairs) = (self.config.hidden_size, self.config.rotation_pairs());
-        let table_width = self.config.layer_embeddings_width();
-        for (place, row) in (segment.position..).zip(segment.rows.clone()) {
-            let position = place - rows[row].mask.hidden();
-            let out = &mut self.residual[row * width..][..width];
-            match given {
-                Some(given) => out.copy_from_slice(&given[position * width..][..width]),
-                None => self.embedding.embed(rows[row].token, position, out)?,
-            }
-            self.embedding.embed_by_layer(rows[row].token, &mut self.layer_rows[row * table_width..][..table_width])?;
-            self.config.rotations(position, segment.is_long, &mut self.rotations[row * pairs..][..pairs]);
-        }
-        Ok(())
     }
 
     /// Shaders run without bounds checks, so a wrong page must not reach one.

@@ -7,10 +7,14 @@ use super::recorder::{Needs, Recorder};
 use crate::Result;
 use crate::gpu::kernels::{BatchRecord, RowRecord};
 use crate::gpu::{Amount, Command, Gpu};
+use crate::lanes::stage;
 use crate::model::Config;
 use crate::plan::{BATCH_BYTES, BufferId, InputSlot, PAGE_TOKENS, SHORT_CHUNK, Workspace};
 use crate::runner::backend::{Pass, Work};
 use crate::runner::mtp_rows;
+
+/// The fewest bytes that several threads copy. One thread alone cannot fill the bus.
+const LEAST_SHARED_BYTES: usize = 1 << 20;
 
 /// What the upload buffer holds, in this order. A pool that no layer uses has no page table, few models have rows of a table, and only
 /// an MTP head has the last.
@@ -100,8 +104,14 @@ pub(super) fn upload(gpu: &Gpu, buffers: &Buffers, pass: &Pass, record: &mut Bat
         let mut offset = 0;
         for buffer in UPLOADS {
             let Some(binding) = buffers.find(buffer) else { continue };
-            let mut put =
-                |at: usize, bytes: &[u8]| out.slice(offset + at..offset + at + bytes.len()).copy_from_slice(bytes);
+            let mut put = |at: usize, bytes: &[u8]| {
+                let mut part = out.slice(offset + at..offset + at + bytes.len());
+                if bytes.len() < LEAST_SHARED_BYTES {
+                    part.copy_from_slice(bytes);
+                } else {
+                    stage(pass.pool, part, bytes, &mut || ());
+                }
+            };
             match buffer {
                 _ if !is_uploaded(buffer, pass.work) => {}
                 BufferId::Batch => put(0, &bytes_of(record)[..BatchRecord::bytes_for(pass.rows.len())]),
