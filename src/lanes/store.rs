@@ -7,6 +7,7 @@ use super::disk::{Disk, DiskCounts, Reading};
 use crate::cpu::{self, HostMemory, Pool, Rows, copy_streaming};
 use crate::format::file::Gatherer;
 use crate::gpu::{Allocation, Binding, Gpu, MappedBuffer, Pinned};
+use crate::model::MAX_EXPERTS;
 use crate::plan::{Band, ExpertShard, MoeLayout, Place, Plan, RowLayout, Slab, Tier, Units};
 use crate::{Error, Result};
 
@@ -155,12 +156,17 @@ impl Store {
     }
 
     /// Has the disk's idle threads read those of a layer's `guessed` experts that RAM lacks, in place of any earlier guesses.
-    pub(crate) fn read_ahead(&self, moe: &MoeLayout, guessed: impl Iterator<Item = u32> + Clone) {
+    pub(crate) fn read_ahead(&self, moe: &MoeLayout, guessed: impl Iterator<Item = u32>) {
         let Some(disk) = &self.disk else { return };
+        // Several tokens may guess one expert.
+        let mut is_guessed = [false; MAX_EXPERTS];
+        for expert in guessed {
+            is_guessed[expert as usize] = true;
+        }
         disk.drop_guesses();
         for shard in &moe.shards {
             if let Some(host_copy) = shard.host_copy.filter(|place| place.tier == Tier::Disk) {
-                let own = guessed.clone().map(|expert| expert as usize).filter(|expert| shard.experts.contains(expert));
+                let own = shard.experts.clone().filter(|&expert| is_guessed[expert]);
                 disk.read_ahead(host_copy, own.map(|expert| expert - shard.experts.start));
             }
         }

@@ -179,8 +179,14 @@ impl Placer<'_> {
             let vectors = &layers[layer].vectors.moe;
             (vectors.router_bias.is_some(), vectors.adjustments.is_some())
         });
-        let can_miss = hot.slots[next] < layers[next].moe.as_ref()?.experts.len();
-        (can_miss && own == other && self.hot_products_left > 0 && (rules.spills || rules.prefetches)).then_some(next)
+        let moe = layers[next].moe.as_ref()?;
+        let (experts, bytes) = (moe.experts.len(), moe.experts.len() * ExpertRows::of(moe).bytes());
+        let is_on_disk = rules.spills && self.experts_placed >= hot.layers_in_ram * experts;
+        // The layer's own experts are pinned first.
+        let is_direct = rules.mix.staged == 0.0 && 2 * bytes <= self.pinned_for_experts;
+        let is_prefetched = rules.prefetches && is_direct && bytes <= rules.binding_limit;
+        let can_stack = own == other && self.hot_products_left > 0;
+        (can_stack && hot.slots[next] < experts && (is_on_disk || is_prefetched)).then_some(next)
     }
 
     /// Places a layer's router, with the rows and the vectors of any `guessed` layer's after its own.

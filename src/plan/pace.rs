@@ -113,8 +113,11 @@ impl Pace {
 
     /// The most tokens that run at once after `position` others. Attention makes chunks shrink as the context grows.
     pub(crate) fn chunk_at(&self, position: usize, query_width: usize) -> usize {
-        let affordable = self.attention_work / ((position + self.chunk) * query_width);
-        self.chunk.min(1 << affordable.max(1).ilog2())
+        let mut chunk = self.chunk;
+        while chunk > 1 && chunk * (position + chunk) * query_width > self.attention_work {
+            chunk = chunk.next_power_of_two() / 2;
+        }
+        chunk
     }
 }
 

@@ -1,7 +1,7 @@
 //! The cache of experts. Random experts all differ, so a stale one shows.
 
 use super::*;
-use crate::model::{Expert, Matrix};
+use crate::model::{Expert, Ffn, Matrix};
 use crate::plan::{BufferId, MultiplyAdds};
 use crate::runner::Traffic;
 
@@ -168,10 +168,31 @@ fn a_long_chunk_matches_the_cpu_and_needs_a_spare_binding() {
     assert!(error < FLOAT_ERROR, "{error}");
 }
 
+/// The family whose blocks use the borrowed buffers in the most ways, with enough layers and experts to lend them.
+fn qwen4_with_many_experts() -> Weights {
+    const EXPERTS: usize = 64;
+    let mut weights =
+        Weights::open(&Location::Gguf("tests/families/qwen4/model.gguf".into()), Quantisation::None).unwrap();
+    weights.config.layers.resize(9, weights.config.layers[0]);
+    weights.layers.resize(9, weights.layers[0].clone());
+    for (spec, layer) in weights.config.layers.iter_mut().zip(&mut weights.layers) {
+        let (Ffn::Moe(spec), Some(moe)) = (&mut spec.ffn, &mut layer.moe) else { unreachable!() };
+        spec.experts = EXPERTS;
+        let router: Vec<_> = (0..EXPERTS * moe.router.columns).map(|index| (index as f32).powi(2).sin()).collect();
+        moe.router = Matrix::from_file_bytes(Format::F32, EXPERTS, moe.router.columns, bytemuck::cast_slice(&router));
+        let expert = |index: usize| {
+            let Expert { gate, up, down } = &moe.experts[index % moe.experts.len()];
+            let scaled = |matrix| as_floats(matrix, |_, value| value * (1.0 + index as f32 / 32.0));
+            Expert { gate: scaled(gate), up: up.as_ref().map(scaled), down: scaled(down) }
+        };
+        moe.experts = (0..EXPERTS).map(expert).collect();
+    }
+    weights
+}
+
 #[test]
 fn a_long_chunk_borrows_slots_and_gives_them_back_with_the_right_experts() {
-    let sizes = RandomModel { experts: Some((16, 1)), neurons: 256, layers: 8, max_context: 528, ..RandomModel::moe() };
-    let weights = open(&floats(sizes));
+    let weights = qwen4_with_many_experts();
     let prompt: Vec<_> = (0..520).map(|index| 50 + index * 7 % 90).collect();
     let Some(mut hardware) = gpu() else { return };
     hardware.machine.gpu.as_mut().unwrap().shared_with_cpu = false;
@@ -179,7 +200,7 @@ fn a_long_chunk_borrows_slots_and_gives_them_back_with_the_right_experts() {
     // With no speed for its arithmetic, the planner sees no gain in borrowing.
     for multiply_adds in [None, Some(MultiplyAdds { gpu: 1e15, cpu: 1e9 })] {
         hardware.machine.rates.as_mut().unwrap().multiply_adds = multiply_adds;
-        let mut evaluator = load(hardware, &weights, &cached(0.75, &[Lane::Direct]));
+        let mut evaluator = load(hardware, &weights, &Options { context: Some(528), ..cached(0.9, &[Lane::Direct]) });
         assert_eq!(evaluator.runner().plan().layout.loans.is_empty(), multiply_adds.is_none());
         let mut own = vec![evaluator.feed(&prompt).unwrap().to_vec()];
         own.extend(run(&mut evaluator));

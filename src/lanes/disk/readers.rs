@@ -192,7 +192,7 @@ impl Shared {
                 queue.running_guesses += 1;
                 drop(queue);
                 // If the guess is right, its own job will meet any failure again and report it.
-                let _ = self.warm(&guess, &mut stored);
+                let _ = self.warm(&guess, &mut handles, &mut stored);
                 queue = lock(&self.queue);
                 queue.running_guesses -= 1;
                 continue;
@@ -219,14 +219,14 @@ impl Shared {
     }
 
     /// Reads a part of an expert into the page cache. Its rows are neighbours in each matrix.
-    fn warm(&self, job: &Job, stored: &mut Vec<u8>) -> Result<()> {
+    fn warm(&self, job: &Job, handles: &mut Handles, stored: &mut Vec<u8>) -> Result<()> {
         let (band, Span { first, records, .. }) = (&self.bands[job.band], job.spans[0]);
         for (matrix, _) in band.parts.iter().filter(|(matrix, _)| !matrix.is_scattered()) {
             let [(file, first_row), (_, last_row)] =
                 [first, first + records - 1].map(|it| matrix.locate(band.source_row(it)));
             let length = last_row.end.saturating_sub(first_row.start);
             stored.resize(stored.len().max(length), 0);
-            file.read_at(first_row.start, &mut stored[..length])?;
+            handles.read_at(file, first_row.start, &mut stored[..length])?;
         }
         Ok(())
     }

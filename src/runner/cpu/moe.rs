@@ -23,15 +23,17 @@ impl Run<'_, '_> {
             route(scores, moe.spec, adjustments, routes);
         }
         if let Some(next) = self.pass.plan.layout.guessed_by(layer).filter(|_| tokens <= GEMV_TOKENS) {
-            let guesses = &mut [Route::default(); MAX_EXPERTS][..top_k];
-            let mut guessed = [false; MAX_EXPERTS];
-            for scores in scores.clone().take(tokens) {
-                route(&scores[experts..], moe.spec, adjustments.map(|both| &both[2 * experts..]), guesses);
-                for guess in guesses.iter() {
-                    guessed[guess.expert as usize] = true;
-                }
-            }
-            self.weights.store.read_ahead(next, (0..experts as u32).filter(|&expert| guessed[expert as usize]));
+            let guesses = scores.clone().take(tokens).flat_map(|scores| {
+                let mut guesses = [Route::default(); MAX_EXPERTS];
+                route(
+                    &scores[experts..],
+                    moe.spec,
+                    adjustments.map(|both| &both[2 * experts..]),
+                    &mut guesses[..top_k],
+                );
+                guesses.into_iter().take(top_k).map(|guess| guess.expert)
+            });
+            self.weights.store.read_ahead(next, guesses);
         }
         if !shared.is_empty() {
             let outputs = &mut block_output[..tokens * width];

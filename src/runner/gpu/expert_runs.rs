@@ -65,12 +65,12 @@ impl Recorder<'_> {
 
     /// Whether this program uses a shard's slots for its activations.
     fn borrows(&self, shard: &ExpertShard) -> bool {
-        !self.loans().is_empty() && shard.cache.is_some_and(|cache| self.plan.layout.lends(cache))
+        !self.loans.is_empty() && shard.cache.is_some_and(|cache| self.plan.layout.lends(cache))
     }
 
     /// Weights' bits would read as NaN, so the borrowed buffers start as zero, as the workspace's own do.
     pub(super) fn take_loans(&mut self) {
-        for loan in self.loans() {
+        for loan in self.loans {
             self.graph.push(Command::Clear(self.store.binding(loan.place).expect("a loan lies in VRAM")));
         }
     }

@@ -45,7 +45,7 @@ impl Masks {
     }
 
     /// The next mixture's experts that the batch's tokens are guessed to miss.
-    pub(super) fn guessed_misses(&self) -> impl Iterator<Item = u32> + Clone {
+    pub(super) fn guessed_misses(&self) -> impl Iterator<Item = u32> {
         let guesses = self.words.chunks(self.pitch).flat_map(|words| {
             let routes = cast_slice::<_, Route>(words);
             &routes[routes.len() / 2 + 1..]

@@ -8,8 +8,7 @@ use crate::gpu::{Amount, Binding, Command};
 use crate::lanes::Store;
 use crate::model::{Config, NormSpec};
 use crate::plan::{
-    BufferId, CachePart, Capture, GEMV_TOKENS, InputSlot, Loan, PITCH, Place, Plan, SHORT_CHUNK, Vector, WeightMatrix,
-    Workspace,
+    BufferId, CachePart, Capture, GEMV_TOKENS, InputSlot, Loan, PITCH, Place, Plan, Vector, WeightMatrix, Workspace,
 };
 
 /// Gathers the sizes of the buffers that have a row for each of a `chunk` of tokens.
@@ -49,6 +48,8 @@ pub(super) struct Recorder<'a> {
     pub store: &'a Store,
     pub buffers: &'a Buffers,
     pub kernels: Kernels<'a>,
+    /// What the program borrows from the cache of experts. A block may narrow its kernels' tokens, but never these.
+    pub loans: &'a [Loan],
     pub capture: Option<Capture>,
     pub graph: Graph,
     /// The partial sums that the lanes of the layer in hand have added to.
@@ -56,20 +57,15 @@ pub(super) struct Recorder<'a> {
     pub tap: Option<&'a Tap>,
 }
 
-impl<'a> Recorder<'a> {
+impl Recorder<'_> {
     /// The most rows in a pass of this program.
     pub(super) fn rows(&self) -> usize {
         self.kernels.tokens.most().min(self.plan.pace.chunk)
     }
 
-    /// What this program borrows from the cache of experts.
-    pub(super) fn loans(&self) -> &'a [Loan] {
-        if self.rows() > SHORT_CHUNK { &self.plan.layout.loans } else { &[] }
-    }
-
     /// A buffer with `bytes` for each token. Shaders run without bounds checks, so this checks that it was declared so.
     pub(super) fn per_token(&self, buffer: BufferId, bytes: usize) -> Binding {
-        let loan = self.loans().iter().find(|loan| loan.buffer == buffer);
+        let loan = self.loans.iter().find(|loan| loan.buffer == buffer);
         let binding = loan.and_then(|loan| self.store.binding(loan.place)).unwrap_or_else(|| self.buffers.get(buffer));
         assert!(self.rows() * bytes <= binding.bytes, "{buffer:?} has no room for {bytes} bytes a token");
         binding

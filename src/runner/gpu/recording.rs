@@ -108,7 +108,9 @@ impl Recording {
             let Self { config, buffers, capture, .. } = &*self;
             let kernels = Kernels { tuning: &gpu.tuning, tokens, batch: buffers.get(BufferId::Batch) };
             let (graph, partials, tap) = (Graph::default(), Vec::new(), self.tap.as_ref());
-            Recorder { config, plan, store, buffers, kernels, capture: *capture, graph, partials, tap }.record(work)
+            let loans = if tokens.most() > SHORT_CHUNK { &plan.layout.loans[..] } else { &[] };
+            Recorder { config, plan, store, buffers, kernels, loans, capture: *capture, graph, partials, tap }
+                .record(work)
         };
         let mut graphs: Vec<_> = sizes.iter().map(record).collect();
         let all = graphs.iter_mut().flat_map(|graph| graph.command_lists.iter_mut().map(std::mem::take)).collect();
