@@ -6,6 +6,8 @@ mod dx12;
 #[cfg(target_vendor = "apple")]
 mod metal;
 #[cfg(all(test, target_os = "linux"))]
+mod radv_layers;
+#[cfg(all(test, target_os = "linux"))]
 mod radv_tests;
 mod shared;
 #[cfg(not(target_vendor = "apple"))]

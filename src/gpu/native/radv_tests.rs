@@ -1,15 +1,16 @@
 //! Has AMD's compiler in Mesa's RADV build the kernels that a Radeon would get. With `RADV_FORCE_FAMILY` set, the driver
 //! needs no card. wgpu cannot open such a device, so the SPIR-V goes to Vulkan directly.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use ash::{khr, vk};
 use naga::back::spv;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use wgpu::hal::api::Vulkan;
 
-use crate::gpu::check::{Findings, check_kernels};
-use crate::gpu::shader::{Access, ShaderSource};
+use super::radv_layers;
+use crate::gpu::check::{Bench, Findings, check_kernels};
+use crate::gpu::shader::{Access, FILES, ShaderSource};
 use crate::gpu::{Gpu, Tuning, adapters};
 
 /// A device that only compiles. Its objects last until the test ends.
@@ -101,8 +102,17 @@ fn amds_compiler_builds_every_kernel_and_spills_no_vector_register() {
         }
     }
 
+    let mut variants: HashSet<_> = gpu.pipelines.variants().into_iter().collect();
+    // Decoding alone and in company, each width of tile on matrix units, and the prompts of the other GEMMs.
+    let batches = [1, 8, 32, 128, 512].map(|tokens| (offered, tokens));
+    for (tuning, tokens) in batches.into_iter().chain([(Tuning { matrix_side: 0, ..offered }, 512), (halves, 512)]) {
+        let calls = radv_layers::calls(&Bench::new(&gpu, tuning), tokens).unwrap();
+        variants.extend(calls.into_iter().map(|call| call.variant));
+    }
+    let deepest = Tuning { dot_depth: 4, dot_rows: 4, narrow_dot_depth: 4, ..offered };
+    variants.extend(radv_layers::calls(&Bench::new(&gpu, deepest), 1).unwrap().into_iter().map(|call| call.variant));
+
     let (compiler, mut most_registers, mut spilling) = (Compiler::new(radeon), BTreeMap::new(), Vec::new());
-    let variants = gpu.pipelines.variants();
     for variant in &variants {
         let statistics = compiler.statistics(&variant.assemble());
         let most = most_registers.entry(variant.kernel).or_insert(0);
@@ -112,5 +122,9 @@ fn amds_compiler_builds_every_kernel_and_spills_no_vector_register() {
         }
     }
     println!("{} variants, with at most these vector registers: {most_registers:?}", variants.len());
+    let is_offered = |kernel: &str| offered.matrix_side > 0 || !kernel.ends_with("cooperative");
+    for &(kernel, _) in FILES.iter().filter(|(path, _)| !path.starts_with("lib/") && is_offered(path)) {
+        assert!(most_registers.contains_key(kernel), "nothing asked for {kernel}: add it to radv_layers.rs");
+    }
     assert!(spilling.is_empty(), "{}", spilling.join("\n"));
 }
