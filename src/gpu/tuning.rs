@@ -36,7 +36,7 @@ pub(crate) struct Tuning {
     pub tile_outputs: usize,
     /// The tokens that each thread of a GEMM without matrix units takes.
     pub thread_tokens: usize,
-    /// Whether timings choose the tile, and may leave integer dot products, f16 and matrix units unused.
+    /// Whether timings choose the tile and the GEMVs' constants, and may leave integer dot products, f16 and matrix units unused.
     pub chooses_by_timing: bool,
     /// Converts subnormal f16 with integer arithmetic, for a GPU that flushes them to zero.
     pub emulates_subnormals: bool,
@@ -50,6 +50,8 @@ pub(crate) struct Tuning {
     pub dot_team: usize,
     pub dot_rows: usize,
     pub dot_depth: usize,
+    /// The `dot_depth` of formats with under four bits a weight.
+    pub narrow_dot_depth: usize,
     /// The grid for a list, whose length is not known when the commands are encoded.
     pub list_workgroups: usize,
     /// For row sums: the groups of columns in a workgroup, and the partial sums.
@@ -84,6 +86,7 @@ impl Tuning {
         dot_team: 128,
         dot_rows: 2,
         dot_depth: 3,
+        narrow_dot_depth: 3,
         list_workgroups: 1024,
         sum_groups: 32,
         sum_slices: MAX_SLICES,
@@ -203,6 +206,7 @@ impl Tuning {
             && power(new.dot_team, 4, 256)
             && power(new.dot_rows, 2, 4)
             && (1..=16).contains(&new.dot_depth)
+            && (1..=16).contains(&new.narrow_dot_depth)
             && (1..=65535).contains(&new.list_workgroups)
             && power(new.sum_groups, 4, 64)
             && (1..=MAX_SLICES).contains(&new.sum_slices)

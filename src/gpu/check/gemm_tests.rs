@@ -1,6 +1,7 @@
 //! The GEMMs that a software adapter does not choose by itself. `.ci/platforms` runs them for every format.
 
 use super::quickest::time_variants;
+use super::workloads::{Stopwatch, Workload};
 use super::{Bench, KernelTest, Measure, twins};
 use crate::Result;
 use crate::format::block::Format;
@@ -52,6 +53,17 @@ fn the_variants_can_be_timed_and_the_choice_can_be_remembered() {
     let Some((_, gpu)) = open() else { return };
     let chosen = time_variants(&gpu).unwrap();
     assert_eq!(gpu.tuning.overridden(&serde_json::json!(chosen).to_string()).unwrap(), chosen);
+    // Only a device with matrix units times attention by itself.
+    assert!(Stopwatch::new(&gpu).seconds(Workload::Attention, &[chosen]).unwrap()[0] > 0.0);
+}
+
+#[test]
+fn a_few_tokens_get_the_bits_of_one_with_the_constants_that_timings_may_choose() {
+    let Some((_, gpu)) = open() else { return };
+    let bench = Bench::new(&gpu, Tuning { dot_depth: 4, dot_rows: 4, narrow_dot_depth: 4, ..gpu.tuning });
+    for format in [Format::Q4_0, Format::Q2_K] {
+        assert_passes(twins::batched_gemv(&bench, format), format);
+    }
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 pub(crate) mod twins;
+mod workloads;
 
 use serde::Serialize;
 

@@ -1,24 +1,14 @@
-//! Times the variants of the products that a device offers, and remembers the quickest for its driver.
+//! Times the variants of the kernels that a device offers, and remembers the quickest for its driver.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::Instant;
 
-use super::Bench;
+use super::workloads::{Stopwatch, Workload};
 use crate::Result;
 use crate::format::block::Format;
-use crate::gpu::kernels::{Epilogue, FloatRows, GpuRows, Input, Kernels, Transform};
-use crate::gpu::{CacheFile, Command, CommandList, Extent, Gpu, Parameters, Tuning};
-use crate::plan::{ALIGNMENT, RowLayout};
+use crate::gpu::{CacheFile, Gpu, Tuning};
 
 /// How many times as quick a variant must be to replace an earlier one, so that noise does not choose.
 const LEAST_GAIN: f64 = 1.05;
-/// The least time of one measurement, and the measurements of each variant, of which the quickest counts.
-const LEAST_SECONDS: f64 = 0.01;
-const ROUNDS: usize = 2;
-/// The most command lists in a measurement.
-const MOST_LISTS: usize = 256;
-/// The rows that are made. The matrix repeats them.
-const DISTINCT_ROWS: usize = 32;
 
 impl Gpu {
     /// The quickest tuning among those that use no more than the device's own does.
@@ -42,24 +32,16 @@ impl Gpu {
 }
 
 pub(super) fn time_variants(gpu: &Gpu) -> Result<Tuning> {
-    let bench = Bench::new(gpu, gpu.tuning);
-    let product = Product::new(&bench)?;
-    choose(gpu.tuning, |tunings| product.seconds(tunings, 4, 16), |tunings| product.seconds(tunings, product.tokens, 2))
+    let stopwatch = Stopwatch::new(gpu);
+    choose(gpu.tuning, &|workload, tunings| stopwatch.seconds(workload, tunings))
 }
 
-/// Chooses among what is `offered`, given the seconds that GEMVs and GEMMs take under each of some tunings.
-/// The GEMMs that round less come first, and so win a tie.
-fn choose(
-    offered: Tuning,
-    time_gemvs: impl Fn(&[Tuning]) -> Result<Vec<f64>>,
-    time_gemms: impl Fn(&[Tuning]) -> Result<Vec<f64>>,
-) -> Result<Tuning> {
-    let mut plain = offered.with_float_gemm();
-    if offered.integer_dot {
-        let gemvs = [plain, Tuning { integer_dot: false, ..plain }];
-        plain = quickest(&gemvs, &time_gemvs(&gemvs)?);
-    }
+/// Gives the seconds that a workload takes under each of some tunings.
+type Time<'a> = dyn Fn(Workload, &[Tuning]) -> Result<Vec<f64>> + 'a;
 
+/// Chooses among what is `offered`. The kernels that round less come first, and so win a tie.
+fn choose(offered: Tuning, time: &Time) -> Result<Tuning> {
+    let plain = choose_gemvs(offered.with_float_gemm(), time)?;
     let mut gemms: Vec<_> = plain.with_each_tile().collect();
     if offered.half_gemm {
         gemms.extend(Tuning { half_gemm: true, ..plain }.with_each_tile());
@@ -71,9 +53,30 @@ fn choose(
     if offered.integer_gemm && plain.integer_dot {
         gemms.extend(Tuning { integer_gemm: true, ..plain }.with_each_tile());
     }
-    let seconds = time_gemms(&gemms)?;
+    let seconds = time(Workload::Prompt, &gemms)?;
     // Beside the integer GEMM, a float one still runs what is unquantised or stored by neuron.
-    Ok(Tuning { half_gemm: quickest(&gemms[..float_gemms], &seconds).half_gemm, ..quickest(&gemms, &seconds) })
+    let chosen =
+        Tuning { half_gemm: quickest(&gemms[..float_gemms], &seconds).half_gemm, ..quickest(&gemms, &seconds) };
+    if !chosen.attends_on_matrices() {
+        return Ok(chosen);
+    }
+    quickest_at(Workload::Attention, &[Tuning { matrix_attention: false, ..chosen }, chosen], time)
+}
+
+/// A depth sets the size of a GEMV's teams for one token and for a few alike, so a token's bits stay the same in company.
+fn choose_gemvs(offered: Tuning, time: &Time) -> Result<Tuning> {
+    let mut chosen = offered;
+    if offered.integer_dot {
+        chosen = quickest_at(Workload::FewTokens, &[chosen, Tuning { integer_dot: false, ..chosen }], time)?;
+    }
+    let usual = [(3, 2), (4, 2), (3, 4), (4, 4)].map(|(dot_depth, dot_rows)| Tuning { dot_depth, dot_rows, ..chosen });
+    chosen = quickest_at(Workload::OneToken(Format::Q4_0), &usual, time)?;
+    let narrow = [3, 4].map(|narrow_dot_depth| Tuning { narrow_dot_depth, ..chosen });
+    quickest_at(Workload::OneToken(Format::Q2_K), &narrow, time)
+}
+
+fn quickest_at(workload: Workload, tunings: &[Tuning], time: &Time) -> Result<Tuning> {
+    Ok(quickest(tunings, &time(workload, tunings)?))
 }
 
 fn quickest(tunings: &[Tuning], seconds: &[f64]) -> Tuning {
@@ -81,91 +84,56 @@ fn quickest(tunings: &[Tuning], seconds: &[f64]) -> Tuning {
     tunings[(1..tunings.len()).fold(0, better)]
 }
 
-/// A product that about fills a large GPU, and takes a small one far less than its watchdog allows.
-struct Product<'a> {
-    bench: &'a Bench<'a>,
-    tokens: usize,
-    rows: GpuRows,
-    source: FloatRows,
-    input: Input,
-    out: FloatRows,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'a> Product<'a> {
-    fn new(bench: &'a Bench<'a>) -> Result<Self> {
-        let (outputs, columns, tokens) = if bench.gpu.is_software() { (64, 64, 16) } else { (4096, 2048, 512) };
-        let (few, _) = bench.matrix(Format::Q4_0, DISTINCT_ROWS, columns)?;
-        let packed = &bench.gpu.read::<u8>(&few.place)?[few.layout.start..];
-        let layout = RowLayout { rows: outputs, start: 0, ..few.layout };
-        Ok(Self {
-            bench,
-            tokens,
-            rows: GpuRows { place: bench.buffer(&packed.repeat(outputs / DISTINCT_ROWS))?, layout },
-            source: bench.source(&bench.random(tokens, columns))?,
-            input: bench.input(tokens, columns)?,
-            out: FloatRows { rows: bench.zeros(tokens * outputs)?, columns: outputs, pitch: outputs },
-        })
+    /// What is chosen among every feature, where each workload takes these `seconds`.
+    fn chosen_by(seconds: impl Fn(Workload, &Tuning) -> f64) -> Tuning {
+        let offered = Tuning { integer_dot: true, integer_gemm: true, half_gemm: true, ..Tuning::BASELINE };
+        let offered = Tuning { matrix_side: 8, matrix_attention: true, ..offered };
+        choose(offered, &|workload, all| Ok(all.iter().map(|it| seconds(workload, it)).collect())).unwrap()
     }
 
-    /// The seconds that each tuning takes to make one input of `tokens` rows and run `times` products on it.
-    fn seconds(&self, tunings: &[Tuning], tokens: usize, times: usize) -> Result<Vec<f64>> {
-        let (gpu, kernels) = (self.bench.gpu, self.bench.kernels(0, tokens)?);
-        let commands = |tuning| {
-            let kernels = Kernels { tuning, ..kernels.clone() };
-            let mut calls = vec![kernels.make_input(&self.source, &Transform::None, &self.input)];
-            calls.resize(1 + times, kernels.matmul(&self.rows, &self.input, Epilogue::Store(&self.out), 0));
-            calls.into_iter().map(Command::from).collect()
+    #[test]
+    fn a_feature_is_used_only_where_it_is_clearly_faster() {
+        // The seconds are those of integer GEMVs, and of GEMMs in f16, in integers and on matrix units. f32 takes 1.
+        let chosen = |[gemv, halves, bytes, matrices]: [f64; 4]| {
+            let it = chosen_by(|workload, it| match workload {
+                Workload::FewTokens if it.integer_dot => gemv,
+                Workload::Prompt if it.matrix_side > 0 => matrices,
+                Workload::Prompt if it.integer_gemm => bytes,
+                Workload::Prompt if it.half_gemm => halves,
+                _ => 1.0,
+            });
+            [it.integer_dot, it.sums_in_halves(), it.has_byte_inputs(), it.matrix_side > 0]
         };
-        // They are linked at once, so that they compile side by side.
-        let mut parameters = Parameters::new(self.bench.zeros(tunings.len() * (1 + times) * ALIGNMENT / 4)?);
-        let lists = gpu.link(tunings.iter().map(commands).collect(), &mut parameters)?;
-
-        let start = Instant::now();
-        while start.elapsed() < gpu.warm_up_time() {
-            seconds_of(gpu, &lists[0], tokens)?;
-        }
-        let mut least = vec![f64::MAX; lists.len()];
-        for _ in 0..ROUNDS {
-            for (least, list) in least.iter_mut().zip(&lists) {
-                *least = least.min(seconds_of(gpu, list, tokens)?);
-            }
-        }
-        Ok(least)
+        assert_eq!(chosen([0.5, 0.7, 0.4, 0.2]), [true, false, false, true]);
+        assert_eq!(chosen([0.5, 0.7, 0.4, 0.9]), [true, true, true, false]);
+        assert_eq!(chosen([0.5, 9.0, 0.4, 0.9]), [true, false, true, false]);
+        assert_eq!(chosen([2.0, 0.7, 0.4, 0.9]), [false, true, false, false]);
+        assert_eq!(chosen([0.9, 0.98, 0.98, 0.98]), [true, false, false, false]);
     }
-}
 
-/// Runs a `list` often enough to hide the time that a submission takes.
-fn seconds_of(gpu: &Gpu, list: &CommandList, tokens: usize) -> Result<f64> {
-    let mut count = 1;
-    loop {
-        let encoded: Vec<_> = (0..count).map(|_| list.encode(gpu, &Extent::of(tokens), None)).collect();
-        let start = Instant::now();
-        gpu.poll(Some(&gpu.submit(encoded)?))?;
-        let seconds = start.elapsed().as_secs_f64();
-        if seconds >= LEAST_SECONDS || count >= MOST_LISTS {
-            return Ok(seconds / count as f64);
+    #[test]
+    fn attention_is_timed_apart_from_the_gemms() {
+        for (seconds, is_used) in [(0.5, true), (1.5, false)] {
+            let chosen = chosen_by(|workload, it| match workload {
+                Workload::Prompt if it.matrix_side > 0 => 0.5,
+                Workload::Attention if it.attends_on_matrices() => seconds,
+                _ => 1.0,
+            });
+            assert_eq!((chosen.matrix_side, chosen.attends_on_matrices()), (8, is_used));
         }
-        count *= 4;
     }
-}
 
-#[test]
-fn a_feature_is_used_only_where_it_is_clearly_faster() {
-    let offered = Tuning { integer_dot: true, integer_gemm: true, half_gemm: true, matrix_side: 8, ..Tuning::BASELINE };
-    // The seconds are those of integer GEMVs, and of GEMMs in f16, in integers and on matrix units. f32 takes 1.
-    let chosen = |[gemv, halves, bytes, matrices]: [f64; 4]| {
-        let time_gemv = |it: &Tuning| if it.integer_dot { gemv } else { 1.0 };
-        let time_gemm = |it: &Tuning| {
-            let kinds = [(it.matrix_side > 0, matrices), (it.integer_gemm, bytes), (it.half_gemm, halves)];
-            kinds.into_iter().find(|kind| kind.0).map_or(1.0, |kind| kind.1)
-        };
-        let time_gemvs = |all: &[Tuning]| Ok(all.iter().map(time_gemv).collect());
-        let it = choose(offered, time_gemvs, |all| Ok(all.iter().map(time_gemm).collect())).unwrap();
-        [it.integer_dot, it.sums_in_halves(), it.has_byte_inputs(), it.matrix_side > 0]
-    };
-    assert_eq!(chosen([0.5, 0.7, 0.4, 0.2]), [true, false, false, true]);
-    assert_eq!(chosen([0.5, 0.7, 0.4, 0.9]), [true, true, true, false]);
-    assert_eq!(chosen([0.5, 9.0, 0.4, 0.9]), [true, false, true, false]);
-    assert_eq!(chosen([2.0, 0.7, 0.4, 0.9]), [false, true, false, false]);
-    assert_eq!(chosen([0.9, 0.98, 0.98, 0.98]), [true, false, false, false]);
+    #[test]
+    fn usual_and_narrow_formats_get_their_own_constants() {
+        let chosen = chosen_by(|workload, it| match workload {
+            Workload::OneToken(Format::Q4_0) if (it.dot_depth, it.dot_rows) == (3, 4) => 0.8,
+            Workload::OneToken(Format::Q2_K) if it.narrow_dot_depth == 4 => 0.8,
+            _ => 1.0,
+        });
+        assert_eq!((chosen.dot_depth, chosen.dot_rows, chosen.narrow_dot_depth), (3, 4, 4));
+    }
 }

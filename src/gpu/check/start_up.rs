@@ -137,6 +137,8 @@ impl Gpu {
                 }
                 // The tests need less memory than the timings.
                 Err(Error::OutOfMemory(_)) => self.first_failure(tests)?,
+                // The timings do not say which kernel failed, so the smallest loss is tried first.
+                Err(_) if offered.attends_on_matrices() => Some(KernelTest::Attention),
                 Err(_) => Some(KernelTest::Products(Format::Q4_0)),
             };
             let Some(failed) = failure else { return Ok(self) };

@@ -87,15 +87,15 @@ impl Kernels<'_> {
 
     fn gemv(&self, rows: &GpuRows, outputs: usize, most_workgroups: usize, tokens: Tokens) -> Call {
         let (tuning, format, groups) = (self.tuning, rows.layout.format, rows.groups());
+        let is_narrow = format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8;
+        let deepest = if is_narrow { tuning.narrow_dot_depth } else { tuning.dot_depth };
         // About as many bytes in flight, whatever the format.
-        let depth =
-            (tuning.dot_depth * Format::Q6_K.packed_bytes(256) / format.packed_bytes(256)).clamp(1, tuning.dot_depth);
+        let depth = (deepest * Format::Q6_K.packed_bytes(256) / format.packed_bytes(256)).clamp(1, deepest);
         // The team sets the order of a sum, so a few tokens have that of one. More fill the GPU with smaller teams.
         let largest_team = if tokens.most() > GEMV_TOKENS { BATCH_TEAM } else { tuning.dot_team };
         let team = groups.div_ceil(depth).next_power_of_two().clamp(4, largest_team);
         let (team_rows, depth) = if tokens.most() == 1 {
             // The narrowest formats need more rows to keep those bytes in flight.
-            let is_narrow = format.packed_bytes(256) < Format::Q4_0.packed_bytes(256) * 7 / 8;
             (if is_narrow { 4 } else { tuning.dot_rows }, depth)
         } else {
             // More rows share each load of an input. But rows that are decoded to floats fill the registers, and a

@@ -25,9 +25,9 @@ const ONE_TOKEN: [Column; 6] = [
     ("GEMV GB/s", |_| ()),
     ("floats", |it| it.integer_dot = false),
     ("rows 4", |it| it.dot_rows = 4),
-    ("depth 2", |it| it.dot_depth = 2),
-    ("depth 4", |it| it.dot_depth = 4),
-    ("rows 4, depth 4", |it| (it.dot_rows, it.dot_depth) = (4, 4)),
+    ("depth 2", |it| (it.dot_depth, it.narrow_dot_depth) = (2, 2)),
+    ("depth 4", |it| (it.dot_depth, it.narrow_dot_depth) = (4, 4)),
+    ("rows 4, depth 4", |it| (it.dot_rows, it.dot_depth, it.narrow_dot_depth) = (4, 4, 4)),
 ];
 
 /// About `bytes` of rows, and the weights of the distinct ones.
