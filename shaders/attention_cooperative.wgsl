@@ -3,7 +3,7 @@
 //
 // A group has SHARES subgroups, and each sums a share of a value. With two, each scores half of the positions. With four,
 // for a WIDE head that would outgrow their registers, each also scores only half of a key. A subgroup of twice the width
-// stands for two that score the same part of a key, so it holds their queries once.
+// stands for two that score the same part of a key.
 //
 // A matrix's rows cannot be scaled in place, so the softmax does not follow the top score. Weights
 // are taken against a reference, and the sums go through memory only when a score outgrows it.
@@ -41,8 +41,15 @@ const LOWEST = -3e38;
 // How far a score may pass its reference. The weight must still fit an f16.
 const HEADROOM = 8.0;
 
-// TILE keys, and then in their place TILE values. At first, the queries.
-var<workgroup> heads: array<HalfCell, TOKENS * HEAD_PITCH * CELLS>;
+#if WIDTH_VARIES
+// AMD's compiler has too few registers for the queries, so they stay in `heads`, from this row on.
+const FIRST_QUERY = TILE;
+#else
+const FIRST_QUERY = 0u;
+#endif
+
+// TILE keys, and then in their place TILE values. The queries pass through it first.
+var<workgroup> heads: array<HalfCell, (FIRST_QUERY + TOKENS) * HEAD_PITCH * CELLS>;
 // The scores by each part of a key. Also the way by which the sums leave their matrices.
 var<workgroup> scores: array<FloatCell, KEY_PARTS * TOKENS * SCORE_PITCH * CELLS>;
 var<workgroup> weights: array<HalfCell, TOKENS * WEIGHT_PITCH * CELLS>;
@@ -148,13 +155,16 @@ fn main(thread: Member, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
     for (var at = id; at < TOKENS * HEAD_SIZE / 4u; at += THREADS) {
         let token = min(first_token + at / (HEAD_SIZE / 4u), tokens.y - 1u);
         let query = queries[(token * HEADS + head) * HEAD_SIZE / 4u + at % (HEAD_SIZE / 4u)];
-        store_head(at / (HEAD_SIZE / 4u) * HEAD_PITCH + at % (HEAD_SIZE / 4u), vec4<f16>(query * params.score_scale));
+        store_head((FIRST_QUERY + at / (HEAD_SIZE / 4u)) * HEAD_PITCH + at % (HEAD_SIZE / 4u), vec4<f16>(query * params.score_scale));
     }
     workgroupBarrier();
+    let first_query = (FIRST_QUERY + first_row) * HEAD_PITCH + first_key_chunk;
+#if !WIDTH_VARIES
     var own_queries: array<Left, KEY_SLICES>;
 #unroll slice KEY_SLICES
-    own_queries[slice] = coopLoadT<Left>(&heads[(first_row * HEAD_PITCH + first_key_chunk + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
+    own_queries[slice] = coopLoadT<Left>(&heads[(first_query + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
 #end
+#endif
 
     var sums: array<Sums, TURNS * VALUE_SLICES>;
     var reference = LOWEST;
@@ -181,7 +191,12 @@ fn main(thread: Member, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
             var products = Sums();
 #unroll slice KEY_SLICES
             let block = coopLoad<Right>(&heads[(first_key + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
-            products = coopMultiplyAdd(own_queries[slice], block, products);
+#if WIDTH_VARIES
+            let query = coopLoadT<Left>(&heads[(first_query + slice * FOURS) * CELLS], HEAD_PITCH * CELLS);
+#else
+            let query = own_queries[slice];
+#endif
+            products = coopMultiplyAdd(query, block, products);
 #end
             coopStoreT(products, &scores[(square_of(first_row, first_share + turn) + part * FOURS) * CELLS], SCORE_PITCH * CELLS);
 #end

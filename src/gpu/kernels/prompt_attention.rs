@@ -45,7 +45,7 @@ impl Kernels<'_> {
     fn attend_cooperatively(&self, spec: AttentionSpec) -> Option<Call> {
         let (side, width) = (self.tuning.matrix_side, self.tuning.subgroup_width);
         let head_size = spec.head_size;
-        // Subgroups come in pairs where one may stand for two. Those GPUs also take twice the registers for a query.
+        // Subgroups come in pairs where one may stand for two. Their queries stay in workgroup memory, which bounds a head.
         let shares = match (self.tuning.may_double_width, head_size) {
             (false, ..=256) => 1,
             (true, ..=128) => 2,
