@@ -1,8 +1,8 @@
 // Causal attention for a batch, on any device, with a running softmax. A workgroup takes ROWS queries that share a
 // key/value head: HEADS_TOGETHER heads of each of some neighbouring tokens. It walks the cache TILE positions a step.
 //
-// A step is two small GEMMs, in each of which ACROSS threads share THREAD_ROWS rows. For the scores each of them takes
-// THREAD_KEYS positions, and queries and keys pass through workgroup memory a slice at a time, so that a head of any size
+// A step is two small GEMMs, in each of which ACROSS threads share four rows. For the scores each of them takes
+// THREAD_KEYS positions. Queries and keys pass through workgroup memory a slice at a time, so that a head of any size
 // fits. For the sums each takes THREAD_CHUNKS chunks of a value, which it reads straight from the cache.
 
 #import batch
@@ -30,9 +30,9 @@ const LOWEST = -3e38;
 var<workgroup> staged: array<vec4<f32>, max((ROWS + TILE) * SLICE_FOURS, ROWS / 4u * TILE)>;
 
 // A number for each of a thread's rows.
-alias PerRow = array<vec4<f32>, THREAD_QUADS>;
+alias PerRow = vec4<f32>;
 alias Scores = array<PerRow, THREAD_KEYS>;
-alias Sums = array<array<Eight, THREAD_CHUNKS>, THREAD_ROWS>;
+alias Sums = array<array<Eight, THREAD_CHUNKS>, 4>;
 
 // The rows of a workgroup.
 struct Queries {
@@ -53,7 +53,7 @@ fn head_of(own: Queries, row: u32) -> u32 {
 
 // Where a four of a slice lies in `staged`. The fours are shuffled so that neighbouring threads read other banks.
 fn query_place(row: u32, four: u32) -> u32 {
-    return row * SLICE_FOURS + (four ^ (row / THREAD_ROWS % SLICE_FOURS));
+    return row * SLICE_FOURS + (four ^ (row / 4u % SLICE_FOURS));
 }
 
 fn key_place(offset: u32, four: u32) -> u32 {
@@ -99,14 +99,12 @@ fn add_slice(before: Scores, first_row: u32, across: u32, slice: u32) -> Scores 
 #unroll key THREAD_KEYS
         keys[key] = staged[key_place(across, four) + key * ACROSS * SLICE_FOURS];
 #end
-#unroll quad THREAD_QUADS
-        let first = query_place(first_row, four) + 4u * quad * SLICE_FOURS;
+        let first = query_place(first_row, four);
         let rows = mat4x4(staged[first], staged[first + SLICE_FOURS], staged[first + 2u * SLICE_FOURS], staged[first + 3u * SLICE_FOURS]);
 #unroll inner 4
         let column = vec4(rows[0][inner], rows[1][inner], rows[2][inner], rows[3][inner]);
 #unroll key THREAD_KEYS
-        scores[key][quad] = fma(column, vec4(keys[key][inner]), scores[key][quad]);
-#end
+        scores[key] = fma(column, vec4(keys[key][inner]), scores[key]);
 #end
 #end
     }
@@ -116,20 +114,20 @@ fn add_slice(before: Scores, first_row: u32, across: u32, slice: u32) -> Scores 
 // Scales a thread's `products`, whose first is for the position `first_key`, and makes the hidden ones LOWEST.
 fn visible_scores(products: Scores, own: Queries, first_row: u32, first_key: u32) -> Scores {
     var scores: Scores;
-#unroll row THREAD_ROWS
+#unroll row 4
     let token = token_of(own, first_row + row);
     let position = own.first_position + token - own.first_token;
 #unroll key THREAD_KEYS
     let seen = first_key + key * ACROSS;
     let is_visible = seen <= position && seen >= first_visible(position);
-    scores[key][row / 4u][row % 4u] = select(LOWEST, products[key][row / 4u][row % 4u] * params.score_scale, is_visible);
+    scores[key][row] = select(LOWEST, products[key][row] * params.score_scale, is_visible);
 #end
 #if TREES
     if first_key + TILE + MAX_TREE_ROWS > position {
         let mask = batch.rows[token].mask;
 #unroll key THREAD_KEYS
         if is_masked(mask, position - first_key - key * ACROSS) {
-            scores[key][row / 4u][row % 4u] = LOWEST;
+            scores[key][row] = LOWEST;
         }
 #end
     }
@@ -141,9 +139,7 @@ fn visible_scores(products: Scores, own: Queries, first_row: u32, first_key: u32
 // Lays each thread's numbers in `staged`, [row / 4][thread across], for the others that have its rows.
 fn share(numbers: PerRow, first_row: u32, across: u32) {
     workgroupBarrier();
-#unroll quad THREAD_QUADS
-    staged[(first_row / 4u + quad) * ACROSS + across] = numbers[quad];
-#end
+    staged[first_row / 4u * ACROSS + across] = numbers;
     workgroupBarrier();
 }
 
@@ -161,21 +157,20 @@ fn load_values(tile: Tile, value_head: u32, first_offset: u32, across: u32) -> V
     return values;
 }
 
-fn add_values(before: Sums, tile: Tile, value_head: u32, first_row: u32, across: u32) -> Sums {
+// `first_values` are those of the tile's start.
+fn add_values(before: Sums, first_values: Values, tile: Tile, value_head: u32, first_row: u32, across: u32) -> Sums {
     var sums = before;
-    var next_values = load_values(tile, value_head, 0u, across);
+    var next_values = first_values;
     for (var offset = 0u; offset < min(TILE, tile.last + 1u - tile.start); offset += POSITIONS_AHEAD) {
         let values = next_values;
         next_values = load_values(tile, value_head, offset + POSITIONS_AHEAD, across);
 #unroll next POSITIONS_AHEAD
-#unroll quad THREAD_QUADS
-        let weights = staged[(first_row / 4u + quad) * TILE + offset + next];
+        let weights = staged[first_row / 4u * TILE + offset + next];
 #unroll chunk THREAD_CHUNKS
         let value = widen(values[next][chunk]);
 #unroll row 4
 #unroll part 2
-        sums[4u * quad + row][chunk][part] = fma(value[part], vec4(weights[row]), sums[4u * quad + row][chunk][part]);
-#end
+        sums[row][chunk][part] = fma(value[part], vec4(weights[row]), sums[row][chunk][part]);
 #end
 #end
 #end
@@ -196,16 +191,13 @@ fn main(
     let table = batch.rows[tokens.x].page_table;
     let last = own.first_position + own.last_token - own.first_token;
     let value_head = FIRST_VALUE_HEAD + own.first_head / (HEADS / KV_HEADS);
-    let first_row = id / ACROSS * THREAD_ROWS;
+    let first_row = id / ACROSS * 4u;
     let across = id % ACROSS;
     // A thread whose rows all lie past the last token only helps to load.
     let has_rows = own.first_token + first_row / HEADS_TOGETHER <= own.last_token;
 
     var sums = Sums();
-    var tops: PerRow;
-#unroll quad THREAD_QUADS
-    tops[quad] = vec4(LOWEST);
-#end
+    var tops = PerRow(LOWEST);
     var own_weights = PerRow();
     var tile = tile_at(table, first_visible(own.first_position), last);
     var loads = load_slice(id, own, tile, 0u);
@@ -225,40 +217,36 @@ fn main(
                 scores = add_slice(scores, first_row, across, slice);
             }
         }
+        // Loaded here, to arrive during the softmax.
+        let first_values = load_values(tile, value_head, 0u, across);
         scores = visible_scores(scores, own, first_row, start + across);
 
         var new_tops = tops;
-#unroll quad THREAD_QUADS
 #unroll key THREAD_KEYS
-        new_tops[quad] = max(new_tops[quad], scores[key][quad]);
-#end
+        new_tops = max(new_tops, scores[key]);
 #end
         share(new_tops, first_row, across);
         for (var other = 0u; other < ACROSS; other++) {
-#unroll quad THREAD_QUADS
-            new_tops[quad] = max(new_tops[quad], staged[(first_row / 4u + quad) * ACROSS + other]);
-#end
+            new_tops = max(new_tops, staged[first_row / 4u * ACROSS + other]);
         }
         workgroupBarrier();
 
-#unroll quad THREAD_QUADS
-        let kept = exp(tops[quad] - new_tops[quad]);
-        own_weights[quad] *= kept;
+        let kept = exp(tops - new_tops);
+        own_weights *= kept;
 #unroll key THREAD_KEYS
-        let weights = select(exp(scores[key][quad] - new_tops[quad]), vec4(0.0), scores[key][quad] == vec4(LOWEST));
-        own_weights[quad] += weights;
-        staged[(first_row / 4u + quad) * TILE + key * ACROSS + across] = weights;
+        let weights = select(exp(scores[key] - new_tops), vec4(0.0), scores[key] == vec4(LOWEST));
+        own_weights += weights;
+        staged[first_row / 4u * TILE + key * ACROSS + across] = weights;
 #end
 #unroll row 4
 #unroll chunk THREAD_CHUNKS
-        sums[4u * quad + row][chunk] *= kept[row];
-#end
+        sums[row][chunk] *= kept[row];
 #end
 #end
         tops = new_tops;
         workgroupBarrier();
         if has_rows {
-            sums = add_values(sums, tile, value_head, first_row, across);
+            sums = add_values(sums, first_values, tile, value_head, first_row, across);
         }
         tile = next_tile;
     }
@@ -266,14 +254,12 @@ fn main(
     share(own_weights, first_row, across);
     var weight_sums = PerRow();
     for (var other = 0u; other < ACROSS; other++) {
-#unroll quad THREAD_QUADS
-        weight_sums[quad] += staged[(first_row / 4u + quad) * ACROSS + other];
-#end
+        weight_sums += staged[first_row / 4u * ACROSS + other];
     }
-#unroll row THREAD_ROWS
+#unroll row 4
     let token = own.first_token + (first_row + row) / HEADS_TOGETHER;
     let head = head_of(own, first_row + row);
-    let weight = weight_sums[row / 4u][row % 4u] + sink_weight(head, tops[row / 4u][row % 4u]);
+    let weight = weight_sums[row] + sink_weight(head, tops[row]);
 #unroll chunk THREAD_CHUNKS
     if token <= own.last_token && chunk * ACROSS + across < VALUE_CHUNKS {
         let first = 2u * ((token * HEADS + head) * VALUE_CHUNKS + chunk * ACROSS + across);

@@ -101,16 +101,16 @@ fn products_and_attention_on_matrix_units() {
 #[test]
 #[ignore = "needs cooperative matrices: .ci/run gives it a lavapipe that has them"]
 fn subgroups_of_either_width_attend_on_matrix_units() {
-    let mut gpu = Gpu::open_with_matrix_units();
+    let gpu = Gpu::open_with_matrix_units();
     let width = gpu.tuning.subgroup_width;
-    gpu.tuning.may_double_width = true;
-    // The pairs of subgroups that share a narrow head, apart and as one, and then the fours that share a wide one.
-    for (subgroup_width, head_size) in [(width, 32), (width / 2, 32), (width / 2, 160)] {
-        let bench = Bench::new(&gpu, Tuning { subgroup_width, ..gpu.tuning });
+    // A subgroup alone, as on Apple's GPUs; a pair, apart and as one; and the four that share a wide head, as two.
+    let cases = [(width, false, 24), (width, true, 32), (width / 2, true, 32), (width / 2, true, 160)];
+    for (subgroup_width, may_double_width, head_size) in cases {
+        let bench = Bench::new(&gpu, Tuning { subgroup_width, may_double_width, ..gpu.tuning });
         let measure = attention::usual(&bench, (2, 1, head_size), (30, 37), Sight::All).unwrap();
         assert!(measure.passes(), "width {subgroup_width}, heads of {head_size}: {measure:?}");
     }
-    assert_eq!(gpu.pipelines.variants().iter().filter(|it| it.kernel == "attention_cooperative").count(), 3);
+    assert_eq!(gpu.pipelines.variants().iter().filter(|it| it.kernel == "attention_cooperative").count(), cases.len());
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! Chooses the kernel and the tile of dense attention for many tokens.
 
-use super::{Attention, FULL_WORKGROUP, Kernels};
+use super::{Attention, Kernels};
 use crate::gpu::Call;
 use crate::gpu::extent::Height;
 use crate::model::{AttentionSpec, KvSource};
 use crate::plan::PAGE_TOKENS;
 
-/// The most queries in a workgroup of `attention_tiled`. Their weights for a page fill the baseline's workgroup memory.
-const MOST_TILED_ROWS: usize = 64;
+/// The queries in a workgroup of `attention_tiled`, and those of each thread.
+const TILED_ROWS: usize = 32;
+const THREAD_ROWS: usize = 4;
 /// The values in a slice of a query or a key there.
 const SLICE: usize = 32;
 
@@ -18,46 +19,49 @@ impl Kernels<'_> {
     }
 
     fn attend_in_tiles(&self, spec: AttentionSpec) -> Call {
-        let (across, thread_rows, thread_chunks) = match spec.value_size() {
-            ..=64 => (8, 4, 1),
-            ..=128 => (16, 8, 1),
-            ..=256 => (32, 8, 1),
-            _ => (64, 8, 1),
+        let (across, thread_chunks) = match spec.value_size() {
+            ..=64 => (8, 1),
+            65..=128 => (16, 1),
+            129..=256 => (16, 2),
+            _ => (32, 2),
         };
-        let rows = MOST_TILED_ROWS.min(FULL_WORKGROUP / across * thread_rows);
-        let threads = rows / thread_rows * across;
-        let heads_together = rows.min(1 << (spec.heads / spec.kv_heads).trailing_zeros());
+        let threads = TILED_ROWS / THREAD_ROWS * across;
+        let heads_together = TILED_ROWS.min(1 << (spec.heads / spec.kv_heads).trailing_zeros());
         self.call("attention_tiled", threads)
-            .number("ROWS", rows)
+            .number("ROWS", TILED_ROWS)
             .number("HEADS_TOGETHER", heads_together)
             .number("ACROSS", across)
-            .number("THREAD_ROWS", thread_rows)
-            .number("THREAD_QUADS", thread_rows / 4)
             .number("THREAD_KEYS", PAGE_TOKENS / across)
             .number("THREAD_CHUNKS", thread_chunks)
-            .number("POSITIONS_AHEAD", 4 / thread_chunks)
-            .number("QUERY_LOADS", rows * SLICE / 4 / threads)
+            .number("POSITIONS_AHEAD", 8 / thread_chunks)
+            .number("QUERY_LOADS", TILED_ROWS * SLICE / 4 / threads)
             .number("KEY_LOADS", PAGE_TOKENS * SLICE / 8 / threads)
-            .grid(spec.heads / heads_together, Height::PerTile(rows / heads_together))
+            .grid(spec.heads / heads_together, Height::PerTile(TILED_ROWS / heads_together))
     }
 
     /// `None` if the device's matrices do not suit the heads.
     fn attend_cooperatively(&self, spec: AttentionSpec) -> Option<Call> {
         let (side, width) = (self.tuning.matrix_side, self.tuning.subgroup_width);
-        let head_size = spec.head_size;
-        // Subgroups come in pairs where one may stand for two. Their queries stay in workgroup memory, which bounds a head.
-        let shares = match (self.tuning.may_double_width, head_size) {
-            (false, ..=256) => 1,
-            (true, ..=128) => 2,
-            (false, _) | (true, ..=256) => 4,
-            (true, _) => return None,
+        let (head_size, may_double) = (spec.head_size, self.tuning.may_double_width);
+        // The subgroups that may share some tokens, best first. They come in pairs where one may stand for two, and
+        // there the queries stay in workgroup memory, which bounds a head.
+        let choices: &[usize] = match (may_double, head_size) {
+            _ if !self.tuning.attends_on_matrices() => &[],
+            (false, ..=256) => &[2, 1],
+            (true, ..=128) => &[2],
+            (false, _) | (true, ..=256) => &[4],
+            (true, _) => &[],
         };
-        let (is_wide, row_lanes) = (shares == 4, (shares * width).checked_div(side)?);
-        let (row_groups, key_parts) = if is_wide { (2, 2) } else { (4, 1) };
-        let threads = row_groups * shares * width;
-        let divides = head_size.is_multiple_of(key_parts * side) && spec.value_size().is_multiple_of(shares * side);
-        (self.tuning.matrix_attention && divides && (1..=side / 2).contains(&row_lanes)).then(|| {
-            self.cooperative("attention_cooperative", threads)
+        choices.iter().find_map(|&shares| {
+            let (is_wide, row_lanes) = (shares == 4, shares * width / side);
+            let (row_groups, key_parts) = if is_wide { (2, 2) } else { (4, 1) };
+            let threads = row_groups * shares * width;
+            let divides = head_size.is_multiple_of(key_parts * side) && spec.value_size().is_multiple_of(shares * side);
+            if !divides || !(1..=side / 2).contains(&row_lanes) {
+                return None;
+            }
+            let call = self
+                .cooperative("attention_cooperative", threads)
                 .flag("WIDE", is_wide)
                 .flag("KEYS_AS_VALUES", matches!(spec.kv_source, KvSource::Keys { .. }))
                 .number("ROW_GROUPS", row_groups)
@@ -67,7 +71,8 @@ impl Kernels<'_> {
                 .number("VALUE_SLICES", spec.value_size() / side / shares)
                 .number("CACHE_LOADS", (2 * side * head_size / 8).div_ceil(threads))
                 .number("SCORE_STEPS", side / 2 / row_lanes)
-                .grid(spec.heads, Height::PerTile(row_groups * side))
+                .grid(spec.heads, Height::PerTile(row_groups * side));
+            Some(call)
         })
     }
 }
