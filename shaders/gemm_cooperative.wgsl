@@ -99,23 +99,17 @@ fn load_step(id: u32, first: vec2<u32>, step: u32) -> Loads {
 #unroll load INPUT_LOADS
     let at = load * THREADS + id;
     let token = input_row(min(first.y + at / TOKEN_LOADS, token_count() - 1u));
-    let chunk = TOKEN_LOADS * step + at % TOKEN_LOADS;
-    loads.inputs[load] = input[token * params.input_pitch / 8u + min(chunk, params.input_pitch / 8u - 1u)];
+    let first_chunk = token * (params.input_pitch / 8u);
+#if PASSES_END
+    loads.inputs[load] = input[first_chunk + min(TOKEN_LOADS * step + at % TOKEN_LOADS, params.input_pitch / 8u - 1u)];
+#else
+    loads.inputs[load] = input[first_chunk + at % TOKEN_LOADS + TOKEN_LOADS * step];
+#endif
 #end
     return loads;
 }
 
 fn store_step(id: u32, loads: Loads, step: u32) {
-#unroll load WEIGHT_LOADS
-    let at = load * THREADS + id;
-    let place = weight_place(at);
-    let values = weight_halves(loads.weights[load]);
-    if at < WEIGHT_ROWS * WEIGHT_GROUPS {
-#unroll chunk 8
-        store_weights(place.x * WEIGHT_PITCH + place.y * 8u + chunk, values[chunk]);
-#end
-    }
-#end
 #unroll load INPUT_LOADS
     let at = load * THREADS + id;
     let first = at / TOKEN_LOADS * INPUT_PITCH + at % TOKEN_LOADS * 2u;
@@ -127,11 +121,35 @@ fn store_step(id: u32, loads: Loads, step: u32) {
     store_inputs(first, bitcast<vec4<f16>>(words.xy));
     store_inputs(first + 1u, bitcast<vec4<f16>>(words.zw));
 #end
+#unroll load WEIGHT_LOADS
+    let at = load * THREADS + id;
+    let place = weight_place(at);
+    let values = weight_halves(loads.weights[load]);
+    if (load + 1u) * THREADS <= WEIGHT_ROWS * WEIGHT_GROUPS || at < WEIGHT_ROWS * WEIGHT_GROUPS {
+#unroll chunk 8
+        store_weights(place.x * WEIGHT_PITCH + place.y * 8u + chunk, values[chunk]);
+#end
+    }
+#end
 }
 
 // The corner within the tile of the matrices that one `part` of the subgroups holds.
 fn corner_of(part: u32) -> vec2<u32> {
     return vec2(part % OUTPUT_PARTS * COLUMNS, part / OUTPUT_PARTS * 2u) * SIDE;
+}
+
+// The (pair of outputs, token) of the pair `at` in one of the matrices whose corner is at `start`.
+fn pair_place(start: vec2<u32>, row: u32, column: u32, at: u32) -> vec2<u32> {
+    return vec2((start.x + column * SIDE) / 2u + at % (SIDE / 2u), start.y + row * SIDE + at / (SIDE / 2u));
+}
+
+// A pair of `results`, summed over the subgroups of one `part`.
+fn summed_pair(part: u32, at: u32) -> vec2<f32> {
+    var total = vec2(0.0);
+#unroll other INNER_PARTS
+    total += result_pair((part * INNER_PARTS + other) * MATRIX_PAIRS + at);
+#end
+    return total;
 }
 
 // `first` is the corner of the workgroup's tile, as (output, token).
@@ -194,7 +212,25 @@ fn multiply_tile(thread: Member, first: vec2<u32>) {
 #else
     let finished = part;
 #endif
-#unroll index MATRICES
+    let start = first + corner_of(finished);
+    let member = id % PART_THREADS;
+#unroll row 2
+    // What the epilogues of a row of matrices read is loaded at once, so that they wait for memory only once.
+    var rows: array<u32, PAIR_STEPS>;
+    var scales: array<f32, PAIR_STEPS>;
+    var operands: array<vec2<f32>, PAIR_STEPS * COLUMNS>;
+#unroll step PAIR_STEPS
+    let place = pair_place(start, row, 0u, step * PART_THREADS + member);
+    rows[step] = output_row(min(place.y, token_count() - 1u));
+    scales[step] = input_scales[input_row(min(place.y, token_count() - 1u))];
+#if HAS_OPERAND
+#unroll column COLUMNS
+    operands[step * COLUMNS + column] = operand_of(rows[step], min(place.x + column * SIDE / 2u, output_pairs() - 1u));
+#end
+#endif
+#end
+#unroll column COLUMNS
+    const index = row * COLUMNS + column;
     coopStoreT(sums[index], &results[role * MATRIX_PAIRS * PAIR_CELLS], SIDE / 2u * PAIR_CELLS);
 #if WIDTH_VARIES
     loop {
@@ -204,19 +240,20 @@ fn multiply_tile(thread: Member, first: vec2<u32>) {
     }
 #endif
     workgroupBarrier();
-    let start = first + corner_of(finished) + vec2(index % COLUMNS, index / COLUMNS) * SIDE;
-    for (var at = id % PART_THREADS; at < MATRIX_PAIRS; at += PART_THREADS) {
-        var total = vec2(0.0);
-#unroll other INNER_PARTS
-        total += result_pair((finished * INNER_PARTS + other) * MATRIX_PAIRS + at);
-#end
-        let token = start.y + at / (SIDE / 2u);
-        let pair = start.x / 2u + at % (SIDE / 2u);
-        if token < token_count() && pair < output_pairs() {
-            epilogue(output_row(token), pair, total * input_scales[input_row(token)]);
-        }
+#unroll step PAIR_STEPS
+    let at = step * PART_THREADS + member;
+    let place = pair_place(start, row, column, at);
+    let product = summed_pair(finished, at % MATRIX_PAIRS) * scales[step];
+    if at < MATRIX_PAIRS && place.y < token_count() && place.x < output_pairs() {
+#if HAS_OPERAND
+        epilogue_with(rows[step], place.x, product, operands[step * COLUMNS + column]);
+#else
+        epilogue(rows[step], place.x, product);
+#endif
     }
+#end
     workgroupBarrier();
+#end
 #end
 }
 
@@ -228,6 +265,8 @@ fn main(thread: Member, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(nu
         multiply_tile(thread, vec2(TILE * workgroup.x, token));
     }
 #else
-    multiply_tile(thread, TILE * workgroup.xy);
+    // Neighbouring workgroups take the same weights for other tokens, so that the weights come from the cache.
+    let index = workgroup.y * grid.x + workgroup.x;
+    multiply_tile(thread, TILE * vec2(index / grid.y, index % grid.y));
 #endif
 }

@@ -8,7 +8,10 @@ fn rotation(token: u32, pair: u32) -> vec2<f32> {
     return rotations[token * params.rotation_pitch + params.first_rotation + pair];
 }
 
-fn rotate(token: u32, pair: u32, values: vec2<f32>) -> vec2<f32> {
-    let turn = rotation(token, pair);
+fn turned(values: vec2<f32>, turn: vec2<f32>) -> vec2<f32> {
     return vec2(values.x * turn.x - values.y * turn.y, values.x * turn.y + values.y * turn.x);
+}
+
+fn rotate(token: u32, pair: u32, values: vec2<f32>) -> vec2<f32> {
+    return turned(values, rotation(token, pair));
 }

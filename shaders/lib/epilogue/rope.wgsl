@@ -11,7 +11,16 @@
 #buffer write queries: array<vec2<f32>> // [token][HEADS][HEAD_SIZE / 2]
 #param first_row
 
-fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
+// The pair's rotation. A kernel may load it early, and then call `epilogue_with`.
+fn operand_of(token: u32, pair: u32) -> vec2<f32> {
+#if ROTATES
+    return rotation(token, (params.first_row / 2u + pair) % HEAD_PAIRS);
+#else
+    return vec2(1.0, 0.0);
+#endif
+}
+
+fn epilogue_with(token: u32, pair: u32, product: vec2<f32>, turn: vec2<f32>) {
     var result = product;
 #if BIASED
     result += pair_biases(pair_indices(pair));
@@ -20,7 +29,7 @@ fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
     let head = stacked / HEAD_PAIRS;
     let in_head = stacked % HEAD_PAIRS;
 #if ROTATES
-    result = select(result, rotate(token, in_head, result), head < HEADS + KV_HEADS);
+    result = select(result, turned(result, turn), head < HEADS + KV_HEADS);
 #endif
     if head < HEADS {
 #if QUERY_FACTOR
@@ -30,4 +39,8 @@ fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
     } else {
         append_pair(token, head - HEADS, in_head, result);
     }
+}
+
+fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
+    epilogue_with(token, pair, product, operand_of(token, pair));
 }

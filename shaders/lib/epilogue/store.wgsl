@@ -18,7 +18,20 @@ fn capped(values: vec2<f32>) -> vec2<f32> {
 }
 #endif
 
-fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
+fn place_in_out(token: u32, pair: u32) -> u32 {
+    return (token * params.out_pitch + params.first_row) / 2u + pair;
+}
+
+// What the result is added to. A kernel may load it early, and then call `epilogue_with`.
+fn operand_of(token: u32, pair: u32) -> vec2<f32> {
+#if ADD
+    return out[place_in_out(token, pair)];
+#else
+    return vec2(0.0);
+#endif
+}
+
+fn epilogue_with(token: u32, pair: u32, product: vec2<f32>, operand: vec2<f32>) {
     var result = product;
 #if BIASED
     result += pair_biases(pair_indices(pair));
@@ -26,10 +39,12 @@ fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
 #if CAPPED
     result = capped(result);
 #endif
-    let at = (token * params.out_pitch + params.first_row) / 2u + pair;
 #if ADD
-    out[at] += result;
-#else
-    out[at] = result;
+    result += operand;
 #endif
+    out[place_in_out(token, pair)] = result;
+}
+
+fn epilogue(token: u32, pair: u32, product: vec2<f32>) {
+    epilogue_with(token, pair, product, operand_of(token, pair));
 }

@@ -86,6 +86,7 @@ impl Kernels<'_> {
             .number("INNER", inner)
             .number("INNER_PARTS", inner_parts)
             .number("INNER_SLICES", inner / side / inner_parts)
+            .number("PAIR_STEPS", (side * side / 2).div_ceil(inner_parts * self.tuning.subgroup_width))
             .number("WEIGHT_LOADS", (tile * inner / GROUP).div_ceil(threads))
             .number("INPUT_LOADS", tile * inner / 8 / threads)
             .grid(outputs.div_ceil(tile), Height::PerTokens(tile))
