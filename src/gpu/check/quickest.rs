@@ -69,7 +69,8 @@ fn choose_gemvs(offered: Tuning, time: &Time) -> Result<Tuning> {
     if offered.integer_dot {
         chosen = quickest_at(Workload::FewTokens, &[chosen, Tuning { integer_dot: false, ..chosen }], time)?;
     }
-    let usual = [(3, 2), (4, 2), (3, 4), (4, 4)].map(|(dot_depth, dot_rows)| Tuning { dot_depth, dot_rows, ..chosen });
+    let usual =
+        [(3, 2), (2, 2), (4, 2), (3, 4), (4, 4)].map(|(dot_depth, dot_rows)| Tuning { dot_depth, dot_rows, ..chosen });
     chosen = quickest_at(Workload::OneToken(Format::Q4_0), &usual, time)?;
     let narrow = [3, 4].map(|narrow_dot_depth| Tuning { narrow_dot_depth, ..chosen });
     quickest_at(Workload::OneToken(Format::Q2_K), &narrow, time)

@@ -23,6 +23,8 @@ const DECODED_COLUMNS: [usize; 3] = [4096, 8192, 14336];
 /// The bytes of each such matrix, and how many there are. Together they outgrow any GPU's cache, as a model does.
 const DECODED_BYTES: usize = 32 << 20;
 const DECODED_MATRICES: usize = 6;
+/// How often a command list goes through them, so that the cost of submitting it hides no difference.
+const DECODED_PASSES: usize = 5;
 
 /// Each about fills a large GPU, and takes a small one far less than its watchdog allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,7 +133,7 @@ fn decoded_products(bench: &Bench, variants: &[Kernels], format: Format) -> Resu
             calls.push(kernels.matmul(&rows, &input, Epilogue::Store(&out), 0));
         }
     }
-    Ok(calls)
+    Ok(calls.into_iter().map(|pass| vec![pass; DECODED_PASSES].concat()).collect())
 }
 
 /// For each variant, the attention of the last `tokens` of a `context`. Every page of that is the same one.

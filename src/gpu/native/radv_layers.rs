@@ -19,7 +19,7 @@ pub(super) fn calls(bench: &Bench, tokens: usize) -> Result<Vec<Call>> {
     let layers =
         Layers { kernels: bench.kernels(0, tokens)?, buffer: bench.zeros(1 << 10)?, input: bench.input(1, 1)? };
     let mut calls = [layers.norms(), layers.attention(), layers.latent_attention(), layers.sketches()].concat();
-    for format in [Format::Q4_0, Format::Q4_K, Format::Q6_K, Format::MXFP4] {
+    for format in [Format::Q4_0, Format::Q2_K, Format::Q4_K, Format::Q6_K, Format::MXFP4] {
         calls.extend([layers.projections(format), layers.experts(format)].concat());
     }
     let exchange = Exchange::new(bench.gpu, 1, HIDDEN_SIZE, FFN_SIZE / 32)?;
