@@ -24,6 +24,7 @@ pub(crate) enum Epilogue<'a> {
 impl Epilogue<'_> {
     /// `first_row` is where the call's rows begin among all the outputs.
     pub(super) fn apply(self, call: Call, first_row: usize) -> Call {
+        // A GEMM on matrix units loads what these two read ahead of its results.
         let call = call.param("first_row", first_row).flag("HAS_OPERAND", matches!(self, Self::Add(_) | Self::Rope(_)));
         let into = |call: Call, name, out: &FloatRows| {
             call.name("EPILOGUE", name).bind("out", &out.rows).param("out_pitch", out.pitch)

@@ -52,6 +52,11 @@ impl Layers<'_> {
         Mask { bits: self.any(), pitch: FFN_SIZE, first_neuron: 0 }
     }
 
+    fn prefetch(&self) -> Prefetch {
+        let (buffer, host_copy) = (self.any(), self.any());
+        Prefetch { buffer, host_copy, expert_bytes: 1 << 20, bus_share: 0.01, chunks: 0 }
+    }
+
     fn attention_of(&self, spec: AttentionSpec, cache_type: CacheType) -> Attention {
         let layout = RotationLayout { pitch: spec.head_size / 2, first_pair: 0, has_query_factor: false };
         Attention {
@@ -151,6 +156,7 @@ impl Layers<'_> {
         };
         vec![
             bias.add_to(product(HIDDEN_SIZE, Epilogue::Rope(&attention))),
+            self.prefetch().add_to(product(HIDDEN_SIZE, Epilogue::Rope(&attention))),
             product(HIDDEN_SIZE, Epilogue::Glu(&hidden, Activation::Silu)),
             product(HIDDEN_SIZE, Epilogue::Activate(&hidden, Activation::Gelu, Some(&mask))),
             product(HIDDEN_SIZE, Epilogue::Gated(&hidden, Activation::Relu, Some(&mask))),
@@ -183,8 +189,8 @@ impl Layers<'_> {
             biases: Some(self.any()),
         };
         let mut calls = vec![self.kernels.combine(&self.floats(hidden_size), Some(&self.buffer), &work)];
-        for host_copy in [None, Some(self.any())] {
-            let experts = Experts { place: self.any(), range: 0..128, tokens: 0..1, host_copy };
+        for (host_copy, prefetched) in [(None, None), (Some(self.any()), Some(self.prefetch()))] {
+            let experts = Experts { place: self.any(), range: 0..128, tokens: 0..1, host_copy, prefetched };
             calls.extend(self.kernels.experts(&experts, &self.input, &self.input, &work));
         }
         calls
