@@ -50,11 +50,14 @@ impl Batching {
             // Only the GEMVs' programs keep what a commit needs.
             tentative_rows = tentative_rows.min(prompt_gemv_rows);
         }
-        let mut narrow_programs = match tuning.matrix_side {
-            0 => Vec::new(),
-            _ if layout.selects() => vec![NARROW_TOKENS],
-            _ => vec![NARROWEST_TOKENS, NARROW_TOKENS],
-        };
+        let mut narrow_programs = Vec::new();
+        // The narrowest also splits attention over the context, which so few rows need with any GEMM.
+        if !layout.selects() {
+            narrow_programs.push(NARROWEST_TOKENS);
+        }
+        if tuning.matrix_side > 0 {
+            narrow_programs.push(NARROW_TOKENS);
+        }
         if !layout.loans.is_empty() {
             narrow_programs.push(SHORT_CHUNK);
         }
