@@ -35,7 +35,7 @@ def spoiling(results: Results) -> list[str]:
     return [
         f"For the offloaded mixtures, {listed([f'{share:.0%}' for share in shares])} of Emberline's early guesses of "
         f"experts are spoilt on purpose (`{SPOIL_FIELD}` in `EMBERLINE_TUNING`), since a grown model makes them look "
-        "perfect. That matters only on a card where the planner turns on [prefetching](experts-and-disk.md#prefetching)."
+        "perfect. That matters only where the planner turns on [prefetching](experts-and-disk.md#prefetching)."
     ]
 
 
