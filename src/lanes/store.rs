@@ -155,7 +155,7 @@ impl Store {
         Ok(())
     }
 
-    /// Has the disk's idle threads read those of a layer's `guessed` experts that RAM lacks, in place of any earlier guesses.
+    /// Has the system fetch from disk those of a layer's `guessed` experts that RAM lacks, in place of any earlier guesses.
     pub(crate) fn read_ahead(&self, moe: &MoeLayout, guessed: impl Iterator<Item = u32>) {
         let Some(disk) = &self.disk else { return };
         // Several tokens may guess one expert.

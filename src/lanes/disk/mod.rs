@@ -131,7 +131,7 @@ impl Disk {
         reading
     }
 
-    /// Reads those `guessed` items of a place that the cache lacks, but only into the system's page cache. So a wrong guess
+    /// Fetches those `guessed` items of a place that the cache lacks, but only into the system's page cache. So a wrong guess
     /// evicts nothing, and a right one leaves only a copy to be made.
     pub(super) fn read_ahead(&self, place: Place, guessed: impl Iterator<Item = usize>) {
         let (series, state) = (&self.series[&place.slab], lock(&self.state));

@@ -50,9 +50,8 @@ impl Job {
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<Job>,
-    /// Jobs that only warm the system's page cache, and how many are under way. They never take more than half of the threads.
+    /// Jobs that only warm the system's page cache.
     guesses: VecDeque<Job>,
-    running_guesses: usize,
     /// How many spans each slot still lacks.
     pending: Vec<u32>,
     running: usize,
@@ -121,7 +120,7 @@ impl Readers {
         self.shared.posted.notify_one();
     }
 
-    /// Has a job's bytes read and thrown away, once no other job waits.
+    /// Has the system fetch a job's bytes, once no other job waits.
     pub(super) fn post_guess(&self, job: Job) {
         lock(&self.shared.queue).guesses.push_back(job);
         self.shared.posted.notify_one();
@@ -186,15 +185,11 @@ impl Shared {
         let mut queue = lock(&self.queue);
         while !queue.closed {
             if queue.jobs.is_empty()
-                && queue.running_guesses < THREADS / 2
                 && let Some(guess) = queue.guesses.pop_front()
             {
-                queue.running_guesses += 1;
                 drop(queue);
-                // If the guess is right, its own job will meet any failure again and report it.
-                let _ = self.warm(&guess, &mut handles, &mut stored);
+                self.prefetch(&guess);
                 queue = lock(&self.queue);
-                queue.running_guesses -= 1;
                 continue;
             }
             let Some(job) = queue.jobs.pop_front() else {
@@ -218,17 +213,14 @@ impl Shared {
         }
     }
 
-    /// Reads a part of an expert into the page cache. Its rows are neighbours in each matrix.
-    fn warm(&self, job: &Job, handles: &mut Handles, stored: &mut Vec<u8>) -> Result<()> {
+    /// Has the system fetch a part of an expert into its page cache. The part's rows are neighbours in each matrix.
+    fn prefetch(&self, job: &Job) {
         let (band, Span { first, records, .. }) = (&self.bands[job.band], job.spans[0]);
         for (matrix, _) in band.parts.iter().filter(|(matrix, _)| !matrix.is_scattered()) {
             let [(file, first_row), (_, last_row)] =
                 [first, first + records - 1].map(|it| matrix.locate(band.source_row(it)));
-            let length = last_row.end.saturating_sub(first_row.start);
-            stored.resize(stored.len().max(length), 0);
-            handles.read_at(file, first_row.start, &mut stored[..length])?;
+            file.prefetch(first_row.start..last_row.end);
         }
-        Ok(())
     }
 
     /// Reads and packs rows that their file does not hold in one piece.
