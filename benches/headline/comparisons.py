@@ -47,7 +47,8 @@ class Comparison:
         return f"{self.own_speed() / self.peer.speed:.2f}" if self.peer else ""
 
     def is_headline(self) -> bool:
-        return self.test == Test.DECODE or (self.test == Test.GREEDY and bool(self.row.budget_mib))
+        is_wanted = self.test == Test.DECODE or (self.test == Test.GREEDY and bool(self.row.budget_mib))
+        return is_wanted and self.peer is not None
 
 
 def comparisons(results: Results) -> list[Comparison]:

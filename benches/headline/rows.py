@@ -87,7 +87,8 @@ DENSE_70B_IN_VRAM = (
     Peer(GREEDY, f"-ngl 99 {GUESSES} 7", is_extra=True),
 )
 DENSE_70B_IN_22_GIB = (
-    Peer(DECODE, "-ngl 46"),
+    Peer(DECODE, "-ngl 48"),
+    Peer(DECODE, "-ngl 46", is_extra=True),
     Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(43)}"),
     Peer(DECODE, f"{PINNED} {ffn_in_ram(43)}", is_extra=True),
     # A long prompt is quickest in one pass, which takes VRAM from the weights.
