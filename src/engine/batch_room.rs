@@ -36,7 +36,7 @@ impl BatchRoom {
         Self {
             limits,
             pace,
-            query_width: runner.config().most(|layer| layer.attention().map_or(1, |attention| attention.query_width())),
+            query_width: runner.config().most_query_width(),
             indexer: runner.config().layers.iter().find_map(LayerSpec::indexer),
             kept_rows: if is_counted { decoding.min(limits.segments - 1).min(pace.chunk / 2) } else { 0 },
             taken: Taken::default(),

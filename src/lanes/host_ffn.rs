@@ -56,7 +56,7 @@ pub(crate) struct HostFfn {
 impl HostFfn {
     pub(crate) fn new(config: &Config, most_tokens: usize, threads: usize) -> Self {
         let (hidden_size, most_neurons) = (config.hidden_size, config.most(|layer| layer.ffn.neurons_at_once()));
-        let top_k = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k));
+        let top_k = config.most_top_k();
         Self {
             feed_forward: FeedForward::new(hidden_size, most_neurons, most_tokens, threads),
             hidden_size,

@@ -229,7 +229,9 @@ impl Planner<'_> {
     /// As `plan`, with the disk's help if RAM is short.
     fn within_ram(&self, exact_bytes: Option<usize>) -> Result<Plan> {
         let mut plan = self.plan(exact_bytes)?;
-        if !self.spares_ram && self.machine.gpu.is_some() && self.allowance.check(&plan.summary).is_err() {
+        // A mixture keeps its long chunk, which borrows VRAM and so makes no more weights cold.
+        let can_spare_ram = !self.spares_ram && self.machine.gpu.is_some() && !self.rules.weights.has_experts();
+        if can_spare_ram && self.allowance.check(&plan.summary).is_err() {
             return Self { spares_ram: true, ..*self }.within_ram(exact_bytes);
         }
         if let Some(whole_layers) = self.layers_without_a_host_copy(&plan) {
@@ -313,7 +315,7 @@ impl Planner<'_> {
         let planner = self.sized_for(memory, usize::try_from(budget).unwrap_or(usize::MAX))?;
         let hot = planner.largest_hot_set(memory, budget)?;
         let mut better = None;
-        if !self.spares_ram || self.rules.weights.has_experts() {
+        if !self.spares_ram {
             better = planner
                 .with_longer_chunk(memory, budget, &hot)
                 .or_else(|| planner.with_hot_gates(memory, budget, &hot));

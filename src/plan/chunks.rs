@@ -37,7 +37,7 @@ impl Planner<'_> {
         }
         let paying = Pace::paying_chunk(weights, self.machine.rates?, bytes_over_the_bus(&layout))?;
         let limit = usize::try_from(budget).unwrap_or(usize::MAX);
-        let query_width = weights.config.most(|layer| layer.attention().map_or(1, |attention| attention.query_width()));
+        let query_width = weights.config.most_query_width();
         let mut chunk = Pace { chunk: paying.min(self.context), ..self.pace }.chunk_at(0, query_width);
         while chunk > SHORT_CHUNK && chunk >= self.pace.chunk {
             let longer = if weights.has_experts() { self.borrowing(chunk, limit) } else { self.owning(chunk, limit) };

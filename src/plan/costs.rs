@@ -160,8 +160,7 @@ impl Token {
     fn by_gemms(&self, rows: usize) -> Option<f64> {
         let (_, as_long) = GEMM_ROWS.into_iter().find(|&(most, _)| rows <= most)?;
         let arithmetic = self.seconds.hot.max(as_long * self.multiply_adds / self.rates.multiply_adds?.gpu);
-        let bus = self.rates.direct.map_or(self.rates.staged, |direct| direct.alone.max(self.rates.staged));
-        Some(self.seconds.kernels + overlapped(arithmetic, self.cold_bytes() / bus, EXPOSED_ON_GPU))
+        Some(self.seconds.kernels + overlapped(arithmetic, self.cold_bytes() / self.rates.upload(), EXPOSED_ON_GPU))
     }
 
     fn cold_bytes(&self) -> f64 {
@@ -171,7 +170,7 @@ impl Token {
 
 /// Those of one token in the layers, if no neuron is skipped.
 fn multiply_adds(rules: &Rules) -> f64 {
-    let top_k = rules.weights.config.moe_layers().map(|moe| moe.top_k).max().unwrap_or(0);
+    let top_k = rules.weights.config.most_top_k();
     let size = |matrix: &Matrix| matrix.rows * matrix.columns;
     let of_layer = |layer: &LayerWeights| {
         layer.shared_matrices().map(size).sum::<usize>() + top_k * layer.expert_matrices().map(size).sum::<usize>()

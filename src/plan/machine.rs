@@ -104,6 +104,11 @@ const PROMPT_TOKENS: f64 = 2.0;
 const WEIGHT_BYTES: f64 = 18.0 / 32.0;
 
 impl Rates {
+    /// The bytes a second at which a GEMM's cold weights reach VRAM, by the quicker of the two lanes that use the bus.
+    pub(super) fn upload(&self) -> f64 {
+        self.direct.map_or(self.staged, |direct| direct.alone.max(self.staged))
+    }
+
     /// Whether the CPU would finish a typical prompt and its reply before a GPU that holds the whole model.
     pub(crate) fn cpu_is_faster(&self) -> bool {
         let seconds = |bytes: f64, multiply_adds: f64| WEIGHT_BYTES / bytes + PROMPT_TOKENS / multiply_adds;

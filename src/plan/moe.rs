@@ -139,7 +139,7 @@ pub(super) fn prefetching_pays(weights: &Weights, rates: Rates) -> bool {
     /// On an H200, prefetching gained nothing in layers that read for 8 and 14 µs: a read over the bus takes about as long to
     /// start as each of their GEMVs takes to run.
     const LEAST_SECONDS: f64 = 25e-6;
-    let top_k = weights.config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k));
+    let top_k = weights.config.most_top_k();
     let bytes: usize = weights.layers.iter().map(|layer| decoded_bytes(layer, top_k)).sum();
     bytes as f64 / rates.vram >= LEAST_SECONDS * weights.config.moe_layers().count() as f64
 }

@@ -62,7 +62,7 @@ impl Pace {
         let Some((rates, multiply_adds)) = rates.and_then(|rates| Some((rates, rates.multiply_adds?.gpu))) else {
             return Self::untimed(weights, memory);
         };
-        let top_k = weights.config.moe_layers().map(|moe| moe.top_k).max().unwrap_or(0);
+        let top_k = weights.config.most_top_k();
         let chunk_seconds = |tokens| layer_seconds(weights, tokens, multiply_adds).fold(0.0, f64::max);
         let mut chunk = Self::usual_chunk(weights, memory);
         while chunk > TILE && chunk_seconds(chunk) > TARGET_SECONDS {
@@ -98,12 +98,11 @@ impl Pace {
     /// `None` if the GPU's arithmetic has not been timed.
     pub(super) fn paying_chunk(weights: &Weights, rates: Rates, cold_bytes: usize) -> Option<usize> {
         let multiply_adds = rates.multiply_adds?.gpu;
-        let bus = rates.direct.map_or(rates.staged, |direct| direct.alone.max(rates.staged));
         let seconds = |tokens| layer_seconds(weights, tokens, multiply_adds);
         let is_short = |tokens| {
             seconds(tokens).sum::<f64>() <= LONGEST_PASS_SECONDS && seconds(tokens).all(|it| it <= TARGET_SECONDS)
         };
-        let pays = |tokens| seconds(tokens).sum::<f64>() >= PAYING_RATIO * cold_bytes as f64 / bus;
+        let pays = |tokens| seconds(tokens).sum::<f64>() >= PAYING_RATIO * cold_bytes as f64 / rates.upload();
         let mut chunk = SHORT_CHUNK;
         while chunk < MAX_CHUNK && !pays(chunk) && is_short(2 * chunk) {
             chunk *= 2;
@@ -123,7 +122,7 @@ impl Pace {
 
 /// The time of each layer's products for a chunk of so many `tokens`, at so many `multiply_adds` a second.
 fn layer_seconds(weights: &Weights, tokens: usize, multiply_adds: f64) -> impl Iterator<Item = f64> {
-    let top_k = weights.config.moe_layers().map(|moe| moe.top_k).max().unwrap_or(0);
+    let top_k = weights.config.most_top_k();
     weights.layers.iter().map(move |layer| chunk_multiply_adds(layer, top_k, tokens) as f64 / multiply_adds)
 }
 

@@ -46,7 +46,7 @@ fn one_by_one(engine: &mut Engine, tokens: &[Token]) -> Vec<Vec<f32>> {
 }
 
 /// For each of the `sizes`, verifies a random tree of so many rows for each of some sequences, and keeps the path to its last row.
-/// In a chain, the last `wrong` guesses are rejected. Returns the largest error in the logits along those paths.
+/// The last `wrong` guesses of a chain are rejected. Returns the largest error in the logits along the accepted paths.
 pub(super) fn worst_error(engine: &mut Engine, sequences: u32, sizes: &[usize], wrong: usize) -> f32 {
     let mut random = rand_pcg::Pcg32::seed_from_u64(3);
     let branches = engine.runner.plan().costs.has_branches;

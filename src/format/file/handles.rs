@@ -21,7 +21,7 @@ pub(crate) struct Handles {
 }
 
 impl Handles {
-    /// For a thread that returns to the same files with each token, and wants no more than the bytes that it asks for.
+    /// Makes the handles of a disk reader, which returns to the same files with each token. The system does not read ahead.
     pub(crate) fn for_scattered_reads() -> Self {
         Self { kept: VecDeque::with_capacity(KEPT_FOR_SCATTERED_READS), reads_are_scattered: true }
     }

@@ -103,7 +103,7 @@ impl<'a> Stopwatch<'a> {
     }
 }
 
-/// For each variant, the calls that make one input of `tokens` rows and run so many products on it.
+/// Returns each variant's calls, which make one input of `tokens` rows and multiply it so many `times`.
 fn products(bench: &Bench, variants: &[Kernels], tokens: usize, times: usize) -> Result<Vec<Vec<Call>>> {
     let (outputs, columns) = if bench.gpu.is_software() { (64, 64) } else { (4096, 2048) };
     let (few, _) = bench.matrix(Format::Q4_0, DISTINCT_ROWS, columns)?;
@@ -120,7 +120,7 @@ fn products(bench: &Bench, variants: &[Kernels], tokens: usize, times: usize) ->
     Ok(variants.iter().map(calls).collect())
 }
 
-/// For each variant, a GEMV by each of several matrices. They are zeros, which take as long as any weights.
+/// Returns each variant's GEMVs, one for each of several matrices. The matrices are zeros, which take as long as any weights.
 fn decoded_products(bench: &Bench, variants: &[Kernels], format: Format) -> Result<Vec<Vec<Call>>> {
     let (bytes, count) = if bench.gpu.is_software() { (1 << 14, 1) } else { (DECODED_BYTES, DECODED_MATRICES) };
     let mut calls = vec![Vec::new(); variants.len()];
@@ -136,7 +136,7 @@ fn decoded_products(bench: &Bench, variants: &[Kernels], format: Format) -> Resu
     Ok(calls.into_iter().map(|pass| vec![pass; DECODED_PASSES].concat()).collect())
 }
 
-/// For each variant, the attention of the last `tokens` of a `context`. Every page of that is the same one.
+/// Returns each variant's calls of attention for the last `tokens` of a `context`. All its positions share one page.
 fn attention(bench: &Bench, variants: &[Kernels], context: usize, tokens: usize) -> Result<Vec<Vec<Call>>> {
     let spec = if bench.gpu.is_software() { AttentionSpec::new(1, 1, 32) } else { AttentionSpec::new(32, 8, 128) };
     let width = spec.output_width();

@@ -14,7 +14,7 @@ use crate::plan::{ExpertRows, RowLayout};
 const HIDDEN_SIZE: usize = 4096;
 const FFN_SIZE: usize = 14336;
 
-/// For a batch of so many `tokens`.
+/// The calls of layers at published sizes, for a batch of so many `tokens`.
 pub(super) fn calls(bench: &Bench, tokens: usize) -> Result<Vec<Call>> {
     let layers =
         Layers { kernels: bench.kernels(0, tokens)?, buffer: bench.zeros(1 << 10)?, input: bench.input(1, 1)? };

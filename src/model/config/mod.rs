@@ -119,6 +119,16 @@ impl Config {
         self.layers.iter().map(size).max().unwrap_or(0)
     }
 
+    /// The most experts that a token uses in one layer, or 0 if the model has none.
+    pub(crate) fn most_top_k(&self) -> usize {
+        self.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k))
+    }
+
+    /// The widest row of queries in any layer's attention. A layer with no attention counts as 1.
+    pub(crate) fn most_query_width(&self) -> usize {
+        self.most(|layer| layer.attention().map_or(1, |attention| attention.query_width()))
+    }
+
     /// The mixture of each layer that has one.
     pub(crate) fn moe_layers(&self) -> impl Iterator<Item = MoeSpec> {
         self.layers.iter().filter_map(|layer| layer.ffn.moe())

@@ -70,7 +70,7 @@ fn values_that_share_the_keys_matrix_take_its_bias_in_the_stored_order() {
     }
 }
 
-/// With some keys of config.json replaced, and without the tensors whose names have this `ending`.
+/// Opens a family's folder with `changes` to its config.json, and without the tensors whose names have this `ending`.
 fn open_without(name: &str, ending: &str, changes: Value) -> Result<Weights> {
     let file = fixture(name, "model.safetensors");
     let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();

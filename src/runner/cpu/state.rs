@@ -61,7 +61,7 @@ impl State {
         let ffn_size = config.most(|layer| layer.ffn.dense_size());
         let rank = weights.layers.iter().filter_map(|layer| Some(layer.predictor()?.reduce.rows)).max().unwrap_or(0);
         let router_rows = config.most(|layer| layer.ffn.moe().map_or(0, |moe| 2 * moe.experts + 1));
-        let top_k = config.most(|layer| layer.ffn.moe().map_or(0, |moe| moe.top_k));
+        let top_k = config.most_top_k();
         let sketcher = |layer: &LayerLayout| {
             let dense = layer.spec.ffn.dense().filter(|_| layer.sketch.is_some());
             dense.map(|dense| Sketcher::new(width, dense))
