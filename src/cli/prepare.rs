@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use clap::{Args, ValueHint};
+use clap::{Arg, Args, ValueHint};
 use indicatif::{HumanBytes, HumanCount, HumanDuration};
 use serde_json::json;
 
@@ -21,8 +21,7 @@ use crate::tools::destination::is_same_file;
 use crate::tools::prepare::{self, DOWN_FORMATS, Request, Step, Storage};
 
 const EXAMPLES: &str = "\
-The text is cut into passages of -c tokens, 512 by default. The profile loads a layer at a time. The finished
-file is then loaded whole, to measure what skipping costs.
+The profile loads a layer at a time. The finished file is then loaded whole, to measure what skipping costs.
 
 Examples:
   emberline prepare model.gguf -o model.prepared.gguf
@@ -30,6 +29,8 @@ Examples:
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+#[command(mut_arg("context", |it| it.help("The tokens in each passage of the text [default: 512]")))]
+#[command(mut_args(hide_if_it_steers_skipping))]
 pub(super) struct Arguments {
     #[command(flatten)]
     model: ModelName,
@@ -61,6 +62,12 @@ pub(super) struct Arguments {
 
     #[command(flatten)]
     load: LoadFlags,
+}
+
+/// Such flags are still parsed, so that their refusal can say when to give them.
+fn hide_if_it_steers_skipping(flag: Arg) -> Arg {
+    let steers_skipping = ["exact", "threshold", "adaptive_threshold", "fetch"].contains(&flag.get_id().as_str());
+    flag.hide(steers_skipping)
 }
 
 fn down_format(text: &str) -> Result<Format, String> {

@@ -46,6 +46,15 @@ fn every_command_has_help_with_an_example() {
 }
 
 #[test]
+fn the_help_of_prepare_offers_no_flag_that_it_refuses() {
+    let (help, _) = emberline("prepare --help").exits(0);
+    for flag in ["--exact", "--threshold", "--adaptive-threshold", "--fetch"] {
+        assert!(!help.contains(flag), "{help}");
+    }
+    assert!(help.contains("[default: 512]"), "{help}");
+}
+
+#[test]
 fn a_model_that_cannot_run_is_refused_with_the_cause() {
     let bytes = std::fs::read(DENSE).unwrap();
     let run = || on_cpu("run -p Hi -n 4");
