@@ -80,7 +80,7 @@ GUESSES = "--spec-draft-n-max"
 UPLOADS_ALWAYS, UPLOADS_TO_VERIFY = "GGML_OP_OFFLOAD_MIN_BATCH=1", "GGML_OP_OFFLOAD_MIN_BATCH=2"
 CONCURRENT = "GGML_CUDA_GRAPH_OPT=1"
 
-IN_VRAM = (Peer(BOTH, f"{CONCURRENT} -ngl 99"), Peer(BOTH, "-ngl 99", is_extra=True))
+IN_VRAM = (Peer(BOTH, f"{CONCURRENT} -ngl 99"),)
 DENSE_70B_IN_VRAM = (
     *IN_VRAM,
     Peer(GREEDY, f"-ngl 99 {GUESSES} 4"),
@@ -88,20 +88,17 @@ DENSE_70B_IN_VRAM = (
 )
 DENSE_70B_IN_22_GIB = (
     Peer(DECODE, "-ngl 48"),
-    Peer(DECODE, "-ngl 46", is_extra=True),
-    Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(43)}"),
-    Peer(DECODE, f"{PINNED} {ffn_in_ram(43)}", is_extra=True),
+    Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(41)}"),
     # A long prompt is quickest in one pass, which takes VRAM from the weights.
     Peer(PROMPT, f"{PINNED} {ffn_in_ram(56)} -b 4096 -ub 4096"),
     Peer(PROMPT, f"{PINNED} {ffn_in_ram(51)} -ub 2048", is_extra=True),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 15"),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 46 {GUESSES} 7"),
-    Peer(GREEDY, f"-ngl 44 -lm none {GUESSES} 4", quick_tokens=24),
     Peer(SAMPLED, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 7", quick_tokens=48),
 )
 MOE_30B_IN_8000_MIB = (
-    Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 5700"),
-    Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 5700 --moe-cache-cpu-share 0.5", is_extra=True),
+    Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 5800"),
+    Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 5800 --moe-cache-cpu-share 0.5", is_extra=True),
     Peer(PROMPT, f"{PINNED} -ncmoe 48 -b 8192 -ub 4096,8192"),
     Peer(PROMPT, f"{PINNED} -ncmoe 40 -b 4096 -ub 2048,4096", is_extra=True),
 )
@@ -109,12 +106,10 @@ HYBRID_27B_IN_11_GIB = (
     Peer(DECODE, "-ngl 43 -lm none"),
     Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(33)}"),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 41 {GUESSES} 3", quick_tokens=128),
-    Peer(GREEDY, f"{PINNED} -ncffn 42 {GUESSES} 1", is_extra=True, quick_tokens=48),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 45 {GUESSES} 6", quick_tokens=128),
 )
 HYBRID_35B_IN_7_GIB = (
     Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 4400"),
-    Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 4250", is_extra=True),
     Peer(GREEDY, f"{PINNED} -cmoe {EXPERT_CACHE} 3900 {GUESSES} 3"),
     Peer(GREEDY, f"{PINNED} -cmoe {EXPERT_CACHE} 4000 {GUESSES} 2", is_extra=True),
 )
