@@ -99,6 +99,10 @@ impl Work<'_> {
         for (index, stage) in self.stages.iter().enumerate() {
             let finished = &self.finished.0[index];
             finished.fetch_add(self.run_stage(thread, index), Release);
+            // Only the caller awaits the last stage. Workers that watched its count would slow those that add to it.
+            if thread > 0 && index + 1 == self.stages.len() {
+                break;
+            }
             self.pool.wait_until(|| finished.load(Acquire) == stage.items || self.abandoned.load(Relaxed));
             if self.abandoned.load(Relaxed) {
                 break;

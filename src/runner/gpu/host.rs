@@ -57,7 +57,7 @@ impl Masks {
 pub(super) struct HostLanes {
     hidden_size: usize,
     most_tokens: usize,
-    /// `[token][hidden_size]`: the layer's inputs, and then the CPU lane's sums.
+    /// `[token][hidden_size]`: the layer's inputs, and then the CPU lane's sums, which start at zero.
     values: Vec<f32>,
     input: Activations,
     /// The input of the token whose gates are computed.
@@ -105,6 +105,7 @@ impl HostLanes {
         let masks = if layer.selects() || layer.moe.is_some() { &mut self.masks.words[..] } else { &mut [] };
 
         let Some(exchange) = &buffers.exchange else {
+            values.fill(0.0);
             return buffers.receive(gpu, BufferId::LaneReadBack, |bytes| {
                 let (floats, words) = bytes.split_at(masks_start(self.most_tokens, width));
                 let input_pitch = width.next_multiple_of(PITCH);
@@ -117,6 +118,7 @@ impl HostLanes {
         }
         // Meanwhile the GPU is still selecting.
         self.input.set(values, width, width);
+        values.fill(0.0);
         for (token, mask) in masks.chunks_mut(pitch).enumerate() {
             exchange.take_mask(gpu, token, mask)?;
         }
@@ -147,7 +149,6 @@ impl HostLanes {
     ) -> Result<&[f32]> {
         let Self { input, masks, ffn, .. } = self;
         let sums = &mut self.values[..input.tokens() * self.hidden_size];
-        sums.fill(0.0);
         let all_units = indices.iter().map(|&index| &layer.units[index]);
         if let Some(moe) = &layer.moe {
             let routes = masks.routes(0..input.tokens()).filter(|(_, route)| route.source == ON_HOST);
