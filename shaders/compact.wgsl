@@ -1,6 +1,6 @@
 // Turns a range of each token's mask into a list: its length, then the selected neurons in rising order,
 // counted from the start of the range. A thread takes one bit. A second layer of workgroups takes the
-// range that follows.
+// range that follows. With POSTS, the last layer writes the whole mask to host memory instead, as post.wgsl would.
 
 #import threads
 
@@ -27,10 +27,29 @@ fn selected_in(token: u32, word: u32, range: vec2<u32>) -> u32 {
 #endif
 }
 
+#if POSTS
+#buffer write posted: array<u32> // [token][posted_pitch]
+#param posted_pitch
+#param first_posted
+
+fn post_mask(token: u32, first: u32, stride: u32) {
+    for (var half = first; half < params.mask_pitch / 16u; half += stride) {
+        let word = mask[token * params.mask_pitch / 32u + half / 2u];
+        posted[token * params.posted_pitch + params.first_posted + half] = (word >> (16u * (half % 2u))) & 0xffffu;
+    }
+}
+#endif
+
 @compute @workgroup_size(THREADS)
-fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
+fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>) {
     let id = thread_id(thread);
     let token = workgroup.y;
+#if POSTS
+    if workgroup.z + 1u == grid.z {
+        post_mask(token, workgroup.x * THREADS + id, grid.x * THREADS);
+        return;
+    }
+#endif
     let lengths = select(vec2(0u, params.neurons), params.neurons + vec2(0u, params.next_neurons), workgroup.z == 1u);
     let range = params.first_neuron + lengths;
     let list_start = token * params.list_pitch + select(params.list_start, params.next_list_start, workgroup.z == 1u);

@@ -2,6 +2,7 @@
 // the tokens are the batch's outputs.
 // The host and the sketches read the floats in their own order. With FLOATS_ONLY, nothing else is written.
 // The values come from a row of floats or, with MERGE, from the splits of attention.
+// With POSTS, they also go to host memory, as in post.wgsl.
 
 #import batch
 #import store_input
@@ -72,11 +73,21 @@ fn values_of(thread: Thread, index: u32, chunk: u32) -> vec4<f32> {
 }
 #endif
 
+#if POSTS
+#buffer write posted: array<vec4<u32>> // [token][posted_pitch / 4]
+#param posted_pitch
+#endif
+
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) workgroup: vec3<u32>) {
     let chunk = workgroup.x * THREADS + thread_id(thread);
     let token = workgroup.y;
     let values = values_of(thread, token, min(chunk, 8u * params.groups - 1u));
+#if POSTS
+    if chunk < params.columns / 4u {
+        posted[token * params.posted_pitch / 4u + chunk] = min(bitcast<vec4<u32>>(values), vec4(EMPTY - 1u));
+    }
+#endif
 #if FLOATS_ONLY
     if chunk < params.input_pitch / 4u {
         input[token * params.input_pitch / 4u + chunk] = values;

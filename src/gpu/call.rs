@@ -31,7 +31,7 @@ pub(crate) struct Call {
     pub(super) grid: (usize, Height),
     /// The workgroups along the grid's z.
     pub(super) depth: usize,
-    /// Starts a pass, so that no barrier separates it from the next call and the two run at once.
+    /// Whether the call and the next one run at once, with no barrier between them.
     pub(super) runs_beside_next: bool,
     /// The name under which a profile lists the call.
     pub label: &'static str,

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use super::barriers::{Uses, pass_lengths};
 use super::codebooks::CODEBOOK;
 use super::counter::{CountingEncoder, Receipt};
 use super::extent::Height;
@@ -47,34 +48,38 @@ impl Gpu {
         let mut linker = Linker { gpu: self, parameters };
         let mut command_lists = Vec::new();
         for commands in lists {
-            let mut steps = Vec::new();
+            let (mut steps, mut dispatches) = (Vec::new(), Vec::new());
             for command in commands {
-                match command {
-                    Command::Copy { from, to, amount } => steps.push(Step::Copy { from, to, amount }),
-                    Command::Clear(binding) => steps.push(Step::Clear(binding)),
-                    Command::ReportCount => steps.push(Step::ReportCount),
+                let step = match command {
+                    Command::Copy { from, to, amount } => Step::Copy { from, to, amount },
+                    Command::Clear(binding) => Step::Clear(binding),
+                    Command::ReportCount => Step::ReportCount,
                     Command::Call(mut call) => {
                         if let Some(codebook) = call.codebook {
                             call = call.bind(CODEBOOK, &self.codebook(codebook)?);
                         }
-                        let dispatch = linker.bind(&call, pipelines.next().expect("each call has a pipeline"));
-                        match steps.last_mut() {
-                            Some(Step::Pass(pass))
-                                if !call.runs_beside_next || pass.iter().all(|it| it.runs_beside_next) =>
-                            {
-                                pass.push(dispatch)
-                            }
-                            _ => steps.push(Step::Pass(vec![dispatch])),
-                        }
+                        dispatches.push(linker.bind(&call, pipelines.next().expect("each call has a pipeline")));
+                        continue;
                     }
-                }
+                };
+                steps.extend(into_passes(std::mem::take(&mut dispatches)));
+                steps.push(step);
             }
+            steps.extend(into_passes(dispatches));
             command_lists.push(CommandList(steps));
         }
         self.write(&parameters.buffer, bytemuck::cast_slice(&parameters.words))?;
         self.check()?;
         Ok(command_lists)
     }
+}
+
+/// Cuts some dispatches into the fewest passes in which no barrier parts those that are to run at once.
+fn into_passes(mut dispatches: Vec<(Dispatch, Uses)>) -> Vec<Step> {
+    let groups = dispatches.chunk_by(|(first, _), _| first.runs_beside_next);
+    let lengths = pass_lengths(groups.map(|together| together.iter().map(|(_, uses)| uses).collect()));
+    let pass = |length| Step::Pass(dispatches.drain(..length).map(|(dispatch, _)| dispatch).collect());
+    lengths.into_iter().map(pass).collect()
 }
 
 /// A buffer with the parameters of some calls.
@@ -107,14 +112,16 @@ struct Linker<'a> {
 }
 
 impl Linker<'_> {
-    fn bind(&mut self, call: &Call, pipeline: Arc<Pipeline>) -> Dispatch {
+    fn bind(&mut self, call: &Call, pipeline: Arc<Pipeline>) -> (Dispatch, Uses) {
         let missing = |name| -> ! { panic!("{} was given no `{name}`", call.variant.kernel) };
         let values =
             pipeline.source.params.iter().map(|&(name, _)| *call.params.get(name).unwrap_or_else(|| missing(name)));
         let parameters = self.parameters.place(values.collect());
-        let entries = pipeline.source.buffers.iter().zip(0..).map(|(&(name, _), binding)| {
+        let mut uses = Uses::new();
+        let entries = pipeline.source.buffers.iter().zip(0..).map(|(&(name, access), binding)| {
             let range =
                 if name == PARAMS { &parameters } else { call.bindings.get(name).unwrap_or_else(|| missing(name)) };
+            uses.push((range.buffer.clone(), access));
             let (offset, size) = (range.offset as u64, NonZero::new(range.bytes as u64));
             let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &range.buffer, offset, size });
             wgpu::BindGroupEntry { binding, resource }
@@ -123,7 +130,7 @@ impl Linker<'_> {
         let descriptor = wgpu::BindGroupDescriptor { label: Some(call.label), layout: &pipeline.layout, entries };
         let Call { grid, depth, runs_beside_next, label, weight_bytes, .. } = *call;
         let group = self.gpu.device.create_bind_group(&descriptor);
-        Dispatch { group, pipeline, grid, depth, runs_beside_next, label, weight_bytes }
+        (Dispatch { group, pipeline, grid, depth, runs_beside_next, label, weight_bytes }, uses)
     }
 }
 

@@ -22,13 +22,14 @@ pub(crate) struct Exchange {
     /// The values in an input.
     pub(super) width: usize,
     posted_start: usize,
-    /// The words that are posted for each token.
+    /// The words from one token's input to the next one's: a multiple of 4, as `width` is.
     pub(super) pitch: usize,
 }
 
 impl Exchange {
     pub(crate) fn new(gpu: &Gpu, tokens: usize, width: usize, mask_words: usize) -> Result<Self> {
-        let (posted_start, pitch) = ((tokens * width).next_multiple_of(ALIGNMENT / 4), width + 2 * mask_words);
+        let posted_start = (tokens * width).next_multiple_of(ALIGNMENT / 4);
+        let pitch = (width + 2 * mask_words).next_multiple_of(4);
         Ok(Self {
             shared: SharedWords::new(gpu, &vec![EMPTY; posted_start + tokens * pitch])?,
             width,

@@ -1,6 +1,7 @@
 //! The device, its memory, and the kernels that run on it.
 
 mod adapter;
+mod barriers;
 mod borrowed;
 mod call;
 pub(crate) mod check;

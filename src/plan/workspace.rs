@@ -95,7 +95,9 @@ pub(crate) enum BufferId {
     Choices,
     Mask,
     Lists,
-    Partials(Accumulator),
+    HotPartials,
+    /// There are two, which the layers take in turn.
+    ColdPartials(usize),
     CpuSum,
     Counters(Accumulator),
     Energies,

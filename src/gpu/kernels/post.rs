@@ -14,6 +14,16 @@ impl Kernels<'_> {
         mask.bind(self.post(exchange.width, mask.pitch / 16, exchange))
     }
 
+    /// Has a `call` of `make_input` for a few tokens do the work of `post_input` too, which saves a dispatch and a pass.
+    pub(crate) fn posting_input(&self, call: Call, exchange: &Exchange) -> Call {
+        posting(call, exchange)
+    }
+
+    /// Has a `call` of `compact` with a mask do the work of `post_mask` too.
+    pub(crate) fn posting_mask(&self, call: Call, exchange: &Exchange) -> Call {
+        Call { depth: call.depth + 1, ..posting(call, exchange).param("first_posted", exchange.width) }
+    }
+
     fn post(&self, first_word: usize, words: usize, exchange: &Exchange) -> Call {
         let call = self.call("post", FULL_WORKGROUP).number("EMPTY", EMPTY as usize).bind("out", &exchange.posted());
         call.param("out_pitch", exchange.pitch)
@@ -21,4 +31,9 @@ impl Kernels<'_> {
             .param("words", words)
             .grid(words.div_ceil(FULL_WORKGROUP), Height::PerTokens(1))
     }
+}
+
+fn posting(call: Call, exchange: &Exchange) -> Call {
+    let call = call.flag("POSTS", true).number("EMPTY", EMPTY as usize);
+    call.bind("posted", &exchange.posted()).param("posted_pitch", exchange.pitch)
 }

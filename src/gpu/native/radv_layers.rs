@@ -25,6 +25,13 @@ pub(super) fn calls(bench: &Bench, tokens: usize) -> Result<Vec<Call>> {
     let exchange = Exchange::new(bench.gpu, 1, HIDDEN_SIZE, FFN_SIZE / 32)?;
     calls.push(layers.kernels.post_input(&layers.input, &exchange));
     calls.push(layers.kernels.post_mask(&layers.mask(), &exchange));
+    let kernels = &layers.kernels;
+    let listing = kernels.compact(Some(&layers.mask()), &[(FFN_SIZE, 0)], &layers.any(), 1 + FFN_SIZE);
+    calls.push(kernels.posting_mask(listing, &exchange));
+    if !kernels.tokens.is_many() {
+        let input = kernels.make_input(&layers.floats(HIDDEN_SIZE), &Transform::None, &layers.input);
+        calls.push(kernels.posting_input(input, &exchange));
+    }
     Ok(calls)
 }
 

@@ -135,11 +135,13 @@ impl Recorder<'_> {
         let is_listed = all_units.iter().any(|units| units.by_neuron);
         let waits = waits_for_host(all_units);
 
+        let exchange = self.buffers.exchange.as_ref().filter(|_| waits);
         if is_listed {
-            self.list(block);
+            self.list(block, exchange);
         }
         if waits {
-            self.post_to_host(block.mask.as_ref());
+            let is_mask_posted = is_listed && exchange.is_some();
+            self.post_to_host(block.mask.as_ref().filter(|_| !is_mask_posted));
         }
         if is_listed {
             self.run_listed_in_place(block);

@@ -6,7 +6,7 @@ use super::ffn::{DenseBlock, labels, rows_at};
 use super::graph::{Counted, Stage, accumulator};
 use super::recorder::Recorder;
 use crate::gpu::kernels::{Bias, CommonNeurons, FloatRows, GpuRows, List, NeuronCounts, NeuronWork, Tokens};
-use crate::gpu::{Amount, Call, Command};
+use crate::gpu::{Amount, Call, Command, Exchange};
 use crate::lanes::FiredSlice;
 use crate::plan::{Accumulator, BufferId, InputSlot, Lane, MAX_SLICES, Parts, Units, Workspace, WorkspaceShape};
 
@@ -16,13 +16,22 @@ pub(super) fn declare(workspace: &mut Workspace, &WorkspaceShape { weights, layo
     for accumulator in [Accumulator::Hot, Accumulator::Cold] {
         workspace.need(BufferId::Counters(accumulator), lists * size_of::<NeuronCounts>());
     }
-    for layer in layout.layers.iter().filter(|layer| layer.units.iter().any(|units| units.by_neuron)) {
+    let layers = layout.layers.iter().enumerate();
+    for (index, layer) in layers.filter(|(_, layer)| layer.units.iter().any(|units| units.by_neuron)) {
         for units in &layer.units {
-            let accumulator = accumulator(units.shares.first().map(|share| share.lane));
-            workspace.need(BufferId::Partials(accumulator), segments * MAX_SLICES * row_bytes);
+            workspace
+                .need(partials(index, units.shares.first().map(|share| share.lane)), segments * MAX_SLICES * row_bytes);
         }
         workspace.need(BufferId::Lists, 4 * segments * list_pitch(&layer.units));
     }
+}
+
+/// The buffer of the partial sums that a lane adds to in a layer, or with `None` the hot units.
+///
+/// A submission starts by adding up the last layer's. The cold lanes take two buffers in turn, since using the same one again would put
+/// a barrier between the hot neurons and the direct lane.
+fn partials(layer: usize, lane: Option<Lane>) -> BufferId {
+    if lane.is_none() { BufferId::HotPartials } else { BufferId::ColdPartials(layer % 2) }
 }
 
 /// The index of some units in their layer, and a lane's parts of them.
@@ -51,13 +60,18 @@ fn labelled(calls: [Option<Call>; 3], lane: Option<Lane>) -> impl Iterator<Item 
 }
 
 impl Recorder<'_> {
-    pub(super) fn list(&mut self, block: &DenseBlock) {
+    /// Makes each token's lists, and posts any mask to the `exchange`.
+    pub(super) fn list(&mut self, block: &DenseBlock, mut exchange: Option<&Exchange>) {
         let (all_units, lists) = (block.units, self.buffers.get(BufferId::Lists));
         let ranges: Vec<_> =
             (0..all_units.len()).map(|it| (all_units[it].neurons(), list_start(all_units, it))).collect();
         for (pair, units) in ranges.chunks(2).zip(all_units.iter().step_by(2)) {
             let mask = block.mask_from(units.first_neuron);
-            self.graph.push(self.kernels.compact(mask.as_ref(), pair, &lists, list_pitch(all_units)));
+            let mut call = self.kernels.compact(mask.as_ref(), pair, &lists, list_pitch(all_units));
+            if let Some(exchange) = exchange.take().filter(|_| mask.is_some()) {
+                call = self.kernels.posting_mask(call, exchange);
+            }
+            self.graph.push(call);
         }
     }
 
@@ -120,11 +134,11 @@ impl Recorder<'_> {
         let lists = self.per_token(BufferId::Lists, 4 * pitch);
         let list = List { lists, start: list_start(block.units, index), pitch, parts, staged_token: None, common };
         let bias = self.bias(units.gate_bias.as_ref(), units.first_neuron);
-        NeuronWork { counters, bias, ..self.work(units, list, lane) }
+        NeuronWork { counters, bias, ..self.work(units, list, partials(block.layer, lane)) }
     }
 
-    fn work(&mut self, units: &Units, list: List, lane: Option<Lane>) -> NeuronWork {
-        let partials = self.per_token(BufferId::Partials(accumulator(lane)), 4 * MAX_SLICES * self.config.hidden_size);
+    fn work(&mut self, units: &Units, list: List, partials: BufferId) -> NeuronWork {
+        let partials = self.per_token(partials, 4 * MAX_SLICES * self.config.hidden_size);
         if !self.partials.contains(&partials) {
             self.partials.push(partials.clone());
         }
@@ -144,13 +158,13 @@ impl Recorder<'_> {
             for token in 0..self.rows() {
                 self.graph.on_host(Stage::Gates { layer: block.layer, units: index, parts, token });
                 for slice in FiredSlice::cover(&block.units[index], parts, self.slot_bytes()) {
-                    self.run_slice(&block.units[index], slice, token);
+                    self.run_slice(block.layer, &block.units[index], slice, token);
                 }
             }
         }
     }
 
-    fn run_slice(&mut self, units: &Units, slice: FiredSlice, token: usize) {
+    fn run_slice(&mut self, layer: usize, units: &Units, slice: FiredSlice, token: usize) {
         let (slot, hidden) = (self.buffers.get(BufferId::Slot(self.graph.next_slot())), self.hidden(slice.capacity));
         let ((up, down), rows) = (slice.layouts(), |layout| GpuRows { place: slot.clone(), layout });
         let (up, down) = (up.map(rows), rows(down));
@@ -158,7 +172,8 @@ impl Recorder<'_> {
         let to = hidden.rows.slice(4 * token * hidden.pitch, from.bytes);
         self.graph.fill(units.place, Some(slice));
         self.graph.push(Command::Copy { from, to, amount: Amount::Whole });
-        let work = self.work(units, List { staged_token: Some(token), ..List::whole(slot, 0) }, Some(Lane::Staged));
+        let list = List { staged_token: Some(token), ..List::whole(slot, 0) };
+        let work = self.work(units, list, partials(layer, Some(Lane::Staged)));
         for call in labelled(self.kernels.after_gates(up.as_ref(), &down, &work, &hidden), Some(Lane::Staged)) {
             self.graph.push(call);
         }

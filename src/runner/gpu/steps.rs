@@ -80,10 +80,15 @@ impl Steps for Recorder<'_> {
     }
 
     fn normalise_for_ffn(&mut self, layer: &LayerLayout) {
-        self.normalise(&layer.vectors.ffn_norm, layer.spec.norm);
-        if !self.kernels.tokens.is_many() && waits_for_host(&self.shared_units(layer)) {
-            self.post_input();
+        let norm = self.norm(&layer.vectors.ffn_norm, layer.spec.norm);
+        let mut call = self.kernels.make_input(&self.residual(), &norm, &self.stream());
+        if let Some(exchange) = &self.buffers.exchange
+            && !self.kernels.tokens.is_many()
+            && waits_for_host(&self.shared_units(layer))
+        {
+            call = self.kernels.posting_input(call, exchange);
         }
+        self.graph.push(call);
     }
 
     fn clear_streams(&mut self) {
