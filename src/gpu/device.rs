@@ -122,6 +122,7 @@ impl Gpu {
             workgroup_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
                 as usize,
             has_spare_binding: limits.max_storage_buffers_per_shader_stage >= 16,
+            guesses_experts: tuning.guesses_experts,
             workgroup_bytes: tuning.workgroup_bytes,
             has_matrix_units: tuning.matrix_side > 0,
         };

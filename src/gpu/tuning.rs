@@ -62,6 +62,8 @@ pub(crate) struct Tuning {
     pub attention_splits: usize,
     /// Enough to fill the bus, and few enough to leave room for a product.
     pub copy_workgroups: usize,
+    /// Whether experts are guessed and prefetched, from RAM or disk, where the planner expects that to pay.
+    pub guesses_experts: bool,
     /// How many of 100 guesses of an expert are made wrong, for timing a grown model, whose layers repeat and so guess too well.
     pub spoilt_guess_percent: usize,
 }
@@ -94,6 +96,7 @@ impl Tuning {
         attention_tile: 32,
         attention_splits: 32,
         copy_workgroups: 32,
+        guesses_experts: true,
         spoilt_guess_percent: 0,
     };
 

@@ -427,6 +427,7 @@ impl Planner<'_> {
         let rules = Rules {
             mix,
             disk_mix,
+            guesses_experts: memory.guesses_experts,
             prefetches: mix.direct > 0.0
                 && memory.has_spare_binding
                 && self.machine.rates.is_some_and(|it| prefetching_pays(weights, it)),
@@ -450,7 +451,7 @@ impl Planner<'_> {
         // The slots are not yet known, since they depend on the lanes' buffers.
         let share = self.options.hot_ratio.unwrap_or((budget as f64 / all_bytes as f64).min(0.9));
         let bytes = weights.layers.iter().map(expert_bytes).find(|&bytes| bytes > 0).unwrap_or(0);
-        LaneMix::for_experts(&rates, asked, moe.top_k, miss_rate(share), bytes)
+        LaneMix::for_experts(&rates, asked, moe.top_k, miss_rate(moe, share), bytes)
     }
 
     /// The VRAM for the first `products` and the hottest `units`.

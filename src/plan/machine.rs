@@ -38,8 +38,10 @@ pub(crate) struct GpuMemory {
     pub buffer_limit: usize,
     /// The most threads in a workgroup; at least 256.
     pub workgroup_threads: usize,
-    /// Whether a kernel may bind 16 storage buffers, where WebGPU promises 8. Long chunks and prefetching need more.
+    /// Whether a kernel may bind 16 storage buffers, where WebGPU promises 8. Long chunks, hot gates and prefetching need more.
     pub has_spare_binding: bool,
+    /// Whether the tuning lets a mixture guess the next one's experts.
+    pub guesses_experts: bool,
     /// The most bytes of workgroup memory that a kernel may take.
     pub workgroup_bytes: usize,
     pub has_matrix_units: bool,

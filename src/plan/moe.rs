@@ -128,10 +128,14 @@ impl MoeLayout {
     }
 }
 
-/// The share of a token's experts that miss a cache with `share` of them. It lies between the two models in
-/// docs/experts-and-disk.md.
-pub(super) fn miss_rate(share: f64) -> f64 {
-    (1.0 - share.clamp(0.0, 1.0)).powi(3)
+/// The share of a token's experts that are expected to miss a cache with `share` of them.
+///
+/// Uniform routing would miss `1 - share`. Real routing has favourites, and more so the smaller the part of the experts that a
+/// token uses. The exponent follows the three models in docs/experts-and-disk.md.
+pub(super) fn miss_rate(spec: MoeSpec, share: f64) -> f64 {
+    const MOST_EXPONENT: f64 = 3.5;
+    let exponent = (spec.experts as f64 / spec.top_k as f64).log2().clamp(1.0, MOST_EXPONENT);
+    (1.0 - share.clamp(0.0, 1.0)).powf(exponent)
 }
 
 /// Whether a layer's GEMVs read for long enough that what they prefetch meanwhile outweighs the guessing.
@@ -186,7 +190,8 @@ impl Placer<'_> {
         let is_direct = rules.mix.staged == 0.0 && 2 * bytes <= self.pinned_for_experts;
         let is_prefetched = rules.prefetches && is_direct && bytes <= rules.binding_limit;
         let can_stack = own == other && self.hot_products_left > 0;
-        (can_stack && hot.slots[next] < experts && (is_on_disk || is_prefetched)).then_some(next)
+        let is_of_use = hot.slots[next] < experts && (is_on_disk || is_prefetched);
+        (rules.guesses_experts && can_stack && is_of_use).then_some(next)
     }
 
     /// Places a layer's router, with the rows and the vectors of any `guessed` layer's after its own.

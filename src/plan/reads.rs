@@ -97,7 +97,7 @@ impl Reads {
         }
         for moe in layout.moe_layers() {
             let bytes = (moe.spec.top_k * moe.rows.bytes()) as f64;
-            let missed = bytes * miss_rate(moe.slots() as f64 / moe.experts() as f64);
+            let missed = bytes * miss_rate(moe.spec, moe.slots() as f64 / moe.experts() as f64);
             reads.hot += bytes - missed;
             reads.hot_selected += bytes - missed;
             for lane in Lane::ALL {

@@ -24,6 +24,8 @@ pub(super) struct Rules<'a> {
     pub mix: LaneMix,
     /// The lanes of experts that come from disk, which are never pinned.
     pub disk_mix: LaneMix,
+    /// Whether a mixture may guess the next one's experts.
+    pub guesses_experts: bool,
     /// Whether kernels fetch a guessed expert from pinned RAM before it is chosen.
     pub prefetches: bool,
     /// Whether some cold neurons have [`HotGates`].
@@ -104,6 +106,7 @@ impl<'a> Rules<'a> {
             trial: false,
             mix: on_cpu,
             disk_mix: on_cpu,
+            guesses_experts: true,
             prefetches: false,
             has_hot_gates: false,
             hot_tier: Tier::Host,

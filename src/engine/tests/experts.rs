@@ -225,7 +225,7 @@ fn prefetching_changes_no_bit_whether_its_guesses_are_right_or_wrong() {
     (rates.vram, rates.direct.as_mut().unwrap().alone) = (1e8, 2e7);
     let mut logits = Vec::new();
     for (prefetches, spoilt_guess_percent) in [(false, 0), (true, 0), (true, 50)] {
-        hardware.machine.gpu.as_mut().unwrap().has_spare_binding = prefetches;
+        hardware.machine.gpu.as_mut().unwrap().guesses_experts = prefetches;
         own_gpu(&mut hardware).tuning.spoilt_guess_percent = spoilt_guess_percent;
         let mut evaluator = load(hardware, &weights, &cached(0.25, &[Lane::Direct]));
         assert_eq!(evaluator.runner().plan().workspace.bytes(BufferId::Prefetched(0)) > 0, prefetches);

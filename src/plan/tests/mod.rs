@@ -37,6 +37,7 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
         buffer_limit: 256 << 20,
         workgroup_threads: 1024,
         has_spare_binding: true,
+        guesses_experts: true,
         workgroup_bytes: 48 << 10,
         has_matrix_units: false,
     };
@@ -226,6 +227,18 @@ fn the_direct_lane_leads_by_what_it_reads_while_the_host_is_idle() {
     // 100 kB in the lost time, at 544 bytes an entry.
     assert_eq!(cuts(1183), [0..683, 683..1183]);
     assert_eq!(cuts(8), [0..6, 6..8]);
+}
+
+#[test]
+fn the_expected_misses_are_near_those_that_were_measured() {
+    let small = open(RandomModel::moe()).config.moe_layers().next().unwrap();
+    // The experts, the share of them that was cached, and the share of uses that missed.
+    let granite = [(32, 0.375, 0.329), (32, 0.5, 0.213), (32, 0.75, 0.066)];
+    let grown = [(128, 0.375, 0.125), (128, 0.5, 0.055), (256, 0.27, 0.34)];
+    for (experts, share, measured) in granite.into_iter().chain(grown) {
+        let expected = super::moe::miss_rate(crate::model::MoeSpec { experts, top_k: 8, ..small }, share);
+        assert!((expected - measured).abs() < 0.07, "{experts} experts, {share} cached: {expected}");
+    }
 }
 
 #[test]
