@@ -39,10 +39,13 @@ def spoiling(results: Results) -> list[str]:
     ]
 
 
+def lane_speeds(run: dict[str, Any]) -> str:
+    return ", ".join(f"{lane} {speed / 1e9:.0f}" for lane, speed in run["lane_bytes_per_second"].items())
+
+
 def machine(run: dict[str, Any]) -> str:
-    lanes = ", ".join(f"{lane} {speed / 1e9:.0f}" for lane, speed in run["lane_bytes_per_second"].items())
     driver = f"driver {run['driver']}, " if run["driver"] else ""
-    return f"{run['card']} ({driver}{run['cores']} cores, lanes in GB/s: {lanes}) on {run['date'][:10]}"
+    return f"{run['card']} ({driver}{run['cores']} cores) on {run['date'][:10]}"
 
 
 def short(results: Results) -> str:
@@ -53,6 +56,8 @@ def short(results: Results) -> str:
 def full(results: Results) -> str:
     runs = used_runs(results)
     sentences = [*warnings(results), f"Measured on {listed([machine(run) for run in runs])}."]
+    if speeds := [lane_speeds(run) for run in used_runs(results, EMBERLINE)]:
+        sentences.append(f"The lanes' speeds in GB/s were {listed(speeds)}.")
     if builds := [run["build"] for run in used_runs(results, EMBERLINE)]:
         sentences.append(f"Emberline is {listed(builds)}.")
     if builds := [record.details["build"] for record in results.records.values() if "build" in record.details]:
