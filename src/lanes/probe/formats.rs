@@ -1,9 +1,11 @@
-//! Which formats the CPU lane is timed in. Look-ups in a codebook hold it well below the speed of its memory.
+//! Which formats the CPU lane is timed in. With few threads, decoding a K-quant or an IQ type holds it well below the speed of its
+//! memory.
 
 use crate::format::block::Format;
 use crate::model::{Down, Matrix, Weights};
 
-/// A format for each equal part of a model's feed-forward bytes. Q4_0 stands for all that have no codebook.
+/// A format for each equal part of a model's feed-forward bytes. Q4_0 stands for floats, since the made-up layer's bytes
+/// would be subnormal ones, which are slow.
 pub(super) type Blend = [Format; 8];
 
 pub(super) const PLAIN: Blend = [Format::Q4_0; 8];
@@ -31,7 +33,7 @@ fn blend(mut matrices: Vec<(Format, usize)>) -> Blend {
         for &(format, bytes) in &matrices {
             end += bytes;
             if middle < end {
-                return if format.codebook().is_some() { format } else { Format::Q4_0 };
+                return if format.is_quantised() { format } else { Format::Q4_0 };
             }
         }
         Format::Q4_0
@@ -40,15 +42,16 @@ fn blend(mut matrices: Vec<(Format, usize)>) -> Blend {
 
 /// What tells a blend's remembered rates from those of another. It is empty for the plain one.
 pub(super) fn suffix(blend: Blend) -> String {
-    let runs = blend.chunk_by(|a, b| a == b).filter(|run| run[0].codebook().is_some());
+    let runs = blend.chunk_by(|a, b| a == b).filter(|run| run[0] != Format::Q4_0);
     runs.map(|run| format!("-{}x{}", run.len(), run[0])).collect()
 }
 
 #[test]
-fn formats_with_a_codebook_are_timed_in_proportion_to_their_bytes() {
-    use Format::{IQ1_S, IQ2_XS, IQ3_S, Q4_K, Q6_K};
-    assert_eq!(blend(vec![(Q4_K, 700), (Q6_K, 300), (IQ1_S, 10)]), PLAIN);
+fn quantised_formats_are_timed_in_proportion_to_their_bytes() {
+    use Format::{F16, IQ1_S, IQ2_XS, IQ3_S, Q4_0, Q4_K, Q6_K};
+    assert_eq!(blend(vec![(Q4_0, 700), (F16, 300), (IQ1_S, 10)]), PLAIN);
     assert_eq!(suffix(PLAIN), "");
-    let mixed = blend(vec![(IQ3_S, 2000), (Q4_K, 3000), (IQ2_XS, 1000), (IQ3_S, 2000)]);
+    assert_eq!(suffix(blend(vec![(Q6_K, 250), (Q4_K, 750)])), "-6xQ4_K-2xQ6_K");
+    let mixed = blend(vec![(IQ3_S, 2000), (Q4_0, 3000), (IQ2_XS, 1000), (IQ3_S, 2000)]);
     assert_eq!(suffix(mixed), "-4xIQ3_S-1xIQ2_XS");
 }

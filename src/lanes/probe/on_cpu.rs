@@ -73,18 +73,35 @@ impl<'a> CpuLane<'a> {
     }
 
     /// Reads some more of the layer in the next of the workload's formats, and returns the bytes read. Any bytes are
-    /// weights in a format with a codebook, and its rows are shorter than Q4_0's.
+    /// weights in a quantised format.
     pub(super) fn run_next(&mut self, weights: &[u8]) -> usize {
         self.turn += 1;
         let Workload { formats, by_neuron, .. } = self.layer.workload;
         let format = formats[self.turn % formats.len()];
+        let stride = format.packed_bytes(WIDTH);
         if by_neuron {
+            // The layer's neurons have no room for longer rows than Q4_0's.
+            let format = if stride <= ROW { format } else { Format::Q4_0 };
             return self.run_in(format, weights, LISTS / 2 + self.turn % (LISTS / 2));
         }
-        let (count, stride) = (self.dots.len(), format.packed_bytes(WIDTH));
-        let layout = RowLayout { format, rows: count, stride, ..self.layer.layouts()[0] };
-        let matrix = rows(&weights[self.turn % MATRICES * count * ROW..], layout);
-        multiply(self.pool, &[matrix], &self.input, &mut self.dots, layout.rows, Write::Store);
+        let matrix_bytes = self.dots.len() * ROW;
+        let layout = RowLayout { format, rows: matrix_bytes / stride.max(ROW), stride, ..self.layer.layouts()[0] };
+        let matrix = rows(&weights[self.turn % MATRICES * matrix_bytes..], layout);
+        multiply(self.pool, &[matrix], &self.input, &mut self.dots[..layout.rows], layout.rows, Write::Store);
         layout.bytes()
+    }
+}
+
+#[test]
+fn every_quantised_format_can_be_timed_in_the_smallest_layer() {
+    let pool = Pool::new(2).unwrap();
+    for format in Format::ALL.into_iter().filter(|format| format.is_quantised()) {
+        for by_neuron in [false, true] {
+            let layer = Layer::new(1, Workload { formats: [format; 8], by_neuron, ..Workload::LARGE_DENSE });
+            let (weights, mut lane) = (layer.weights(&pool).unwrap(), CpuLane::new(&layer, &pool));
+            for _ in 0..MATRICES {
+                assert!(lane.run_next(&weights) >= format.packed_bytes(WIDTH).min(ROW), "{format}");
+            }
+        }
     }
 }
