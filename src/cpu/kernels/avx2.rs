@@ -35,6 +35,7 @@ pub(super) fn spread_indices(field_bytes: usize) -> &'static Table {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Avx2<const VNNI: bool>;
 
 inlined! {
@@ -76,6 +77,7 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
             [_mm256_permute2x128_si256::<0x20>(first, second), _mm256_permute2x128_si256::<0x31>(first, second)]
         }
         fn load_shared(from: *const u8) -> __m256i { _mm256_broadcastsi128_si256(read(from)) }
+        fn load_repeated(from: *const u8) -> __m256i { Self::load_shared(from) }
         fn load_everywhere(from: *const u8) -> __m256i { _mm256_set1_epi32(read::<i32>(from)) }
         fn spread(from: *const u8, field_bytes: usize, groups: usize) -> __m256i {
             let fields = _mm256_broadcastq_epi64(first_bytes(from, field_bytes * groups));

@@ -15,6 +15,7 @@ pub(super) fn detect() -> Option<Kernels> {
     present.then_some(kernels!("AVX-512 VNNI", Avx512, "avx512f,avx512bw,avx512vl,avx512vnni"))
 }
 
+#[derive(Clone, Copy)]
 struct Avx512;
 
 type Avx2 = avx2::Avx2<false>;
@@ -71,6 +72,7 @@ impl Vector for Avx512 {
             let lanes = _mm512_zextsi256_si512(read(from));
             _mm512_shuffle_i32x4::<0b01_01_00_00>(lanes, lanes)
         }
+        fn load_repeated(from: *const u8) -> __m512i { _mm512_broadcast_i32x4(read(from)) }
         fn load_everywhere(from: *const u8) -> __m512i { _mm512_set1_epi64(read::<i64>(from)) }
         fn spread(from: *const u8, field_bytes: usize, groups: usize) -> __m512i {
             let fields = _mm512_broadcast_i32x4(first_bytes(from, field_bytes * groups));

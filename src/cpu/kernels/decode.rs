@@ -1,5 +1,6 @@
 //! From packed rows to vectors: the one SIMD decoder of each format. Those with a codebook are in `codebooks`.
 
+use super::block_factors::BlockFactors;
 use super::codebooks;
 use super::groups::{FROM_TOP_BYTE, Groups, Table, constant, format_of, offset, repeated};
 use super::vector::{Vector, inlined, read};
@@ -54,7 +55,7 @@ const fn half_fields(bits: usize) -> [Table; 2] {
     tables
 }
 
-/// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`.
+/// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`. `factors` are those of their block.
 ///
 /// # Safety
 /// The instruction set is present, and the groups are in the row. `V::GROUPS` divides `first`. Where a block has
@@ -65,6 +66,7 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
     groups: usize,
     first: usize,
     count: usize,
+    factors: &BlockFactors<V>,
 ) -> Groups<V> {
     if const { format_of(FORMAT).codebook().is_some() } {
         // SAFETY: the same conditions.
@@ -139,12 +141,9 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
                 )
             }
             Format::Q4_K | Format::Q5_K => {
-                let header = at(16, 16, block);
-                let bytes = V::spread(header.wrapping_add(4 + within), 1, count);
-                let tops = lane_fields::<V, 4>(read::<u32>(header.wrapping_add(12)) >> (4 * within), 2);
-                let mins = V::xor(tops, V::shift_right(bytes, V::splat_int(6)));
-                min = V::mul(V::splat_f16(header.wrapping_add(2)), V::to_floats(mins));
-                V::mul(V::splat_f16(header), V::to_floats(V::and(bytes, V::splat_int(63))))
+                let [scale, subtracted] = factors.of_vector(first);
+                min = subtracted;
+                scale
             }
             Format::Q6_K => {
                 let unit = V::mul(V::splat_f16(at(26, 2, block)), V::splat(FROM_TOP_BYTE));

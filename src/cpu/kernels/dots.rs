@@ -5,6 +5,7 @@
 use std::mem::offset_of;
 
 use super::Write;
+use super::block_factors::{BlockFactors, has_block_factors, sharing_vectors};
 use super::decode::{decode, floats, lines};
 use super::groups::{Groups, format_of, has_min, has_signs_apart, is_signed, is_split, offset, repeated};
 use super::vector::{Vector, unrolled};
@@ -84,7 +85,7 @@ impl Job<'_, '_> {
     /// Prefetches in pace with the steps of `columns`. Each fetch has a cost, so it covers several lines.
     #[inline(always)]
     fn prefetch<const FORMAT: usize, const ROWS: usize>(&mut self, step: usize, columns: usize) {
-        let weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } };
+        let weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } }.max(ROWS * columns);
         if step & (((weights / (ROWS * columns)) << self.pace) - 1) == 0 {
             if const { format_of(FORMAT).is_quantised() } && self.upcoming.before_sums {
                 self.upcoming.fetch(lines(FORMAT, weights * 2 / 3));
@@ -109,17 +110,28 @@ impl Job<'_, '_> {
             if const { format_of(FORMAT).is_quantised() } {
                 unrolled!(token < TOKENS => tokens[token] = self.input.quads(first_token + token).as_ptr().cast());
                 let vectors = const { step_vectors::<V>(format_of(FORMAT), ROWS) };
+                let mut factors = [BlockFactors::zero(); ROWS];
                 for step in 0..groups / (vectors * V::GROUPS) {
                     self.prefetch::<FORMAT, ROWS>(step, vectors * V::GROUPS * GROUP);
+                    let step_start = step.wrapping_mul(vectors * V::GROUPS);
+                    unrolled!(row < ROWS => factors[row] = BlockFactors::new::<FORMAT>(rows[row], groups, step_start));
                     unrolled!(vector < const { step_vectors::<V>(format_of(FORMAT), ROWS) } => {
-                        let first = step.wrapping_mul(vectors).wrapping_add(vector).wrapping_mul(V::GROUPS);
-                        add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, first, V::GROUPS);
+                        let first = step_start.wrapping_add(vector * V::GROUPS);
+                        add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, &factors, tokens, groups, first, V::GROUPS);
                     });
                 }
                 let left = groups % V::GROUPS;
                 if const { format_of(FORMAT).block_weights() < V::GROUPS * GROUP } && left > 0 {
                     self.prefetch::<FORMAT, ROWS>(groups / V::GROUPS, V::GROUPS * GROUP);
-                    add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, tokens, groups, groups - left, left);
+                    add_groups::<V, FORMAT, ROWS, TOKENS>(
+                        &mut sums,
+                        rows,
+                        &factors,
+                        tokens,
+                        groups,
+                        groups - left,
+                        left,
+                    );
                 }
             } else {
                 unrolled!(token < TOKENS => tokens[token] = self.input.floats(first_token + token).as_ptr().cast());
@@ -147,8 +159,11 @@ impl Job<'_, '_> {
 /// The vectors that one step of a tile takes from each of its `rows`.
 ///
 /// Look-ups in a codebook leave no registers for several rows. So for one token such rows go singly, and a step takes
-/// up to a whole block, whose scale is then read once.
+/// up to a whole block, whose scale is then read once. So does a step of a format with block factors.
 const fn step_vectors<V: Vector>(format: Format, rows: usize) -> usize {
+    if has_block_factors(format) {
+        return sharing_vectors::<V>();
+    }
     match (format.codebook(), rows, V::GROUPS) {
         (Some(_), 1, 4) => 2,
         (Some(_), 1, _) => 4,
@@ -161,6 +176,7 @@ const fn step_vectors<V: Vector>(format: Format, rows: usize) -> usize {
 unsafe fn add_groups<V: Vector, const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(
     sums: &mut [[V::Floats; 4]; TOKENS],
     rows: [*const u8; ROWS],
+    factors: &[BlockFactors<V>; ROWS],
     tokens: [*const u8; TOKENS],
     groups: usize,
     first: usize,
@@ -170,7 +186,7 @@ unsafe fn add_groups<V: Vector, const FORMAT: usize, const ROWS: usize, const TO
     // SAFETY: the groups are in the rows, and `first` is a multiple of the lanes, so they stay within one quad.
     unsafe {
         unrolled!(row < ROWS => {
-            let weights = decode::<V, FORMAT>(rows[row], groups, first, count);
+            let weights = decode::<V, FORMAT>(rows[row], groups, first, count, &factors[row]);
             unrolled!(token < TOKENS => {
                 let lanes = tokens[token].wrapping_add(lanes);
                 sums[token][row] = add_product::<V, FORMAT>(sums[token][row], &weights, lanes);

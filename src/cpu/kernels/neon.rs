@@ -14,6 +14,7 @@ pub(super) fn detect() -> Option<Kernels> {
     is_aarch64_feature_detected!("neon").then_some(kernels!("NEON", Neon<false>, "neon"))
 }
 
+#[derive(Clone, Copy)]
 struct Neon<const DOTPROD: bool>;
 
 /// The dot product instruction, in assembly because the intrinsic is not stable.
@@ -53,6 +54,7 @@ impl<const DOTPROD: bool> Vector for Neon<DOTPROD> {
             [Self::load(from, 1), Self::load(from.wrapping_add(16), 1)]
         }
         fn load_shared(from: *const u8) -> int32x4_t { Self::load(from, 1) }
+        fn load_repeated(from: *const u8) -> int32x4_t { Self::load(from, 1) }
         fn load_everywhere(from: *const u8) -> int32x4_t { vdupq_n_s32(read::<u16>(from).into()) }
         fn spread(from: *const u8, field_bytes: usize, _: usize) -> int32x4_t {
             vdupq_n_s32(match field_bytes {

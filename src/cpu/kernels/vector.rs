@@ -10,7 +10,7 @@
 /// Every method needs the instruction set to be present. Pointers need no alignment, and must be
 /// valid for what is read or written. Where `groups` is given, it is from 1 to `GROUPS`; only that
 /// many are read, and the other lanes are as if zeros had been.
-pub(super) trait Vector {
+pub(super) trait Vector: Copy {
     /// Lanes in a vector.
     const GROUPS: usize;
     const WORDS: usize = 4 * Self::GROUPS;
@@ -30,6 +30,8 @@ pub(super) trait Vector {
     unsafe fn load_halves(from: *const u8, groups: usize) -> [Self::Ints; 2];
     /// Loads 16 bytes for each two groups, into the lanes of both.
     unsafe fn load_shared(from: *const u8) -> Self::Ints;
+    /// Loads the same 16 bytes into every lane.
+    unsafe fn load_repeated(from: *const u8) -> Self::Ints;
     /// Loads two bytes for each group, all at the start of every lane.
     unsafe fn load_everywhere(from: *const u8) -> Self::Ints;
     /// Loads an unsigned field of 1 or 4 bytes for each group, into every word of its lane.
