@@ -1,6 +1,6 @@
 //! From packed rows to vectors: the one SIMD decoder of each format. Those with a codebook are in `codebooks`.
 
-use super::block_factors::BlockFactors;
+use super::block_scales::BlockScales;
 use super::codebooks;
 use super::groups::{FROM_TOP_BYTE, Groups, Table, constant, format_of, offset, repeated};
 use super::vector::{Vector, inlined, read};
@@ -55,7 +55,7 @@ const fn half_fields(bits: usize) -> [Table; 2] {
     tables
 }
 
-/// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`. `factors` are those of their block.
+/// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`. `block_scales` must be theirs.
 ///
 /// # Safety
 /// The instruction set is present, and the groups are in the row. `V::GROUPS` divides `first`. Where a block has
@@ -66,7 +66,7 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
     groups: usize,
     first: usize,
     count: usize,
-    factors: &BlockFactors<V>,
+    block_scales: &BlockScales<V>,
 ) -> Groups<V> {
     if const { format_of(FORMAT).codebook().is_some() } {
         // SAFETY: the same conditions.
@@ -141,7 +141,7 @@ pub(super) unsafe fn decode<V: Vector, const FORMAT: usize>(
                 )
             }
             Format::Q4_K | Format::Q5_K => {
-                let [scale, subtracted] = factors.of_vector(first);
+                let [scale, subtracted] = block_scales.of_vector(first);
                 min = subtracted;
                 scale
             }

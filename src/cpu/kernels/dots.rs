@@ -5,7 +5,7 @@
 use std::mem::offset_of;
 
 use super::Write;
-use super::block_factors::{BlockFactors, has_block_factors, sharing_vectors};
+use super::block_scales::{BlockScales, has_block_scales, sharing_vectors};
 use super::decode::{decode, floats, lines};
 use super::groups::{Groups, format_of, has_min, has_signs_apart, is_signed, is_split, offset, repeated};
 use super::vector::{Vector, unrolled};
@@ -110,14 +110,14 @@ impl Job<'_, '_> {
             if const { format_of(FORMAT).is_quantised() } {
                 unrolled!(token < TOKENS => tokens[token] = self.input.quads(first_token + token).as_ptr().cast());
                 let vectors = const { step_vectors::<V>(format_of(FORMAT), ROWS) };
-                let mut factors = [BlockFactors::zero(); ROWS];
+                let mut scales = [BlockScales::zero(); ROWS];
                 for step in 0..groups / (vectors * V::GROUPS) {
                     self.prefetch::<FORMAT, ROWS>(step, vectors * V::GROUPS * GROUP);
                     let step_start = step.wrapping_mul(vectors * V::GROUPS);
-                    unrolled!(row < ROWS => factors[row] = BlockFactors::new::<FORMAT>(rows[row], groups, step_start));
+                    unrolled!(row < ROWS => scales[row] = BlockScales::new::<FORMAT>(rows[row], groups, step_start));
                     unrolled!(vector < const { step_vectors::<V>(format_of(FORMAT), ROWS) } => {
                         let first = step_start.wrapping_add(vector * V::GROUPS);
-                        add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, &factors, tokens, groups, first, V::GROUPS);
+                        add_groups::<V, FORMAT, ROWS, TOKENS>(&mut sums, rows, &scales, tokens, groups, first, V::GROUPS);
                     });
                 }
                 let left = groups % V::GROUPS;
@@ -126,7 +126,7 @@ impl Job<'_, '_> {
                     add_groups::<V, FORMAT, ROWS, TOKENS>(
                         &mut sums,
                         rows,
-                        &factors,
+                        &scales,
                         tokens,
                         groups,
                         groups - left,
@@ -159,9 +159,9 @@ impl Job<'_, '_> {
 /// The vectors that one step of a tile takes from each of its `rows`.
 ///
 /// Look-ups in a codebook leave no registers for several rows. So for one token such rows go singly, and a step takes
-/// up to a whole block, whose scale is then read once. So does a step of a format with block factors.
+/// up to a whole block, whose scale is then read once. Where vectors share [`BlockScales`], a step takes all of them.
 const fn step_vectors<V: Vector>(format: Format, rows: usize) -> usize {
-    if has_block_factors(format) {
+    if has_block_scales(format) {
         return sharing_vectors::<V>();
     }
     match (format.codebook(), rows, V::GROUPS) {
@@ -176,7 +176,7 @@ const fn step_vectors<V: Vector>(format: Format, rows: usize) -> usize {
 unsafe fn add_groups<V: Vector, const FORMAT: usize, const ROWS: usize, const TOKENS: usize>(
     sums: &mut [[V::Floats; 4]; TOKENS],
     rows: [*const u8; ROWS],
-    factors: &[BlockFactors<V>; ROWS],
+    scales: &[BlockScales<V>; ROWS],
     tokens: [*const u8; TOKENS],
     groups: usize,
     first: usize,
@@ -186,7 +186,7 @@ unsafe fn add_groups<V: Vector, const FORMAT: usize, const ROWS: usize, const TO
     // SAFETY: the groups are in the rows, and `first` is a multiple of the lanes, so they stay within one quad.
     unsafe {
         unrolled!(row < ROWS => {
-            let weights = decode::<V, FORMAT>(rows[row], groups, first, count, &factors[row]);
+            let weights = decode::<V, FORMAT>(rows[row], groups, first, count, &scales[row]);
             unrolled!(token < TOKENS => {
                 let lanes = tokens[token].wrapping_add(lanes);
                 sums[token][row] = add_product::<V, FORMAT>(sums[token][row], &weights, lanes);

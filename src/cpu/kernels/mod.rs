@@ -10,7 +10,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-mod block_factors;
+mod block_scales;
 mod codebooks;
 mod decode;
 mod delta;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::block_factors::BlockFactors;
+use super::block_scales::BlockScales;
 use super::decode::{bytes, decode, floats, lines};
 use super::groups::{FROM_TOP_BYTE, Table, constant, format_of, has_min, has_signs_apart, is_split, offset, repeated};
 use super::vector::{Vector, unrolled};
@@ -172,8 +172,8 @@ unsafe fn group_sums<V: Vector, const FORMAT: usize>(
         let (mut sums, mut mins) = ([[V::splat(0.0); 4]; 2], V::splat(0.0));
         for (row, &factor) in factors.iter().enumerate() {
             let (start, groups) = (rows.start(row), rows.columns() / GROUP);
-            let weights =
-                decode::<V, FORMAT>(start, groups, first, count, &BlockFactors::new::<FORMAT>(start, groups, first));
+            let scales = BlockScales::new::<FORMAT>(start, groups, first);
+            let weights = decode::<V, FORMAT>(start, groups, first, count, &scales);
             if const { has_min(format_of(FORMAT)) } {
                 mins = V::mul_add(weights.min, V::splat(-factor), mins);
             }

@@ -1,5 +1,5 @@
 //! The scales and minimums of Q4_K and Q5_K. Decoding them takes longer than a vector's products do, so it is done for several
-//! vectors at once: each word of a lane holds the factor of that lane's group in one of the vectors.
+//! vectors at once: each word of a lane holds the scale, or the minimum, of that lane's group in one of the vectors.
 
 use super::groups::{Table, constant, format_of};
 use super::vector::{Vector, read};
@@ -10,11 +10,11 @@ const BLOCK_GROUPS: usize = 8;
 const SPREAD_WORD: [Table; 4] =
     [[[0x0302_0100; 4]; 4], [[0x0706_0504; 4]; 4], [[0x0b0a_0908; 4]; 4], [[0x0f0e_0d0c; 4]; 4]];
 
-pub(super) const fn has_block_factors(format: Format) -> bool {
+pub(super) const fn has_block_scales(format: Format) -> bool {
     matches!(format, Format::Q4_K | Format::Q5_K)
 }
 
-/// The vectors that share one [`BlockFactors`]: a block's, or as many as a lane has words.
+/// The vectors that share one [`BlockScales`]: a block's, or as many as a lane has words.
 pub(super) const fn sharing_vectors<V: Vector>() -> usize {
     if V::GROUPS == 4 { 2 } else { 4 }
 }
@@ -32,12 +32,12 @@ const fn by_group<V: Vector>(base: i32, step: i32) -> Table {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct BlockFactors<V: Vector> {
+pub(super) struct BlockScales<V: Vector> {
     scales: V::Floats,
     mins: V::Floats,
 }
 
-impl<V: Vector> BlockFactors<V> {
+impl<V: Vector> BlockScales<V> {
     /// # Safety
     /// The instruction set is present.
     #[inline(always)]
@@ -47,7 +47,7 @@ impl<V: Vector> BlockFactors<V> {
     }
 
     /// Those for the vector that starts at group `first` of the `groups` in a `row`, and for the vectors that share them. They are
-    /// zero unless the format [`has_block_factors`].
+    /// zero unless the format [`has_block_scales`].
     ///
     /// # Safety
     /// The instruction set is present, and the group is in the row.
@@ -58,7 +58,7 @@ impl<V: Vector> BlockFactors<V> {
         let skipped = if V::GROUPS == 1 { first % BLOCK_GROUPS / 4 * 4 } else { 0 };
         // SAFETY: the block's header of 16 bytes follows the row's nibbles and the earlier headers.
         unsafe {
-            if const { !has_block_factors(format_of(FORMAT)) } {
+            if const { !has_block_scales(format_of(FORMAT)) } {
                 return Self::zero();
             }
             // A word's upper three indices are -1, which gives zeros.
