@@ -91,7 +91,7 @@ DENSE_70B_IN_22_GIB = (
     Peer(DECODE, f"{UPLOADS_ALWAYS} {PINNED} {ffn_in_ram(41)}"),
     # A long prompt is quickest in one pass, which takes VRAM from the weights.
     Peer(PROMPT, f"{PINNED} {ffn_in_ram(56)} -b 4096 -ub 4096"),
-    Peer(PROMPT, f"{PINNED} {ffn_in_ram(51)} -ub 2048", is_extra=True),
+    Peer(PROMPT, f"{PINNED} {ffn_in_ram(50)} -b 4096 -ub 4096", is_extra=True),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 15"),
     Peer(GREEDY, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 46 {GUESSES} 7"),
     Peer(SAMPLED, f"{UPLOADS_TO_VERIFY} {PINNED} -ncffn 47 {GUESSES} 7", quick_tokens=48),
@@ -99,8 +99,8 @@ DENSE_70B_IN_22_GIB = (
 MOE_30B_IN_8000_MIB = (
     Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 5800"),
     Peer(DECODE, f"{PINNED} -cmoe {EXPERT_CACHE} 5800 --moe-cache-cpu-share 0.5", is_extra=True),
-    Peer(PROMPT, f"{PINNED} -ncmoe 48 -b 8192 -ub 4096,8192"),
-    Peer(PROMPT, f"{PINNED} -ncmoe 40 -b 4096 -ub 2048,4096", is_extra=True),
+    Peer(PROMPT, f"{PINNED} -ncmoe 40 -b 4096 -ub 2048,4096"),
+    Peer(PROMPT, f"{PINNED} -ncmoe 48 -b 8192 -ub 4096,8192", is_extra=True),
 )
 HYBRID_27B_IN_11_GIB = (
     Peer(DECODE, "-ngl 43 -lm none"),
