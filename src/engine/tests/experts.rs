@@ -223,6 +223,11 @@ fn prefetching_changes_no_bit_whether_its_guesses_are_right_or_wrong() {
     // VRAM is slow enough for prefetching to pay, and the bus then brings only a part of an expert early.
     let rates = hardware.machine.rates.as_mut().unwrap();
     (rates.vram, rates.direct.as_mut().unwrap().alone) = (1e8, 2e7);
+    let mut weak = hardware.machine.clone();
+    weak.gpu.as_mut().unwrap().has_spare_binding = false;
+    let plan = crate::plan::plan(&weights, &weak, &cached(0.25, &[Lane::Direct])).unwrap();
+    assert_eq!(plan.workspace.bytes(BufferId::Prefetched(0)), 0);
+
     let mut logits = Vec::new();
     for (prefetches, spoilt_guess_percent) in [(false, 0), (true, 0), (true, 50)] {
         hardware.machine.gpu.as_mut().unwrap().guesses_experts = prefetches;
