@@ -64,7 +64,7 @@ pub(super) struct Arguments {
     load: LoadFlags,
 }
 
-/// Such flags are still parsed, so that their refusal can say when to give them.
+/// Hides from the help the flags that `prepare` refuses. They are still parsed, so that the refusal can say when to give them.
 fn hide_if_it_steers_skipping(flag: Arg) -> Arg {
     let steers_skipping = ["exact", "threshold", "adaptive_threshold", "fetch"].contains(&flag.get_id().as_str());
     flag.hide(steers_skipping)

@@ -11,7 +11,8 @@ use super::shader::Access;
 /// The buffers that a dispatch binds.
 pub(super) type Uses<Buffer = wgpu::Buffer> = Vec<(Buffer, Access)>;
 
-/// The dispatches in each of the fewest passes in which no barrier parts a group. A group's dispatches are to run at once.
+/// Returns how many dispatches go into each compute pass. A group is some dispatches that should run at once, so it starts a new
+/// pass if a barrier would otherwise come between them.
 pub(super) fn pass_lengths<'a, Buffer: Eq + Hash + 'a>(
     groups: impl Iterator<Item = Vec<&'a Uses<Buffer>>>,
 ) -> Vec<usize> {
@@ -19,12 +20,15 @@ pub(super) fn pass_lengths<'a, Buffer: Eq + Hash + 'a>(
     let mut last_uses = HashMap::new();
     for group in groups {
         let barriers: Vec<bool> = group.iter().map(|uses| follows_barrier(uses, &mut last_uses)).collect();
-        match lengths.last_mut() {
-            Some(length) if !barriers[1..].contains(&true) => *length += group.len(),
-            _ => {
-                lengths.push(group.len());
-                last_uses = group.into_iter().flatten().map(|(buffer, access)| (buffer, *access)).collect();
-            }
+        // A barrier before the group's first dispatch does no harm.
+        let has_barrier_inside = barriers[1..].contains(&true);
+        if let Some(length) = lengths.last_mut()
+            && !has_barrier_inside
+        {
+            *length += group.len();
+        } else {
+            lengths.push(group.len());
+            last_uses = group.into_iter().flatten().map(|(buffer, access)| (buffer, *access)).collect();
         }
     }
     lengths
@@ -41,7 +45,7 @@ fn follows_barrier<'a, Buffer: Eq + Hash>(uses: &'a Uses<Buffer>, last_uses: &mu
 }
 
 #[test]
-fn a_pass_starts_only_where_a_barrier_would_part_a_group() {
+fn a_pass_starts_only_where_a_barrier_would_split_a_group() {
     let copy = |from, to| vec![(from, Access::Read), (to, Access::Write)];
     let lengths = |second: Uses<char>| {
         let (before, first, after) = (copy('a', 'b'), copy('b', 'c'), copy('c', 'a'));

@@ -74,7 +74,7 @@ impl Gpu {
     }
 }
 
-/// Cuts some dispatches into the fewest passes in which no barrier parts those that are to run at once.
+/// Cuts a run of dispatches into compute passes, so that no barrier comes between those that should run at once.
 fn into_passes(mut dispatches: Vec<(Dispatch, Uses)>) -> Vec<Step> {
     let groups = dispatches.chunk_by(|(first, _), _| first.runs_beside_next);
     let lengths = pass_lengths(groups.map(|together| together.iter().map(|(_, uses)| uses).collect()));

@@ -5,6 +5,7 @@ use crate::plan::{Parts, Units};
 /// Some `parts` of the list that `compact.wgsl` makes for `units`.
 pub(crate) fn pick<'a>(mask: &[u32], units: &Units, parts: Parts, list: &'a mut Vec<u32>) -> &'a [u32] {
     let (first, end) = (units.first_neuron, units.first_neuron + units.neurons());
+    // Counts the selected neurons from the start of the units' first word up to `neuron`.
     let selected_before = |neuron: usize| {
         let whole: u32 = mask[first / 32..neuron / 32].iter().map(|word| word.count_ones()).sum();
         let in_last = mask.get(neuron / 32).map_or(0, |word| word & ((1 << (neuron % 32)) - 1));
@@ -25,8 +26,9 @@ pub(crate) fn pick<'a>(mask: &[u32], units: &Units, parts: Parts, list: &'a mut 
             continue;
         }
         let mut bits = bits;
-        for _ in 0..std::mem::take(&mut to_skip) {
+        while to_skip > 0 {
             bits &= bits - 1;
+            to_skip -= 1;
         }
         while bits != 0 && list.len() < wanted.len() {
             list.push((32 * word + bits.trailing_zeros() as usize - first) as u32);

@@ -95,8 +95,9 @@ pub(crate) enum BufferId {
     Choices,
     Mask,
     Lists,
+    /// The partial sums of the hot neurons.
     HotPartials,
-    /// There are two, which the layers take in turn.
+    /// The partial sums of the GPU's cold lanes. Layers take buffers 0 and 1 in turn.
     ColdPartials(usize),
     CpuSum,
     Counters(Accumulator),

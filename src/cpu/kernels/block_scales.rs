@@ -1,36 +1,43 @@
-//! The scales and minimums of Q4_K and Q5_K. Decoding them takes longer than a vector's products do, so it is done for several
-//! vectors at once: each word of a lane holds the scale, or the minimum, of that lane's group in one of the vectors.
+//! Decodes the scales and minimums of Q4_K and Q5_K for several vectors at once, since that takes longer than a vector's products.
+//!
+//! A *step* is a run of vectors in one block, whose groups are numbered from 0. Word `w` of lane `l` holds the scale, or the
+//! minimum, of the group that vector `w` of the step has in lane `l`. So one shuffle gives a vector its own scales.
 
-use super::groups::{Table, constant, format_of};
+use super::groups::{SPREAD_WORD, Table, constant, format_of};
 use super::vector::{Vector, read};
 use crate::format::block::Format;
 
 const BLOCK_GROUPS: usize = 8;
-/// For each word: the shuffle that fills every lane with it.
-const SPREAD_WORD: [Table; 4] =
-    [[[0x0302_0100; 4]; 4], [[0x0706_0504; 4]; 4], [[0x0b0a_0908; 4]; 4], [[0x0f0e_0d0c; 4]; 4]];
+/// Offsets in a block's header, in bytes: of a byte for each group, and of the top four bits of each group's minimum.
+const GROUP_BYTES: usize = 4;
+const MIN_TOPS: usize = 12;
+/// The shuffle indices that widen byte 0 to a word. The upper three are -1, which gives zeros.
+const WIDEN_FIRST_BYTE: i32 = -0x100;
 
 pub(super) const fn has_block_scales(format: Format) -> bool {
     matches!(format, Format::Q4_K | Format::Q5_K)
 }
 
-/// The vectors that share one [`BlockScales`]: a block's, or as many as a lane has words.
+/// The number of vectors in a step: a whole block's, unless that is more than the four words of a lane.
 pub(super) const fn sharing_vectors<V: Vector>() -> usize {
     if V::GROUPS == 4 { 2 } else { 4 }
 }
 
-/// In each word, `base` plus `step` times the number of that word's group among those of the sharing vectors.
-const fn by_group<V: Vector>(base: i32, step: i32) -> Table {
+/// A table that gives each word the position of its group's field, where group 0's is at `start` and the fields are `stride` apart.
+const fn field_positions<V: Vector>(start: i32, stride: i32) -> Table {
     let mut table = [[0; 4]; 4];
     let mut index = 0;
     while index < 16 {
         let (lane, word) = (index / 4, index % 4);
-        table[lane][word] = base + step * ((word * V::GROUPS + lane) % BLOCK_GROUPS) as i32;
+        // Words past the step's last vector repeat the first ones, and go unused.
+        let group = (word * V::GROUPS + lane) % BLOCK_GROUPS;
+        table[lane][word] = start + stride * group as i32;
         index += 1;
     }
     table
 }
 
+/// The scales and minimums of one step of a row.
 #[derive(Clone, Copy)]
 pub(super) struct BlockScales<V: Vector> {
     scales: V::Floats,
@@ -38,6 +45,8 @@ pub(super) struct BlockScales<V: Vector> {
 }
 
 impl<V: Vector> BlockScales<V> {
+    /// A placeholder, for a format that has no such scales.
+    ///
     /// # Safety
     /// The instruction set is present.
     #[inline(always)]
@@ -46,27 +55,27 @@ impl<V: Vector> BlockScales<V> {
         unsafe { Self { scales: V::splat(0.0), mins: V::splat(0.0) } }
     }
 
-    /// Those for the vector that starts at group `first` of the `groups` in a `row`, and for the vectors that share them. They are
-    /// zero unless the format [`has_block_scales`].
+    /// Decodes the step that holds group `first` of the `groups` in a `row`. The result is zero unless the format
+    /// [`has_block_scales`].
     ///
     /// # Safety
     /// The instruction set is present, and the group is in the row.
     #[inline(always)]
     pub(super) unsafe fn new<const FORMAT: usize>(row: *const u8, groups: usize, first: usize) -> Self {
         let header = row.wrapping_add(groups.wrapping_add(first / BLOCK_GROUPS).wrapping_mul(16));
-        // The groups of the block before those of the sharing vectors.
+        // The block's groups before this step. Only vectors of one lane take two steps to a block.
         let skipped = if V::GROUPS == 1 { first % BLOCK_GROUPS / 4 * 4 } else { 0 };
         // SAFETY: the block's header of 16 bytes follows the row's nibbles and the earlier headers.
         unsafe {
             if const { !has_block_scales(format_of(FORMAT)) } {
                 return Self::zero();
             }
-            // A word's upper three indices are -1, which gives zeros.
-            let indices =
-                V::sub_ints(constant::<V>(&const { by_group::<V>(-0x100 + 4, 1) }), V::splat_int(-(skipped as i32)));
-            let bytes = V::shuffle(V::load_repeated(header), indices);
-            let nibbles = V::splat_int((read::<u32>(header.wrapping_add(12)) >> (4 * skipped)) as i32);
-            let tops = V::and(V::shift_right(nibbles, constant::<V>(&const { by_group::<V>(0, 4) })), V::splat_int(15));
+            let byte_indices = constant::<V>(&const { field_positions::<V>(WIDEN_FIRST_BYTE + GROUP_BYTES as i32, 1) });
+            let byte_indices = V::sub_ints(byte_indices, V::splat_int(-(skipped as i32)));
+            let bytes = V::shuffle(V::load_repeated(header), byte_indices);
+            let all_tops = V::splat_int((read::<u32>(header.wrapping_add(MIN_TOPS)) >> (4 * skipped)) as i32);
+            let top_shifts = constant::<V>(&const { field_positions::<V>(0, 4) });
+            let tops = V::and(V::shift_right(all_tops, top_shifts), V::splat_int(15));
             let mins = V::xor(V::shift_left(tops, V::splat_int(2)), V::shift_right(bytes, V::splat_int(6)));
             Self {
                 scales: V::mul(V::splat_f16(header), V::to_floats(V::and(bytes, V::splat_int(63)))),

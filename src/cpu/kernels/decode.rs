@@ -55,7 +55,8 @@ const fn half_fields(bits: usize) -> [Table; 2] {
     tables
 }
 
-/// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`. `block_scales` must be theirs.
+/// Decodes `count` groups from `first` on, of the `groups` in a quantised `row`. `block_scales` must be those of
+/// the step that holds them.
 ///
 /// # Safety
 /// The instruction set is present, and the groups are in the row. `V::GROUPS` divides `first`. Where a block has

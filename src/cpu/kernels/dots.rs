@@ -85,7 +85,9 @@ impl Job<'_, '_> {
     /// Prefetches in pace with the steps of `columns`. Each fetch has a cost, so it covers several lines.
     #[inline(always)]
     fn prefetch<const FORMAT: usize, const ROWS: usize>(&mut self, step: usize, columns: usize) {
-        let weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } }.max(ROWS * columns);
+        let least_weights = const { if format_of(FORMAT).is_quantised() { 512 } else { 128 } };
+        // A fetch covers at least what one step reads.
+        let weights = least_weights.max(ROWS * columns);
         if step & (((weights / (ROWS * columns)) << self.pace) - 1) == 0 {
             if const { format_of(FORMAT).is_quantised() } && self.upcoming.before_sums {
                 self.upcoming.fetch(lines(FORMAT, weights * 2 / 3));

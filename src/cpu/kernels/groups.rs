@@ -71,6 +71,10 @@ pub(super) const fn repeated(byte: u8) -> i32 {
 /// A constant vector, of which narrower vectors take the first lanes.
 pub(super) type Table = [[i32; 4]; 4];
 
+/// Byte shuffles, of which number `w` copies word `w` of each lane to all four words of that lane.
+pub(super) const SPREAD_WORD: [Table; 4] =
+    [[[0x0302_0100; 4]; 4], [[0x0706_0504; 4]; 4], [[0x0b0a_0908; 4]; 4], [[0x0f0e_0d0c; 4]; 4]];
+
 /// # Safety
 /// The instruction set is present.
 #[inline(always)]

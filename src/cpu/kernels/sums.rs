@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::block_scales::BlockScales;
 use super::decode::{bytes, decode, floats, lines};
-use super::groups::{FROM_TOP_BYTE, Table, constant, format_of, has_min, has_signs_apart, is_split, offset, repeated};
+use super::groups::{
+    FROM_TOP_BYTE, SPREAD_WORD, Table, constant, format_of, has_min, has_signs_apart, is_split, offset, repeated,
+};
 use super::vector::{Vector, unrolled};
 use super::{Factors, Write};
 use crate::cpu::disjoint::Tile;
@@ -24,8 +26,6 @@ const QUARTERS: [Table; 4] = {
     }
     tables
 };
-/// Shuffles that fill a lane with its first word, or its third.
-const HALVES: [Table; 2] = [[[0x0302_0100; 4]; 4], [[0x0b0a_0908; 4]; 4]];
 
 /// # Safety
 /// The instruction set is present, and `FORMAT` is that of the rows.
@@ -207,7 +207,7 @@ unsafe fn of_half<V: Vector, const FORMAT: usize>(values: V::Floats, half: usize
         return values;
     }
     // SAFETY: the caller has the instruction set.
-    unsafe { V::from_bits(V::shuffle(V::to_bits(values), constant::<V>(&HALVES[half]))) }
+    unsafe { V::from_bits(V::shuffle(V::to_bits(values), constant::<V>(&SPREAD_WORD[2 * half]))) }
 }
 
 /// Writes some `lanes` of the result of [`group_sums`]. The columns of lane 0 would start at `out`.

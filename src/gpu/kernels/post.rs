@@ -16,12 +16,16 @@ impl Kernels<'_> {
 
     /// Has a `call` of `make_input` for a few tokens do the work of `post_input` too, which saves a dispatch and a pass.
     pub(crate) fn posting_input(&self, call: Call, exchange: &Exchange) -> Call {
-        posting(call, exchange)
+        let call = call.flag("POSTS", true).number("EMPTY", EMPTY as usize);
+        call.bind("posted", &exchange.posted()).param("posted_pitch", exchange.pitch)
     }
 
     /// Has a `call` of `compact` with a mask do the work of `post_mask` too.
     pub(crate) fn posting_mask(&self, call: Call, exchange: &Exchange) -> Call {
-        Call { depth: call.depth + 1, ..posting(call, exchange).param("first_posted", exchange.width) }
+        let call = call.flag("POSTS", true).bind("posted", &exchange.posted());
+        let call = call.param("posted_pitch", exchange.pitch).param("first_posted", exchange.width);
+        // One more layer of workgroups does the posting.
+        Call { depth: call.depth + 1, ..call }
     }
 
     fn post(&self, first_word: usize, words: usize, exchange: &Exchange) -> Call {
@@ -31,9 +35,4 @@ impl Kernels<'_> {
             .param("words", words)
             .grid(words.div_ceil(FULL_WORKGROUP), Height::PerTokens(1))
     }
-}
-
-fn posting(call: Call, exchange: &Exchange) -> Call {
-    let call = call.flag("POSTS", true).number("EMPTY", EMPTY as usize);
-    call.bind("posted", &exchange.posted()).param("posted_pitch", exchange.pitch)
 }

@@ -61,14 +61,18 @@ fn labelled(calls: [Option<Call>; 3], lane: Option<Lane>) -> impl Iterator<Item 
 
 impl Recorder<'_> {
     /// Makes each token's lists, and posts any mask to the `exchange`.
-    pub(super) fn list(&mut self, block: &DenseBlock, mut exchange: Option<&Exchange>) {
+    pub(super) fn list(&mut self, block: &DenseBlock, exchange: Option<&Exchange>) {
         let (all_units, lists) = (block.units, self.buffers.get(BufferId::Lists));
         let ranges: Vec<_> =
             (0..all_units.len()).map(|it| (all_units[it].neurons(), list_start(all_units, it))).collect();
-        for (pair, units) in ranges.chunks(2).zip(all_units.iter().step_by(2)) {
+        for (index, (pair, units)) in ranges.chunks(2).zip(all_units.iter().step_by(2)).enumerate() {
             let mask = block.mask_from(units.first_neuron);
             let mut call = self.kernels.compact(mask.as_ref(), pair, &lists, list_pitch(all_units));
-            if let Some(exchange) = exchange.take().filter(|_| mask.is_some()) {
+            // The first call posts the whole mask.
+            if let Some(exchange) = exchange
+                && mask.is_some()
+                && index == 0
+            {
                 call = self.kernels.posting_mask(call, exchange);
             }
             self.graph.push(call);
