@@ -5,52 +5,50 @@
 //! word is emptied beforehand and awaited by itself: a driver that holds them back makes this slow, never wrong.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::mapped_buffer::POLLING_TIME;
-use super::native::SharedWords;
+use super::native::{SharedFloats, SharedWords};
 use super::{Binding, Gpu};
-use crate::plan::ALIGNMENT;
 use crate::{Error, Result};
 
 pub(super) const EMPTY: u32 = u32::MAX;
 const NAP: Duration = Duration::from_micros(50);
 
-/// Shared words that hold the CPU's sums, and then each token's input and mask as `post.wgsl` writes them.
 pub(crate) struct Exchange {
-    shared: SharedWords,
+    /// Each token's input and mask, as `post.wgsl` writes them.
+    posted: SharedWords,
+    /// `[token][width]`
+    sums: Mutex<SharedFloats>,
     /// The values in an input.
     pub(super) width: usize,
-    posted_start: usize,
     /// The words from one token's input to the next one's: a multiple of 4, as `width` is.
     pub(super) pitch: usize,
 }
 
 impl Exchange {
     pub(crate) fn new(gpu: &Gpu, tokens: usize, width: usize, mask_words: usize) -> Result<Self> {
-        let posted_start = (tokens * width).next_multiple_of(ALIGNMENT / 4);
         let pitch = (width + 2 * mask_words).next_multiple_of(4);
         Ok(Self {
-            shared: SharedWords::new(gpu, &vec![EMPTY; posted_start + tokens * pitch])?,
+            posted: SharedWords::new(gpu, &vec![EMPTY; tokens * pitch])?,
+            sums: Mutex::new(SharedFloats::zeros(gpu, tokens * width)?),
             width,
-            posted_start,
             pitch,
         })
     }
 
     pub(crate) fn sums(&self) -> Binding {
-        self.shared.binding().slice(0, 4 * self.posted_start)
+        self.lock_sums().binding()
     }
 
     pub(crate) fn posted(&self) -> Binding {
-        self.shared.binding().slice(4 * self.posted_start, 4 * (self.shared.words().len() - self.posted_start))
+        self.posted.binding()
     }
 
-    /// Writes the CPU's sums, for the next submission to read.
-    pub(crate) fn put_sums(&self, sums: &[f32]) {
-        for (word, value) in self.shared.words().iter().zip(sums) {
-            word.store(value.to_bits(), Relaxed);
-        }
+    /// The CPU's sums, for the next submission to read. The GPU has read a layer's by the time that it posts a later input.
+    pub(crate) fn lock_sums(&self) -> MutexGuard<'_, SharedFloats> {
+        self.sums.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Waits until the GPU has posted a token's input, and moves it to `input`.
@@ -74,7 +72,7 @@ impl Exchange {
     }
 
     fn posted_for(&self, token: usize) -> &[AtomicU32] {
-        &self.shared.words()[self.posted_start + token * self.pitch..][..self.pitch]
+        &self.posted.words()[token * self.pitch..][..self.pitch]
     }
 }
 

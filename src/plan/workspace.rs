@@ -26,11 +26,14 @@ pub(crate) const TOP_K_CAPACITY: usize = 511;
 /// Rows of activations are padded to a multiple of this many values.
 pub(crate) const PITCH: usize = 64;
 
-/// A product's input. There are two, since a layer's input outlives attention's result and each run's hidden values.
+/// A product's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum InputSlot {
+    /// A block's normalised input, which outlives attention's result and each run's hidden values.
     Stream,
     Hidden,
+    /// A predictor's input, for a few tokens. Nothing else uses it, so it is made beside the norm with no barrier between them.
+    Predictor,
 }
 
 /// Hot and cold neurons add to separate buffers, so that their kernels can run at once.

@@ -15,7 +15,7 @@ mod vulkan;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan_heaps;
 
-pub(crate) use shared::Pinned;
+pub(crate) use shared::{Pinned, SharedFloats};
 pub(super) use shared::SharedWords;
 use wgpu::{Adapter, AdapterInfo, Device, DeviceDescriptor, DeviceType, Queue};
 

@@ -21,7 +21,7 @@ struct Shared {
     start: NonNull<u8>,
 }
 
-// SAFETY: the memory belongs to no thread, and its owners below hand it out only as constant or as atomic.
+// SAFETY: the memory belongs to no thread, and its owners below hand it out only as constant, as atomic or to one borrower.
 unsafe impl Send for Shared {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Shared {}
@@ -115,5 +115,23 @@ impl SharedWords {
         // SAFETY: the buffer lives as long as `self`, storage buffers are aligned to a word, and the GPU stores whole
         // words, as another thread's atomics would.
         unsafe { std::slice::from_raw_parts(self.0.start.cast().as_ptr(), self.0.binding.bytes / 4) }
+    }
+}
+
+/// Floats in RAM that the CPU writes, and that the GPU's later submissions read.
+pub(crate) struct SharedFloats(Shared);
+
+impl SharedFloats {
+    pub(in crate::gpu) fn zeros(gpu: &Gpu, count: usize) -> Result<Self> {
+        Shared::new(gpu, &vec![0; 4 * count], BufferUses::empty()).map(Self)
+    }
+
+    pub(in crate::gpu) fn binding(&self) -> Binding {
+        self.0.binding.clone()
+    }
+
+    pub(crate) fn floats(&mut self) -> &mut [f32] {
+        // SAFETY: the buffer lives as long as `self`, storage buffers are aligned to a word, and kernels only read it.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start.cast().as_ptr(), self.0.binding.bytes / 4) }
     }
 }

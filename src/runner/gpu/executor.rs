@@ -116,17 +116,17 @@ impl Executor<'_> {
 
     fn cpu_lane(&mut self, layer: usize, units: &[usize]) -> Result<()> {
         let reader = Reader { store: self.store, pool: self.pool };
-        let sums = self.host.run_cpu_lane(reader, &self.layout.layers[layer], units, |units, picked, fired| {
+        let exchange = self.buffers.exchange.as_ref();
+        self.host.run_cpu_lane(reader, &self.layout.layers[layer], units, exchange, |units, picked, fired| {
             if let Some(meter) = &mut self.meter {
                 meter.add_list(layer, units, Some(Lane::Cpu), picked, [picked, fired]);
             }
         })?;
-        let Some(exchange) = &self.buffers.exchange else {
-            let upload = self.buffers.mapped_buffer(BufferId::CpuSumUpload);
-            return upload.write(self.gpu, |mut out| out.slice(..size_of_val(sums)).copy_from_slice(cast_slice(sums)));
-        };
-        exchange.put_sums(sums);
-        Ok(())
+        if exchange.is_some() {
+            return Ok(());
+        }
+        let (upload, sums) = (self.buffers.mapped_buffer(BufferId::CpuSumUpload), self.host.sums());
+        upload.write(self.gpu, |mut out| out.slice(..size_of_val(sums)).copy_from_slice(cast_slice(sums)))
     }
 
     /// Waits for the pass to end, and takes its results. They include as much of the residual, and of any several streams, as

@@ -9,7 +9,7 @@ use super::buffers::{Buffers, selection_words};
 use super::posting::masks_start;
 use crate::Result;
 use crate::cpu::Activations;
-use crate::gpu::Gpu;
+use crate::gpu::{Exchange, Gpu};
 use crate::lanes::{Fired, HostFfn, Listed, Reader, pick};
 use crate::model::Config;
 use crate::plan::routes::{ExpertBatch, ON_HOST, Route, UPLOADED};
@@ -57,7 +57,7 @@ impl Masks {
 pub(super) struct HostLanes {
     hidden_size: usize,
     most_tokens: usize,
-    /// `[token][hidden_size]`: the layer's inputs, and then the CPU lane's sums, which start at zero.
+    /// `[token][hidden_size]`: the layer's inputs, or with no exchange the CPU lane's sums.
     values: Vec<f32>,
     input: Activations,
     /// The input of the token whose gates are computed.
@@ -118,7 +118,7 @@ impl HostLanes {
         }
         // Meanwhile the GPU is still selecting.
         self.input.set(values, width, width);
-        values.fill(0.0);
+        exchange.lock_sums().floats()[..tokens * width].fill(0.0);
         for (token, mask) in masks.chunks_mut(pitch).enumerate() {
             exchange.take_mask(gpu, token, mask)?;
         }
@@ -138,17 +138,20 @@ impl HostLanes {
         picked.len()
     }
 
-    /// Returns each token's sum of the CPU lane's share of a layer's experts, or of the units at these `indices`. `count`
-    /// is as for [`HostFfn::run_listed`].
+    /// Sums the CPU lane's share of a layer's experts, or of the units at these `indices`, for each token. The sums go to the
+    /// `exchange`, or else to [`Self::sums`]. `count` is as for [`HostFfn::run_listed`].
     pub(super) fn run_cpu_lane(
         &mut self,
         reader: Reader,
         layer: &LayerLayout,
         indices: &[usize],
+        exchange: Option<&Exchange>,
         mut count: impl FnMut(&Units, usize, usize),
-    ) -> Result<&[f32]> {
+    ) -> Result<()> {
         let Self { input, masks, ffn, .. } = self;
-        let sums = &mut self.values[..input.tokens() * self.hidden_size];
+        let mut shared_sums = exchange.map(Exchange::lock_sums);
+        let sums = shared_sums.as_mut().map_or(&mut self.values[..], |shared| shared.floats());
+        let sums = &mut sums[..input.tokens() * self.hidden_size];
         let all_units = indices.iter().map(|&index| &layer.units[index]);
         if let Some(moe) = &layer.moe {
             let routes = masks.routes(0..input.tokens()).filter(|(_, route)| route.source == ON_HOST);
@@ -167,6 +170,11 @@ impl HostLanes {
         } else {
             ffn.run_whole(reader, all_units, input, sums);
         }
-        Ok(sums)
+        Ok(())
+    }
+
+    /// The CPU lane's sums, where there is no exchange.
+    pub(super) fn sums(&self) -> &[f32] {
+        &self.values[..self.input.tokens() * self.hidden_size]
     }
 }

@@ -34,11 +34,18 @@ impl Needs {
     pub(super) fn input(&mut self, slot: InputSlot, rows: usize, columns: usize) {
         let values = rows * columns.next_multiple_of(PITCH);
         self.floats(BufferId::Values(slot), values);
+        self.workspace.need(BufferId::Scales(slot), 4 * self.chunk * rows);
+        self.gemv_input(slot, values);
+    }
+
+    /// Room for an input that only GEMVs read, with so many `columns` for each token.
+    pub(super) fn gemv_input(&mut self, slot: InputSlot, columns: usize) {
         // A GEMV reads a power of two of tokens, whether or not the batch has so many.
-        let gemv_values = self.segments.next_power_of_two() * values;
+        let gemv_values = self.segments.next_power_of_two() * columns.next_multiple_of(PITCH);
+        self.workspace.need(BufferId::Values(slot), 4 * gemv_values);
         self.workspace.need(BufferId::Planes(slot), 4 * gemv_values);
         self.workspace.need(BufferId::Quants(slot), gemv_values);
-        self.workspace.need(BufferId::Scales(slot), (gemv_values / 4).max(4 * self.chunk * rows));
+        self.workspace.need(BufferId::Scales(slot), gemv_values / 4);
     }
 }
 

@@ -9,6 +9,7 @@ pub(super) fn declare_activations(needs: &mut Needs, spec: DenseSpec, predictor:
     needs.workspace.need(BufferId::Mask, needs.chunk * spec.ffn_size / 8);
     if let Some(predictor) = predictor {
         needs.input(InputSlot::Hidden, 1, needs.hidden_size.max(predictor.reduce.rows));
+        needs.gemv_input(InputSlot::Predictor, needs.hidden_size);
         needs.hidden(predictor.reduce.rows);
     }
     if has_sketch {
@@ -24,11 +25,12 @@ pub(super) fn declare(workspace: &mut Workspace, shape: &WorkspaceShape) {
 impl Recorder<'_> {
     pub(super) fn record_predictor(&mut self, layer: &LayerLayout, predictor: &PredictorLayout) {
         let (residual, reduced) = (self.residual(), self.hidden(predictor.expand[0].rows.columns));
-        let input = self.input(InputSlot::Hidden, residual.columns.max(reduced.columns));
+        let slot = if self.kernels.tokens.is_many() { InputSlot::Hidden } else { InputSlot::Predictor };
+        let (input, expand_input) = (self.input(slot, residual.columns), self.input(InputSlot::Hidden, reduced.columns));
         let mask = self.mask(layer.spec.ffn.dense_size(), 0);
         self.graph.push(self.kernels.make_input(&residual, &Transform::None, &input));
-        self.multiply("predictor reduce", &predictor.reduce, None, InputSlot::Hidden, Epilogue::Store(&reduced));
-        self.graph.push(self.kernels.make_input(&reduced, &Transform::Relu, &input));
+        self.multiply("predictor reduce", &predictor.reduce, None, slot, Epilogue::Store(&reduced));
+        self.graph.push(self.kernels.make_input(&reduced, &Transform::Relu, &expand_input));
         self.multiply("predictor expand", &predictor.expand, None, InputSlot::Hidden, Epilogue::Threshold(&mask));
     }
 
