@@ -10,7 +10,7 @@ use super::stages::{Stage, Task, piece};
 use super::{Activations, Disjoint, Pool, Rows, Write};
 
 /// Rows in a batch: few, so that threads finish together.
-pub(super) const BATCH: usize = 8;
+pub(crate) const BATCH: usize = 8;
 
 /// Writes the product of `input`, which is one token, with each `picked` row to `out`.
 #[allow(unsafe_code)]

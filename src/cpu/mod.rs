@@ -44,7 +44,7 @@ pub(crate) use feed_forward::{FeedForward, Units};
 pub(crate) use indexer::{BlockSelector, Indexer};
 pub(crate) use kernels::{Write, simd_name};
 pub(crate) use latent::{ByHead, Latent, multiply_heads};
-pub(crate) use listed::multiply_listed;
+pub(crate) use listed::{BATCH as LISTED_BATCH, multiply_listed};
 pub(crate) use mamba::Mamba;
 pub(crate) use memory::{HostMemory, ask_for_huge_pages};
 pub(crate) use multiply::multiply;

@@ -48,11 +48,15 @@ impl HotGates {
         all
     }
 
+    /// The share of a list's bytes that need not be read from RAM.
+    pub(super) fn saved_share(self, dense: &DenseWeights) -> f64 {
+        let (with_hot_gate, without) = rows_a_firing(dense);
+        self.share * (without - with_hot_gate) / without
+    }
+
     /// The share of a list's entries that gives the direct lane this share of its bytes.
     pub(super) fn direct_entries(self, byte_share: f64, dense: &DenseWeights) -> f64 {
-        let (with_hot_gate, without) = rows_a_firing(dense);
-        let saved = self.share * (without - with_hot_gate) / without;
-        byte_share + (1.0 - byte_share) * saved
+        byte_share + (1.0 - byte_share) * self.saved_share(dense)
     }
 }
 

@@ -11,9 +11,16 @@ pub(crate) const WHOLE_SHARE: usize = 4096;
 const GAIN_OVER_DIRECT: f64 = 1.1;
 const GAIN_OVER_HOST: f64 = 1.05;
 
-/// The time that the host's lanes lose in a layer, in round trips: one to start and to hand in their sum, and the
-/// rest to prepare the input, to fill the threads' pipelines and to add up their sums. That too goes by memory's latency.
+/// The time that the host's lanes lose in a layer, in round trips, where it has not been measured. One is to start and to hand in
+/// their sum. The rest is to prepare the input, to fill the threads' pipelines and to add up their sums.
 pub(super) const LOST_TRIPS: f64 = 2.0;
+
+impl Rates {
+    /// The seconds that the host's lanes lose in a layer, beside the direct lane.
+    pub(super) fn host_delay(&self) -> f64 {
+        self.direct.and_then(|direct| direct.cpu_delay).unwrap_or(LOST_TRIPS * self.round_trip)
+    }
+}
 
 /// A lane's part of some units.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -131,9 +138,7 @@ impl LaneMix {
         Self {
             staged: if staged { rates.staged * f64::min(threads, bus) } else { 0.0 },
             pins: direct.is_some(),
-            lead_bytes: direct
-                .filter(|_| cpu || staged)
-                .map_or(0.0, |it| bus * it.alone * LOST_TRIPS * rates.round_trip),
+            lead_bytes: direct.filter(|_| cpu || staged).map_or(0.0, |it| bus * it.alone * rates.host_delay()),
             direct: bus * direct.map_or(0.0, |direct| if cpu { direct.beside_cpu } else { direct.alone }),
             cpu: if cpu { threads * direct.map_or(rates.cpu, |direct| direct.cpu_beside) } else { 0.0 },
         }

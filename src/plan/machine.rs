@@ -120,13 +120,14 @@ impl Rates {
     /// For rates that come from a file.
     pub(crate) fn is_plausible(&self) -> bool {
         let direct = self.direct.iter().flat_map(|it| [it.alone, it.beside_cpu, it.cpu_beside]);
+        let delays = self.direct.iter().filter_map(|it| it.cpu_delay);
         let products = self.multiply_adds.iter().flat_map(|it| [it.gpu, it.cpu]);
         [self.vram, self.staged, self.cpu]
             .into_iter()
             .chain(direct)
             .chain(products)
             .all(|rate| (1.0..1e15).contains(&rate))
-            && (0.0..100.0).contains(&self.round_trip)
+            && delays.chain([self.round_trip]).all(|seconds| (0.0..100.0).contains(&seconds))
     }
 }
 
@@ -138,4 +139,7 @@ pub(crate) struct DirectRates {
     pub cpu_beside: f64,
     /// What a kernel writes to host memory shows there before its submission ends.
     pub posts_early: bool,
+    /// The seconds that the CPU lane loses in a layer of listed neurons: its input and its sum travel, and its threads start and
+    /// add up their sums. It is timed only for such a model, and only if the GPU posts early.
+    pub cpu_delay: Option<f64>,
 }

@@ -302,7 +302,8 @@ impl<'a> Placer<'a> {
         let direct = gates.direct_entries(direct, dense);
         // With a ReLU about half of the picked neurons fire, so an entry costs two of its three rows.
         let read = if spec.ffn.is_relu() { 2.0 / 3.0 } else { 1.0 };
-        let lead = (mix.lead_bytes / (dense_bytes(dense, unit) as f64 * read)) as usize;
+        let entry_bytes = dense_bytes(dense, unit) as f64 * read * (1.0 - gates.saved_share(dense));
+        let lead = (mix.lead_bytes / entry_bytes) as usize;
         let mut spans = vec![Span { neurons: 0..hot, tier: self.rules.hot_tier, shares: Vec::new() }];
         for (tier, neurons, direct) in [(Tier::Pinned, hot..pinned_end, direct), (Tier::Host, pinned_end..loaded, 0.0)]
         {

@@ -114,15 +114,16 @@ impl Reads {
         // Cold products use a lane that the units may not.
         let alone = |lane| rates.direct.filter(|_| lane == Lane::Direct).map_or(rates.staged, |direct| direct.alone);
         let rate = |lane| Some(rules.mix.rate(lane)).filter(|&rate| rate > 0.0).unwrap_or(alone(lane));
+        let host_delay =
+            if rules.mix.direct > 0.0 { rates.host_delay() } else { (LOST_TRIPS + MAPPING_TRIPS) * rates.round_trip };
         let seconds = |lane: Lane| {
-            let mapped_buffers = if rules.mix.direct > 0.0 { 0.0 } else { MAPPING_TRIPS };
-            let trips = match lane {
+            let delay = match lane {
                 Lane::Direct => 0.0,
-                Lane::Cpu => LOST_TRIPS + mapped_buffers,
-                Lane::Staged => LOST_TRIPS + mapped_buffers + SLICE_TRIPS,
+                Lane::Cpu => host_delay,
+                Lane::Staged => host_delay + SLICE_TRIPS * rates.round_trip,
             };
             let layers = layout.layers.iter().filter(|layer| layer.uses(lane));
-            self.cold[lane as usize] / rate(lane) + layers.count() as f64 * trips * rates.round_trip
+            self.cold[lane as usize] / rate(lane) + layers.count() as f64 * delay
         };
         let kernels_in = |layer: &LayerLayout| match layer.moe {
             Some(_) => MIXTURE_KERNELS,

@@ -56,7 +56,8 @@ fn cpu() -> Hardware {
 /// With made-up rates, so that every lane gets a share whatever this machine is.
 fn with_gpu(gpu: Gpu) -> Hardware {
     let mut hardware = Hardware::new(Some(gpu), Some(2)).unwrap();
-    let direct = Some(DirectRates { alone: 5e10, beside_cpu: 4e10, cpu_beside: 3e10, posts_early: true });
+    let direct =
+        Some(DirectRates { alone: 5e10, beside_cpu: 4e10, cpu_beside: 3e10, posts_early: true, cpu_delay: None });
     hardware.machine.rates =
         Some(Rates { vram: 1e12, staged: 3e10, cpu: 5e10, round_trip: 1e-7, direct, multiply_adds: None });
     hardware

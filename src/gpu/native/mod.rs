@@ -15,8 +15,8 @@ mod vulkan;
 #[cfg(not(target_vendor = "apple"))]
 mod vulkan_heaps;
 
-pub(crate) use shared::{Pinned, SharedFloats};
 pub(super) use shared::SharedWords;
+pub(crate) use shared::{Pinned, SharedFloats};
 use wgpu::{Adapter, AdapterInfo, Device, DeviceDescriptor, DeviceType, Queue};
 
 use crate::plan::HostHeap;

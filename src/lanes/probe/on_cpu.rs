@@ -2,7 +2,7 @@
 
 use super::{LISTS, Layer, PROMPT_ROWS, PROMPT_TOKENS, ROW, WIDTH, Workload, bytes_read, median_rate};
 use crate::Result;
-use crate::cpu::{self, Activations, FeedForward, Pool, Write, multiply};
+use crate::cpu::{self, Activations, FeedForward, LISTED_BATCH, Pool, Write, multiply};
 use crate::format::block::Format;
 use crate::lanes::store::rows;
 use crate::model::Activation;
@@ -39,23 +39,26 @@ impl<'a> CpuLane<'a> {
 
     /// Adds a list's neurons to `sum`, and returns the bytes read.
     pub(super) fn run(&mut self, weights: &[u8], list: usize) -> usize {
-        self.run_in(Format::Q4_0, weights, list)
+        self.run_in(Format::Q4_0, weights, &self.layer.lists[list])
     }
 
-    fn run_in(&mut self, format: Format, weights: &[u8], list: usize) -> usize {
+    /// Runs so little of a list that nearly all its time goes to starting the threads and adding up their sums.
+    pub(super) fn run_briefly(&mut self, weights: &[u8], list: usize) {
+        let picked = &self.layer.lists[list];
+        self.run_in(Format::Q4_0, weights, &picked[..picked.len().min(LISTED_BATCH * self.pool.threads())]);
+    }
+
+    fn run_in(&mut self, format: Format, weights: &[u8], picked: &[u32]) -> usize {
         let [gate, up, down] = self.layer.layouts().map(|layout| rows(weights, RowLayout { format, ..layout }));
-        let (units, picked) = (
-            cpu::Units {
-                gate,
-                gate_bias: None,
-                up: Some(up),
-                down,
-                up_bias: None,
-                down_bias: None,
-                activation: Activation::Relu,
-            },
-            &self.layer.lists[list],
-        );
+        let units = cpu::Units {
+            gate,
+            gate_bias: None,
+            up: Some(up),
+            down,
+            up_bias: None,
+            down_bias: None,
+            activation: Activation::Relu,
+        };
         let fired = self.feed_forward.neurons(self.pool, units, picked, &self.input, &mut self.sum);
         bytes_read(picked.len(), fired) / ROW * gate.row_bytes()
     }
@@ -82,7 +85,7 @@ impl<'a> CpuLane<'a> {
         if by_neuron {
             // The layer's neurons have no room for longer rows than Q4_0's.
             let format = if stride <= ROW { format } else { Format::Q4_0 };
-            return self.run_in(format, weights, LISTS / 2 + self.turn % (LISTS / 2));
+            return self.run_in(format, weights, &self.layer.lists[LISTS / 2 + self.turn % (LISTS / 2)]);
         }
         let matrix_bytes = self.dots.len() * ROW;
         let layout = RowLayout { format, rows: matrix_bytes / stride.max(ROW), stride, ..self.layer.layouts()[0] };

@@ -167,12 +167,11 @@ impl<'a> Bench<'a> {
         calls.push(self.kernels.sum_lanes(&self.sum, WIDTH, std::slice::from_ref(&self.partials), None));
         let commands: Vec<_> = calls.into_iter().map(Command::from).collect();
         // Metal and Direct3D forbid the host to read what a submission writes until it ends.
-        let posts_early = if self.gpu.info.backend == wgpu::Backend::Vulkan {
+        let mut early_exchange = None;
+        if self.gpu.info.backend == wgpu::Backend::Vulkan {
             let Ok(exchange) = Exchange::new(self.gpu, 1, WIDTH, 0) else { return Ok(None) };
-            self.posts_early(&exchange, commands.clone())?
-        } else {
-            false
-        };
+            early_exchange = self.posts_early(&exchange, commands.clone())?.then_some(exchange);
+        }
         let command_list = self.link(commands)?;
         self.run(&command_list, None)?;
 
@@ -192,7 +191,31 @@ impl<'a> Bench<'a> {
             Ok(gpu_bytes + cpu_bytes - before)
         })?;
         let beside_cpu = together * gpu_bytes as f64 / (gpu_bytes + cpu_bytes) as f64;
-        Ok(Some(DirectRates { alone, beside_cpu, cpu_beside: together - beside_cpu, posts_early }))
+        let cpu_delay = match &early_exchange {
+            Some(exchange) if self.layer.workload.by_neuron => Some(self.cpu_delay(exchange, pinned, cpu_lane)?),
+            _ => None,
+        };
+        let (cpu_beside, posts_early) = (together - beside_cpu, early_exchange.is_some());
+        Ok(Some(DirectRates { alone, beside_cpu, cpu_beside, posts_early, cpu_delay }))
+    }
+
+    /// The median seconds of a layer with next to no work: from its submission to the CPU lane's sum.
+    fn cpu_delay(&self, exchange: &Exchange, pinned: &Pinned, cpu_lane: &mut CpuLane) -> Result<f64> {
+        let post = vec![self.kernels.post_input(&self.input, exchange).into()];
+        let command_list = self.gpu.link(vec![post], &mut Parameters::new(self.parameters.clone()))?.swap_remove(0);
+        let (mut input, mut seconds) = (vec![0.0; WIDTH], [0.0; LISTS]);
+        for (list, seconds) in seconds.iter_mut().enumerate() {
+            // A model's commands are encoded ahead, too.
+            let commands = command_list.encode(self.gpu, &Extent::of(1), None);
+            let start = Instant::now();
+            self.gpu.submit([commands])?;
+            exchange.take_input(self.gpu, 0, &mut input)?;
+            cpu_lane.run_briefly(pinned.bytes(), list);
+            *seconds = start.elapsed().as_secs_f64();
+        }
+        self.gpu.finish()?;
+        seconds.sort_by(f64::total_cmp);
+        Ok(seconds[LISTS / 2])
     }
 
     /// Whether the input, posted before some long `work`, reaches the host long before that ends.
@@ -212,4 +235,19 @@ impl<'a> Bench<'a> {
         }
         Ok(early)
     }
+}
+
+#[test]
+fn the_cpu_lanes_delay_is_timed_through_an_exchange() {
+    let Some(adapter) = crate::gpu::testing::adapter() else { return };
+    let (gpu, pool) = (Gpu::open(&adapter).unwrap(), crate::cpu::Pool::new(2).unwrap());
+    if gpu.info.backend != wgpu::Backend::Vulkan {
+        return;
+    }
+    let layer = Layer::new(2, super::Workload { by_neuron: true, ..super::Workload::LARGE_DENSE });
+    let (bench, mut cpu_lane) = (Bench::new(&gpu, &layer).unwrap(), CpuLane::new(&layer, &pool));
+    let pinned = Pinned::new(&gpu, layer.weights(&pool).unwrap()).unwrap();
+    let delay = bench.cpu_delay(&Exchange::new(&gpu, 1, WIDTH, 0).unwrap(), &pinned, &mut cpu_lane).unwrap();
+    assert!(delay.is_normal(), "{delay}");
+    assert!(cpu_lane.sum.iter().any(|&sum| sum != 0.0));
 }

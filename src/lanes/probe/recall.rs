@@ -40,7 +40,8 @@ mod tests {
     use crate::plan::DirectRates;
 
     fn rates(cpu: f64, has_direct: bool) -> Rates {
-        let direct = DirectRates { alone: 9.0, beside_cpu: 8.0, cpu_beside: 7.0, posts_early: true };
+        let direct =
+            DirectRates { alone: 9.0, beside_cpu: 8.0, cpu_beside: 7.0, posts_early: true, cpu_delay: Some(0.2) };
         let direct = has_direct.then_some(direct);
         Rates { vram: 99.0, staged: 5.0, cpu, round_trip: 0.1, direct, multiply_adds: None }
     }

@@ -24,6 +24,7 @@ fn machine(staged: f64, cpu: f64, direct: Option<[f64; 3]>) -> Machine {
         beside_cpu: it[1] * GB,
         cpu_beside: it[2] * GB,
         posts_early: true,
+        cpu_delay: None,
     });
     let gpu = GpuMemory {
         free: Some(8 << 30),
@@ -220,13 +221,19 @@ fn options_out_of_range_are_refused() {
 
 #[test]
 fn the_direct_lane_leads_by_what_it_reads_while_the_host_is_idle() {
-    let mut machine = server();
-    machine.rates.as_mut().unwrap().round_trip = 2e-6 / super::lanes::LOST_TRIPS;
-    let layout = plan(&open(RandomModel::powerinfer()), &machine, &at_ratio(0.0)).unwrap().layout;
-    let cuts = |length| layout.layers[0].units[0].shares.iter().map(|it| it.parts.of(length)).collect::<Vec<_>>();
-    // 100 kB in the lost time, at 544 bytes an entry.
-    assert_eq!(cuts(1183), [0..683, 683..1183]);
-    assert_eq!(cuts(8), [0..6, 6..8]);
+    let weights = open(RandomModel::powerinfer());
+    // A delay that was measured counts, whatever a round trip takes.
+    for (round_trip, cpu_delay) in [(2e-6 / super::lanes::LOST_TRIPS, None), (1e-5, Some(2e-6))] {
+        let mut machine = server();
+        let rates = machine.rates.as_mut().unwrap();
+        rates.round_trip = round_trip;
+        rates.direct.as_mut().unwrap().cpu_delay = cpu_delay;
+        let layout = plan(&weights, &machine, &at_ratio(0.0)).unwrap().layout;
+        let cuts = |length| layout.layers[0].units[0].shares.iter().map(|it| it.parts.of(length)).collect::<Vec<_>>();
+        // 100 kB in the lost time, at 544 bytes an entry.
+        assert_eq!(cuts(1183), [0..683, 683..1183]);
+        assert_eq!(cuts(8), [0..6, 6..8]);
+    }
 }
 
 #[test]

@@ -26,7 +26,8 @@ impl Recorder<'_> {
     pub(super) fn record_predictor(&mut self, layer: &LayerLayout, predictor: &PredictorLayout) {
         let (residual, reduced) = (self.residual(), self.hidden(predictor.expand[0].rows.columns));
         let slot = if self.kernels.tokens.is_many() { InputSlot::Hidden } else { InputSlot::Predictor };
-        let (input, expand_input) = (self.input(slot, residual.columns), self.input(InputSlot::Hidden, reduced.columns));
+        let (input, expand_input) =
+            (self.input(slot, residual.columns), self.input(InputSlot::Hidden, reduced.columns));
         let mask = self.mask(layer.spec.ffn.dense_size(), 0);
         self.graph.push(self.kernels.make_input(&residual, &Transform::None, &input));
         self.multiply("predictor reduce", &predictor.reduce, None, slot, Epilogue::Store(&reduced));
