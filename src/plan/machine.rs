@@ -141,5 +141,7 @@ pub(crate) struct DirectRates {
     pub posts_early: bool,
     /// The seconds that the CPU lane loses in a layer of listed neurons: its input and its sum travel, and its threads start and
     /// add up their sums. It is timed only for such a model, and only if the GPU posts early.
+    // A file that lacks this field is refused, so that the probe runs again.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub cpu_delay: Option<f64>,
 }

@@ -31,8 +31,9 @@ pub(crate) const PITCH: usize = 64;
 pub(crate) enum InputSlot {
     /// A block's normalised input, which outlives attention's result and each run's hidden values.
     Stream,
+    /// The input of any later product in a block.
     Hidden,
-    /// A predictor's input, for a few tokens. Nothing else uses it, so it is made beside the norm with no barrier between them.
+    /// A predictor's input, for a few tokens. It has buffers of its own, so making it need not wait for the norm.
     Predictor,
 }
 

@@ -3,6 +3,8 @@
 //! The list is cut into batches, and each batch's sum is taken from zero. A thread adds the batches
 //! of its own share to one running sum, in order. A stolen batch is set aside, and added in its place
 //! at the end. So the result does not depend on who ran what, and few sums pass between cores.
+//!
+//! A strip of columns for each thread would leave no sums to add up, but so many short reads of `down` cost more than that saves.
 #![allow(unsafe_code)]
 
 use std::ops::Range;

@@ -4,8 +4,8 @@
 use crate::format::block::Format;
 use crate::model::{Down, Matrix, Weights};
 
-/// A format for each equal part of a model's feed-forward bytes. Q4_0 stands for floats, since the made-up layer's bytes
-/// would be subnormal ones, which are slow.
+/// A format for each equal part of a model's feed-forward bytes. Q4_0 stands for floats and for MXFP4, since the made-up
+/// layer's bytes would give them subnormal values, which are slow.
 pub(super) type Blend = [Format; 8];
 
 pub(super) const PLAIN: Blend = [Format::Q4_0; 8];
@@ -33,7 +33,7 @@ fn blend(mut matrices: Vec<(Format, usize)>) -> Blend {
         for &(format, bytes) in &matrices {
             end += bytes;
             if middle < end {
-                return if format.is_quantised() { format } else { Format::Q4_0 };
+                return if format.is_quantised() && format != Format::MXFP4 { format } else { Format::Q4_0 };
             }
         }
         Format::Q4_0
@@ -48,8 +48,8 @@ pub(super) fn suffix(blend: Blend) -> String {
 
 #[test]
 fn quantised_formats_are_timed_in_proportion_to_their_bytes() {
-    use Format::{F16, IQ1_S, IQ2_XS, IQ3_S, Q4_0, Q4_K, Q6_K};
-    assert_eq!(blend(vec![(Q4_0, 700), (F16, 300), (IQ1_S, 10)]), PLAIN);
+    use Format::{F16, IQ1_S, IQ2_XS, IQ3_S, MXFP4, Q4_0, Q4_K, Q6_K};
+    assert_eq!(blend(vec![(Q4_0, 400), (MXFP4, 300), (F16, 300), (IQ1_S, 10)]), PLAIN);
     assert_eq!(suffix(PLAIN), "");
     assert_eq!(suffix(blend(vec![(Q6_K, 250), (Q4_K, 750)])), "-6xQ4_K-2xQ6_K");
     let mixed = blend(vec![(IQ3_S, 2000), (Q4_0, 3000), (IQ2_XS, 1000), (IQ3_S, 2000)]);

@@ -1,4 +1,4 @@
-//! Measures the lanes with the real kernels on a made-up layer, once for each machine.
+//! Measures the lanes with the real kernels on a made-up layer, and remembers their rates.
 
 mod formats;
 mod on_cpu;
@@ -20,7 +20,7 @@ use crate::cpu::{HostMemory, Pool};
 use crate::format::block::Format;
 use crate::gpu::{CacheFile, Gpu, MappedBuffer, Pinned};
 use crate::model::Weights;
-use crate::plan::{Machine, MultiplyAdds, Rates, RowLayout, STAGING_RING};
+use crate::plan::{DirectRates, Machine, MultiplyAdds, Rates, RowLayout, STAGING_RING};
 
 const WIDTH: usize = 8192;
 const ROW: usize = Format::Q4_0.packed_bytes(WIDTH);
@@ -64,6 +64,30 @@ impl Workload {
 
 /// The remembered rates, or new ones. `vram_room` is what the probe may take of VRAM beside the driver's reserve.
 pub(crate) fn rates(
+    machine: &Machine,
+    gpu: Option<&Gpu>,
+    pool: &Pool,
+    vram_room: usize,
+    workload: Workload,
+) -> Result<Rates> {
+    if gpu.is_none() || workload.formats == PLAIN {
+        return remembered_rates(machine, gpu, pool, vram_room, workload);
+    }
+    // Only the CPU's rate depends on the formats, so the quants of a repository share one probe of the GPU.
+    let plain = remembered_rates(machine, gpu, pool, vram_room, Workload { formats: PLAIN, ..workload })?;
+    Ok(with_cpu_rate(plain, remembered_rates(machine, None, pool, 0, workload)?.cpu))
+}
+
+/// The same `rates` with another for the CPU alone. Sharing RAM with the direct lane costs the CPU the same seconds a byte as before.
+fn with_cpu_rate(rates: Rates, cpu: f64) -> Rates {
+    let direct = rates.direct.map(|direct| {
+        let sharing_seconds = (direct.cpu_beside.recip() - rates.cpu.recip()).max(0.0);
+        DirectRates { cpu_beside: (cpu.recip() + sharing_seconds).recip(), ..direct }
+    });
+    Rates { cpu, direct, ..rates }
+}
+
+fn remembered_rates(
     machine: &Machine,
     gpu: Option<&Gpu>,
     pool: &Pool,
@@ -202,6 +226,15 @@ fn staged_rate(gpu: &Gpu, pool: &Pool, weights: &[u8]) -> Result<f64> {
     })?;
     gpu.finish()?;
     Ok(rate)
+}
+
+#[test]
+fn a_slower_format_loses_a_smaller_share_of_its_rate_beside_the_direct_lane() {
+    let direct = DirectRates { alone: 3.0, beside_cpu: 2.0, cpu_beside: 2.0, posts_early: true, cpu_delay: None };
+    let plain = Rates { vram: 99.0, staged: 1.0, cpu: 4.0, round_trip: 0.1, direct: Some(direct), multiply_adds: None };
+    assert_eq!(with_cpu_rate(plain, 4.0), plain);
+    let expected = Rates { cpu: 1.0, direct: Some(DirectRates { cpu_beside: 0.8, ..direct }), ..plain };
+    assert_eq!(with_cpu_rate(plain, 1.0), expected);
 }
 
 #[test]

@@ -42,7 +42,7 @@ impl<'a> CpuLane<'a> {
         self.run_in(Format::Q4_0, weights, &self.layer.lists[list])
     }
 
-    /// Runs so little of a list that nearly all its time goes to starting the threads and adding up their sums.
+    /// Runs the least of a list that sets every thread to work, and so has them all start and add up their sums.
     pub(super) fn run_briefly(&mut self, weights: &[u8], list: usize) {
         let picked = &self.layer.lists[list];
         self.run_in(Format::Q4_0, weights, &picked[..picked.len().min(LISTED_BATCH * self.pool.threads())]);
@@ -75,8 +75,8 @@ impl<'a> CpuLane<'a> {
         })
     }
 
-    /// Reads some more of the layer in the next of the workload's formats, and returns the bytes read. Any bytes are
-    /// weights in a quantised format.
+    /// Reads some more of the layer in the next of the workload's formats, and returns the bytes read. The layer's bytes
+    /// are valid in any quantised format, though their values may be NaN.
     pub(super) fn run_next(&mut self, weights: &[u8]) -> usize {
         self.turn += 1;
         let Workload { formats, by_neuron, .. } = self.layer.workload;

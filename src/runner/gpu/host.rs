@@ -57,7 +57,7 @@ impl Masks {
 pub(super) struct HostLanes {
     hidden_size: usize,
     most_tokens: usize,
-    /// `[token][hidden_size]`: the layer's inputs, or with no exchange the CPU lane's sums.
+    /// `[token][hidden_size]`: the layer's inputs if there is an exchange, and otherwise the CPU lane's sums.
     values: Vec<f32>,
     input: Activations,
     /// The input of the token whose gates are computed.
