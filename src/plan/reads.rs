@@ -19,6 +19,9 @@ const LEAST_ENTRIES: usize = 256;
 /// Kernels in a layer, without and with a selector.
 const LAYER_KERNELS: [f64; 2] = [9.0, 19.0];
 const MIXTURE_KERNELS: f64 = 14.0;
+/// The further kernels of a recurrent mixer, over attention's, and those of a shared expert.
+const RECURRENT_KERNELS: f64 = 2.0;
+const SHARED_EXPERT_KERNELS: f64 = 3.0;
 /// The further kernels of a layer's two hyper-connections, and of its indexer.
 const CONNECTION_KERNELS: f64 = 8.0;
 const INDEXER_KERNELS: f64 = 4.0;
@@ -130,7 +133,9 @@ impl Reads {
             None => LAYER_KERNELS[usize::from(layer.selects())],
         };
         let further_in = |layer: &LayerLayout| {
-            f64::from(layer.connections.is_some()) * CONNECTION_KERNELS
+            f64::from(layer.spec.mixer.is_recurrent()) * RECURRENT_KERNELS
+                + f64::from(layer.moe.is_some() && !layer.units.is_empty()) * SHARED_EXPERT_KERNELS
+                + f64::from(layer.connections.is_some()) * CONNECTION_KERNELS
                 + f64::from(layer.indexer.is_some()) * INDEXER_KERNELS
                 + f64::from(layer.has_post_norms()) * POST_NORM_KERNELS
                 + f64::from(layer.latent.is_some()) * LATENT_KERNELS

@@ -52,6 +52,17 @@ fn chunks_grow_where_the_bus_holds_up_a_prompt_and_a_pass_stays_short() {
 }
 
 #[test]
+fn the_forecast_of_a_hybrid_mixture_in_vram_is_near_its_speed_on_an_h200() {
+    const MEASURED_TOKENS_A_SECOND: f64 = 298.0;
+    let mut machine = card();
+    machine.gpu.as_mut().unwrap().free = Some(64 * GIB);
+    machine.rates.as_mut().unwrap().vram = 4054.0 * GB;
+    let summary = plan(&HYBRIDS[1].weights(), &machine, &Options::default()).unwrap().summary;
+    let forecast = summary.expected_tokens_per_second.unwrap();
+    assert!((forecast / MEASURED_TOKENS_A_SECOND - 1.0).abs() < 0.2, "{forecast}");
+}
+
+#[test]
 fn the_table_of_n_grams_takes_none_of_either_budget() {
     let options = Options { vram_budget: Some(7 * GIB), ram_budget: Some(24 * GIB), ..Options::default() };
     let Plan { summary, cache, pace, .. } = plan(&HYBRIDS[3].weights(), &card(), &options).unwrap();
