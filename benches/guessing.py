@@ -80,7 +80,7 @@ def main() -> int:
     options = parse_options()
     timer, has_failed = Timer(options), False
     print_heading(
-        ["Row", "Engine", "Temperature", "Tokens/s", "Times none", "Each reply's", "Tokens a pass", "Peak VRAM, MiB"]
+        ["Row", "Engine", "Temperature", "Tokens/s", "Gain", "Each reply's", "Tokens a pass", "Peak VRAM, MiB"]
     )
     for row in arguments.chosen(GUESSING_ROWS, options.rows):
         plain = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .results import Figure, Results
-from .rows import ROWS, Row, Test
+from .rows import ROWS, TEMPERATURES, Row, Test
 
 COMPARED = (Test.DECODE, Test.PROMPT, Test.GREEDY, Test.SAMPLED)
 
@@ -22,7 +22,7 @@ def test_text(row: Row, test: str, tokens: int | None = None) -> str:
         Test.PROMPT: f"Prompt of {tokens or row.prompt_tokens:,}",
         Test.REPLY: "Reply with no guesses",
         Test.GREEDY: f"Reply with {drafter}",
-        Test.SAMPLED: f"Reply with {drafter}, at 0.8",
+        Test.SAMPLED: f"Reply with {drafter}, at temperature {TEMPERATURES[Test.SAMPLED]}",
         Test.WRONG: "Reply with guesses that are always wrong",
     }[Test(test)]
 

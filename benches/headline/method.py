@@ -50,7 +50,7 @@ def machine(run: dict[str, Any]) -> str:
 
 def short(results: Results) -> str:
     peer = "llama.cpp runs on CUDA in the best setting that was tried, and its ReLU figure is the dense model's."
-    return " ".join([*warnings(results), f"Measured on {cards(results)}.", peer, *spoiling(results)])
+    return " ".join([*warnings(results), f"Measured on {cards(results)}.", peer])
 
 
 def full(results: Results) -> str:

@@ -47,7 +47,7 @@ def guessing(results: Results) -> str:
                 replies, gain = f"{len(it.speeds)} of {it.tokens}", number(guessing_gain(results, row, test), ".2f")
                 yields = ", ".join(f"{value:.1f}" for value in it.yields)
                 lines.append([row.label(), test_text(row, test), replies, speed_text(it.speed), gain, yields])
-    names = ["Workload", "Test", "Replies and their tokens", "Tokens/s", "Times no guesses", "Tokens a pass, by reply"]
+    names = ["Workload", "Test", "Replies and their tokens", "Tokens/s", "Gain", "Tokens a pass, by reply"]
     return table(names, lines)
 
 
